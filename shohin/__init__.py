@@ -1,0 +1,1 @@
+"""A fast runtime for sub-2-bit language models."""

@@ -1,0 +1,1 @@
+"""Weight formats, the Backend protocol, and the back ends that implement it."""

@@ -1,0 +1,74 @@
+"""The protocols between an architecture, which is written once, and the back ends that run it."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
+
+from shohin.kernels.batch import Limits, Span
+from shohin.kernels.kv import KvShape
+from shohin.kernels.layers import Attention, Linear
+from shohin.kernels.weights import Floats, Weight
+
+Tensor = TypeVar("Tensor")  # a back end's own handle on activations, one row for each token
+Progress = Callable[[str, int, int], None]  # what is being done, how much of it is done, and the total
+
+
+def no_progress(task: str, done: int, total: int) -> None:
+    """Discard a progress report."""
+
+
+class Ops(Protocol[Tensor]):
+    """The operations of a forward pass. A back end may compute them at once or record them for replay."""
+
+    def embed(self, table: Weight) -> Tensor:
+        """The rows of `table` for the step's tokens."""
+
+    def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
+        """Apply `layer` and add `residual`, which may be overwritten and must not be used again."""
+
+    def attend(self, qkv: Tensor, layer: Attention) -> Tensor:
+        """Store the step's keys and values, and attend over each span's pages."""
+
+    def keep_drawn(self, x: Tensor) -> Tensor:
+        """The rows of the tokens that have a draw."""
+
+
+class Network(Protocol):
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def kv_shape(self) -> KvShape: ...
+
+    def forward(self, ops: Ops[Tensor]) -> Tensor:
+        """The logits of each draw. The same calls are made in the same order every time."""
+
+
+class Executor(Protocol):
+    """A network's weights and KV pool on a device. Use it from one thread, the one that loaded it."""
+
+    def run(self, spans: Sequence[Span]) -> list[int]:
+        """Compute the spans and return the token of each draw, in order."""
+
+    def logits(self, draw: int) -> Floats:
+        """The model's own logits, before adjustments and masks, for one draw of the last run."""
+
+    def close(self) -> None:
+        """Release memory and threads."""
+
+
+class Backend(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def description(self) -> str:
+        """The device in a few words, for logs and `shohin info`."""
+
+    def free_memory(self) -> int:
+        """Bytes available for weights and KV pages."""
+
+    def bandwidth(self) -> float:
+        """Measure how many bytes a second the device reads from its memory."""
+
+    def load(self, network: Network, limits: Limits, progress: Progress = no_progress) -> Executor:
+        """Pages of the KV pool take memory only once written, where the device allows that."""

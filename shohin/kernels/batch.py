@@ -1,0 +1,108 @@
+"""What one step asks of a back end: spans of tokens to compute, and draws of next tokens."""
+
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from shohin.kernels.kv import KvShape, pages_for
+from shohin.kernels.weights import Floats
+
+_UINT64 = 2**64 - 1
+
+
+class Sampler(msgspec.Struct, frozen=True):
+    """Temperature 0 takes the highest logit, and the lowest id among equals.
+
+    Otherwise logits are divided by the temperature and filtered by top-k, top-p (over what top-k left)
+    and min-p; a filter keeps or drops equal logits together. The highest logit plus noise wins.
+    """
+
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+
+    def noise_key(self, position: int) -> int:
+        """64 bits that, with a token id, decide that token's Gumbel noise at `position`."""
+        return _mix64(_mix64(self.seed & _UINT64) + position & _UINT64)
+
+
+class Adjustments(msgspec.Struct, frozen=True):
+    """Penalties and biases: a listed logit is divided if positive, else multiplied, and then shifted."""
+
+    tokens: NDArray[np.int32]  # distinct
+    divisors: Floats
+    shifts: Floats
+
+
+class Draw(msgspec.Struct):
+    """How to choose one token. A mask has bit t % 32 of word t // 32 set where token t is allowed."""
+
+    sampler: Sampler
+    adjustments: Adjustments | None = None
+    mask: NDArray[np.uint32] | None = None
+
+
+class Span(msgspec.Struct):
+    """One sequence's share of a step: `tokens` take the positions from `start` on."""
+
+    tokens: Sequence[int]
+    start: int
+    pages: Sequence[int]  # in order of position, at least up to the last of `tokens`
+    draws: Sequence[Draw] = ()  # one for the token after each of the last len(draws) tokens
+
+
+class Limits(msgspec.Struct, frozen=True):
+    """What an executor sizes its buffers for."""
+
+    tokens: int  # in a step
+    spans: int
+    draws: int
+    context: int  # positions in a sequence
+    kv_bytes: int
+
+
+def mask_words(vocab_size: int) -> int:
+    return -(-vocab_size // 32)
+
+
+def check_batch(spans: Sequence[Span], limits: Limits, kv: KvShape, vocab_size: int) -> None:
+    """Raise ValueError unless every index in `spans` is safe to hand to a kernel."""
+    tokens = draws = 0
+    last_page = limits.kv_bytes - kv.page_bytes
+    for span in spans:
+        count, end = len(span.tokens), span.start + len(span.tokens)
+        if count < max(1, len(span.draws)) or span.start < 0 or end > limits.context:
+            raise ValueError(f"positions {span.start} to {end} with {len(span.draws)} draws are out of range")
+        if min(span.tokens) < 0 or max(span.tokens) >= vocab_size:
+            raise ValueError("a token id is outside the vocabulary")
+        if len(span.pages) < pages_for(end) or min(span.pages) < 0 or max(span.pages) > last_page:
+            raise ValueError("a page is missing or lies outside the pool")
+        for draw in span.draws:
+            _check_draw(draw, vocab_size)
+        tokens += count
+        draws += len(span.draws)
+    if not 0 < len(spans) <= limits.spans or tokens > limits.tokens or draws > limits.draws:
+        raise ValueError(f"{len(spans)} spans, {tokens} tokens and {draws} draws do not fit {limits}")
+
+
+def _check_draw(draw: Draw, vocab_size: int) -> None:
+    if draw.mask is not None and draw.mask.shape != (mask_words(vocab_size),):
+        raise ValueError("a mask does not fit the vocabulary")
+    if (adjustments := draw.adjustments) is not None:
+        tokens = adjustments.tokens
+        if not len(tokens) == len(adjustments.divisors) == len(adjustments.shifts) <= vocab_size:
+            raise ValueError("adjustments differ in length")
+        if len(tokens) and (tokens.min() < 0 or tokens.max() >= vocab_size):
+            raise ValueError("an adjusted token id is outside the vocabulary")
+
+
+def _mix64(value: int) -> int:
+    """SplitMix64's step."""
+    value = value + 0x9E3779B97F4A7C15 & _UINT64
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _UINT64
+    value = (value ^ value >> 27) * 0x94D049BB133111EB & _UINT64
+    return value ^ value >> 31

@@ -1,0 +1,122 @@
+"""A forward pass in float32, with weights expanded and one span at a time."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shohin import host
+from shohin.kernels.backend import Network, Progress, no_progress
+from shohin.kernels.batch import Limits, Span, check_batch
+from shohin.kernels.kv import PAGE_TOKENS, pages_for
+from shohin.kernels.layers import Attention, Linear, Norm
+from shohin.kernels.reference.sampling import sample
+from shohin.kernels.weights import Floats, Weight
+
+
+class ReferenceBackend:
+    name = "reference"
+    description = "NumPy, float32"
+
+    def free_memory(self) -> int:
+        return host.free_memory()
+
+    def bandwidth(self) -> float:
+        buffer = np.ones(host.BANDWIDTH_PROBE_BYTES // 8, np.uint64)
+        return buffer.nbytes / host.fastest(buffer.max)
+
+    def load(self, network: Network, limits: Limits, progress: Progress = no_progress) -> "ReferenceExecutor":
+        return ReferenceExecutor(network, limits)
+
+
+class ReferenceExecutor:
+    def __init__(self, network: Network, limits: Limits) -> None:
+        self.network = network
+        self.limits = limits
+        self.dense = cache(Weight.to_floats)
+        self._pages: dict[int, NDArray[np.float16]] = {}
+        self._logits: list[Floats] = []
+
+    def run(self, spans: Sequence[Span]) -> list[int]:
+        check_batch(spans, self.limits, self.network.kv_shape, self.network.vocab_size)
+        tokens, self._logits = [], []
+        for span in spans:
+            logits = self.network.forward(_SpanOps(self, span))
+            first = span.start + len(span.tokens) - len(span.draws) + 1
+            tokens += [sample(logits[i], draw, first + i) for i, draw in enumerate(span.draws)]
+            self._logits.extend(logits)
+        return tokens
+
+    def logits(self, draw: int) -> Floats:
+        return self._logits[draw]
+
+    def page(self, offset: int) -> NDArray[np.float16]:
+        """The page at `offset`, as (layer, key or value, token, head, channel)."""
+        if offset not in self._pages:
+            kv = self.network.kv_shape
+            self._pages[offset] = np.zeros((kv.layers, 2, PAGE_TOKENS, kv.heads, kv.head_size), np.float16)
+        return self._pages[offset]
+
+    def close(self) -> None:
+        self.dense.cache_clear()
+        self._pages.clear()
+
+
+class _SpanOps:
+    def __init__(self, executor: ReferenceExecutor, span: Span) -> None:
+        self._executor = executor
+        self._span = span
+
+    def embed(self, table: Weight) -> Floats:
+        return self._executor.dense(table)[list(self._span.tokens)]
+
+    def linear(self, x: Floats, layer: Linear, residual: Floats | None = None) -> Floats:
+        x = _normalise(x, layer.norm)
+        parts = [x @ self._executor.dense(weight).T for weight in layer.weights]
+        y: Floats = _silu(parts[0]) * parts[1] if layer.gated else np.hstack(parts)
+        if layer.bias is not None:
+            y = y + layer.bias
+        return y if residual is None else y + residual
+
+    def attend(self, qkv: Floats, layer: Attention) -> Floats:
+        end = self._span.start + len(qkv)
+        positions = np.arange(self._span.start, end)
+        heads = qkv.reshape(len(qkv), -1, layer.head_size)
+        queries, keys, values = np.split(heads, [layer.heads, layer.heads + layer.kv_heads], axis=1)
+        table = layer.rope.table(positions)
+        queries = _rotate(_normalise(queries, layer.query_norm), table)
+        keys = _rotate(_normalise(keys, layer.key_norm), table)
+
+        pages = [self._executor.page(page)[layer.layer] for page in self._span.pages[: pages_for(end)]]
+        for position, key, value in zip(positions, keys, values, strict=True):
+            pages[position // PAGE_TOKENS][:, position % PAGE_TOKENS] = key, value
+        cached = np.concatenate(pages, axis=1)[:, :end].astype(np.float32)
+        keys, values = cached.repeat(layer.heads // layer.kv_heads, axis=2).swapaxes(1, 2)
+
+        scores = queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) * np.float32(layer.head_size**-0.5)
+        scores[:, np.arange(end) > positions[:, None]] = -np.inf
+        shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        mixed: Floats = shares / shares.sum(axis=-1, keepdims=True) @ values
+        return mixed.swapaxes(0, 1).reshape(len(qkv), -1)
+
+    def keep_drawn(self, x: Floats) -> Floats:
+        return x[len(x) - len(self._span.draws) :]
+
+
+def _normalise(x: Floats, norm: Norm | None) -> Floats:
+    if norm is None:
+        return x
+    scaled: Floats = x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + np.float32(norm.epsilon))
+    return scaled * norm.gain
+
+
+def _rotate(x: Floats, table: Floats) -> Floats:
+    cos, sin = np.split(table[:, None], 2, axis=-1)
+    low, high = np.split(x, 2, axis=-1)
+    return np.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+
+
+def _silu(x: Floats) -> Floats:
+    result: Floats = x * np.exp(-np.logaddexp(np.float32(0), -x))
+    return result

@@ -1,0 +1,144 @@
+"""The one shape that every file format is decoded into, and from which each back end tiles its own.
+
+A row is cut into blocks, and each block into groups. Weight j of block b and group g is
+
+    scales[b] * sub_scales[g] * level(code[j]) + offsets[b] * sub_offsets[g]
+
+where a part that the layout lacks drops out. Decoding into this shape loses nothing.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+
+NONLINEAR_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_WEIGHTS_PER_READ = 1 << 22  # bounds the scratch memory of loading
+
+
+class Coding(StrEnum):
+    """How a code, or a scale, turns into a number."""
+
+    INTEGER = "integer"  # step * code - zero
+    NONLINEAR = "nonlinear"  # NONLINEAR_LEVELS[code]
+    E4M3 = "e4m3"
+    E5M2 = "e5m2"
+    F16 = "f16"
+    BF16 = "bf16"
+    F32 = "f32"
+
+
+FLOAT_TYPES: dict[Coding, np.dtype[Any]] = {
+    Coding.E4M3: np.dtype(ml_dtypes.float8_e4m3fn),
+    Coding.E5M2: np.dtype(ml_dtypes.float8_e5m2),
+    Coding.F16: np.dtype(np.float16),
+    Coding.BF16: np.dtype(ml_dtypes.bfloat16),
+    Coding.F32: np.dtype(np.float32),
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that a kernel needs to know of a format. Formats with equal layouts share their kernels."""
+
+    coding: Coding
+    bits: int
+    block: int = 0  # weights to a scale; 0 for plain floats, which have none
+    group: int = 0  # weights to a sub-scale; 0 without sub-scales
+    zero: int = 0
+    step: int = 1
+    has_offsets: bool = False
+    scale_type: Coding = Coding.F16  # of scales and offsets
+
+    @property
+    def planes(self) -> tuple[int, ...]:
+        """The widths of the bit planes, lowest bits first. Each width divides a byte or is whole bytes."""
+        return {3: (2, 1), 5: (4, 1), 6: (4, 2)}.get(self.bits, (self.bits,))
+
+
+class Blocks(NamedTuple):
+    """Some rows of a matrix. The arrays may be strided views."""
+
+    planes: tuple[Bytes, ...]  # each (rows, columns * width / 8), in column order, low bits first
+    scales: NDArray[Any] | None = None  # (rows, columns / block)
+    offsets: NDArray[Any] | None = None
+    sub_scales: NDArray[np.int8] | None = None  # (rows, columns / group)
+    sub_offsets: NDArray[np.int8] | None = None  # present with both offsets and sub-scales
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A matrix that is read on demand, so that loading never holds a model twice."""
+
+    layout: Layout
+    rows: int
+    columns: int
+    read: Callable[[int, int], Blocks]  # rows from start up to stop
+
+    def pieces(self, multiple: int = 1) -> Iterator[tuple[int, Blocks]]:
+        """Yield (first row, blocks) over the matrix; each first row is a multiple of `multiple`."""
+        stride = max(1, _WEIGHTS_PER_READ // (self.columns * multiple)) * multiple
+        for start in range(0, self.rows, stride):
+            yield start, self.read(start, min(start + stride, self.rows))
+
+    def to_floats(self) -> Floats:
+        return dequantize(self.layout, self.read(0, self.rows))
+
+
+def unpack_codes(planes: tuple[Bytes, ...], widths: tuple[int, ...]) -> Bytes:
+    """Merge bit planes into one byte for each code."""
+    parts, position = [], 0
+    for plane, width in zip(planes, widths, strict=True):
+        fields = plane[..., None] >> np.arange(0, 8, width, dtype=np.uint8) & np.uint8(2**width - 1)
+        parts.append(fields.reshape(len(plane), -1) << np.uint8(position))
+        position += width
+    codes: Bytes = np.bitwise_or.reduce(parts)
+    return codes
+
+
+def pack_codes(codes: Bytes, widths: tuple[int, ...]) -> tuple[Bytes, ...]:
+    """Split codes of shape (rows, columns) into bit planes."""
+    planes, position = [], 0
+    for width in widths:
+        fields = codes >> np.uint8(position) & np.uint8(2**width - 1)
+        per_byte = 8 // width
+        plane = fields[:, ::per_byte].copy()
+        for index in range(1, per_byte):
+            plane |= fields[:, index::per_byte] << np.uint8(index * width)
+        planes.append(plane)
+        position += width
+    return tuple(planes)
+
+
+def dequantize(layout: Layout, blocks: Blocks) -> Floats:
+    levels = _levels(layout, blocks.planes)
+    if blocks.scales is None:
+        return levels
+    columns = levels.shape[1]
+    weights = levels * _spread(blocks.scales, blocks.sub_scales, columns)
+    if blocks.offsets is not None:
+        weights += _spread(blocks.offsets, blocks.sub_offsets, columns)
+    return weights
+
+
+def _levels(layout: Layout, planes: tuple[Bytes, ...]) -> Floats:
+    if layout.coding in FLOAT_TYPES:
+        return np.ascontiguousarray(planes[0]).view(FLOAT_TYPES[layout.coding]).astype(np.float32)
+    codes = unpack_codes(planes, layout.planes)
+    if layout.coding is Coding.NONLINEAR:
+        return np.array(NONLINEAR_LEVELS, np.float32)[codes]
+    return codes.astype(np.float32) * np.float32(layout.step) - np.float32(layout.zero)
+
+
+def _spread(per_block: NDArray[Any], per_group: NDArray[np.int8] | None, columns: int) -> Floats:
+    factors = per_block.astype(np.float32)
+    if per_group is not None:
+        factors = factors.repeat(per_group.shape[1] // factors.shape[1], axis=1) * per_group
+    return factors.repeat(columns // factors.shape[1], axis=1)

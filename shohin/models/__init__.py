@@ -1,0 +1,1 @@
+"""From files to networks, tokenizers and chat templates."""

@@ -1,0 +1,98 @@
+"""Random weights and tiny decoders, built in memory, for testing back ends against each other."""
+
+import numpy as np
+
+from shohin.kernels.batch import Limits
+from shohin.kernels.formats import FORMATS
+from shohin.kernels.layers import Attention, Linear, Norm, Rope
+from shohin.kernels.weights import FLOAT_TYPES, Blocks, Weight, dequantize, pack_codes
+from shohin.models.decoder import Block, Decoder
+
+LIMITS = Limits(tokens=96, spans=40, draws=96, context=700, kv_bytes=32 << 20)
+
+
+def random_weight(rng, layout, rows, columns):
+    """A matrix that uses every part of `layout`, scaled so that it keeps the size of its input."""
+    if layout.coding in FLOAT_TYPES:
+        values = rng.standard_normal((rows, columns)) / (1 if layout.block else columns**0.5)
+        blocks = Blocks((values.astype(FLOAT_TYPES[layout.coding]).view(np.uint8),))
+    else:
+        blocks = Blocks(pack_codes(rng.integers(0, 2**layout.bits, (rows, columns), np.uint8), layout.planes))
+    if layout.block:
+        blocks = _with_scales(rng, layout, blocks, rows, columns)
+
+    def read(start, stop):
+        planes, *parts = blocks
+        return Blocks(
+            tuple(plane[start:stop] for plane in planes), *(p if p is None else p[start:stop] for p in parts)
+        )
+
+    return Weight(layout, rows, columns, read)
+
+
+def _with_scales(rng, layout, blocks, rows, columns):
+    scales = rng.uniform(0.5, 1.5, (rows, columns // layout.block))
+    scales *= rng.choice([-1, 1], scales.shape)
+    offsets = -scales * rng.uniform(0.4, 0.6, scales.shape) * (2**layout.bits - 1)
+    blocks = blocks._replace(scales=scales, offsets=offsets if layout.has_offsets else None)
+    if layout.group:
+        low = 8 if layout.has_offsets else -32
+        sub_scales, sub_offsets = rng.integers(low, 32, (2, rows, columns // layout.group), np.int8)
+        blocks = blocks._replace(
+            sub_scales=sub_scales, sub_offsets=sub_offsets if layout.has_offsets else None
+        )
+    size = dequantize(layout, blocks).std() * columns**0.5
+    dtype = FLOAT_TYPES[layout.scale_type]
+    return blocks._replace(
+        scales=(scales / size).astype(dtype),
+        offsets=(offsets / size).astype(dtype) if layout.has_offsets else None,
+    )
+
+
+def tiny_decoder(
+    layout=FORMATS["F32"].layout,
+    *,
+    seed=0,
+    vocab_size=301,
+    hidden=256,
+    ffn=512,
+    layers=2,
+    heads=4,
+    kv_heads=2,
+    head_size=64,
+    tied=True,
+    biases=False,
+    head_norms=False,
+):
+    """`layout` may be a list, which the matrices then take in turn."""
+    rng = np.random.default_rng(seed)
+    layouts = list(layout) if isinstance(layout, list) else [layout]
+
+    def weight(rows, columns):
+        layouts.append(layouts.pop(0))
+        return random_weight(rng, layouts[-1], rows, columns)
+
+    def norm(size):
+        return Norm(rng.uniform(0.5, 1.5, size).astype(np.float32), 1e-6)
+
+    def bias(size):
+        return rng.normal(0, 0.3, size).astype(np.float32) if biases else None
+
+    rope = Rope(1e4 ** -np.linspace(0, 1, head_size // 2, endpoint=False), 1.1)
+    widths = [count * head_size for count in (heads, kv_heads, kv_heads)]
+    blocks = tuple(
+        Block(
+            Linear(tuple(weight(rows, hidden) for rows in widths), norm(hidden), bias(sum(widths))),
+            Attention(
+                index, heads, kv_heads, head_size, rope, *(norm(head_size) for _ in range(2 * head_norms))
+            ),
+            Linear((weight(hidden, widths[0]),), bias=bias(hidden)),
+            Linear((weight(ffn, hidden), weight(ffn, hidden)), norm(hidden), gated=True),
+            Linear((weight(hidden, ffn),)),
+        )
+        for index in range(layers)
+    )
+    embedding = weight(vocab_size, hidden)
+    return Decoder(
+        embedding, blocks, Linear((embedding if tied else weight(vocab_size, hidden),), norm(hidden))
+    )
