@@ -1,0 +1,1 @@
+"""The actors of an engine, their messages and their supervisor."""

@@ -1,0 +1,83 @@
+"""What an engine gives back."""
+
+from typing import Literal
+
+import msgspec
+
+from shohin.runtime.rates import AggregateRates, RequestRates
+from shohin.runtime.request_id import RequestId
+
+FinishReason = Literal["stop", "length"]
+
+IMPOSSIBLE_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class TokenLogprob(msgspec.Struct, frozen=True):
+    """A token under the model's own distribution, before temperature, filters, penalties and biases."""
+
+    token: int
+    bytes: bytes  # may be part of a character
+    logprob: float | None  # None for the first token of an echoed prompt, which nothing predicts
+    top: tuple["TokenLogprob", ...] = ()  # the likeliest tokens at this position, likeliest first
+
+    @property
+    def text(self) -> str:
+        return self.bytes.decode(errors="replace")
+
+
+class Delta(msgspec.Struct, frozen=True):
+    """The next piece of one choice. Text may lag its tokens, while a character or stop string is open."""
+
+    index: int  # of the choice
+    text: str
+    tokens: tuple[int, ...] = ()
+    logprobs: tuple[TokenLogprob, ...] | None = None  # one for each of `tokens`, if asked for
+    finish_reason: FinishReason | None = None  # set on the choice's last delta
+    stop_reason: str | None = None  # the stop string that ended the choice
+
+
+class Choice(msgspec.Struct, frozen=True):
+    """One answer: the sum of its deltas."""
+
+    index: int
+    text: str
+    tokens: tuple[int, ...]
+    logprobs: tuple[TokenLogprob, ...] | None
+    finish_reason: FinishReason
+    stop_reason: str | None
+
+
+class Usage(msgspec.Struct, frozen=True):
+    prompt_tokens: int
+    completion_tokens: int  # of all choices, with the tokens that ended them
+    cached_tokens: int = 0  # prompt tokens that came from the prefix cache
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+class Result(msgspec.Struct, frozen=True):
+    choices: tuple[Choice, ...]
+    usage: Usage
+    request_id: RequestId
+    rates: RequestRates
+
+    @property
+    def text(self) -> str:
+        """The text of the first choice."""
+        return self.choices[0].text
+
+
+class KvCacheStats(msgspec.Struct, frozen=True):
+    capacity_bytes: int
+    used_bytes: int  # held by live sequences
+    cached_bytes: int  # kept for reuse, and given up on demand
+
+
+class WorkloadStats(msgspec.Struct, frozen=True):
+    running_sequences: int
+    queued_requests: int
+    queued_tokens: int
+    request_rate: AggregateRates
+    kv_cache: KvCacheStats

@@ -1,0 +1,90 @@
+"""The one definition of an engine's settings."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Self
+
+import msgspec
+from msgspec import Meta
+
+from shohin.errors import SettingsError
+from shohin.runtime.fields import parse_fields
+
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+
+_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
+
+
+class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """What `Engine(...)` takes by name."""
+
+    model: Annotated[
+        str | None, Meta(description="A GGUF file, a Hugging Face folder, or owner/repo[:file-or-quant].")
+    ] = None
+    tokenizer: Annotated[str | None, Meta(description="A tokenizer to use in place of the model's own.")] = (
+        None
+    )
+    quantize: Annotated[
+        str | None, Meta(description="Quantize 16-bit weights at load, to a format such as q8_0.")
+    ] = None
+    backend: Annotated[str, Meta(description="The back end that runs the model.")] = "auto"
+    threads: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        Meta(description="CPU threads for the kernels. Default: the cores that this process may use."),
+    ] = None
+    context_length: Annotated[
+        Annotated[int, Meta(ge=2)] | None,
+        Meta(description="Tokens in a prompt and its answer. Default: the model's, as far as memory allows."),
+    ] = None
+    kv_memory: Annotated[
+        str | None,
+        Meta(description="The size of the KV cache, such as 512MiB. Default: from the free memory."),
+    ] = None
+    prefix_cache: Annotated[bool, Meta(description="Reuse the KV of prompts that begin alike.")] = True
+    max_sequences: Annotated[
+        int, Meta(ge=1, le=1024, description="How many sequences are generated at once.")
+    ] = 64
+    step_tokens: Annotated[
+        Annotated[int, Meta(ge=1, le=16384)] | None,
+        Meta(description="Prompt tokens in a step while nothing streams. Default: 256 on a CPU, else 2048."),
+    ] = None
+    streaming_step_tokens: Annotated[
+        Annotated[int, Meta(ge=1, le=16384)] | None,
+        Meta(description="Prompt tokens in a step while others stream. Default: a quarter of step_tokens."),
+    ] = None
+    max_queued_requests: Annotated[
+        Count, Meta(description="Requests that may wait for their turn; further ones are refused.")
+    ] = 256
+    max_queued_tokens: Annotated[
+        Count, Meta(description="Prompt tokens that may wait for their turn; further requests are refused.")
+    ] = 1 << 20
+    max_tokens: Annotated[
+        Count | None, Meta(description="A ceiling on the length of every answer, in tokens.")
+    ] = None
+    stream_buffer: Annotated[
+        Count, Meta(description="Unread deltas at which a stream pauses until its reader catches up.")
+    ] = 256
+    reader_timeout: Annotated[
+        float, Meta(gt=0, le=86400, description="Seconds after which a stream that stays paused is dropped.")
+    ] = 60.0
+    metrics_prefix: Annotated[
+        str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*\Z", description="What every metric's name begins with.")
+    ] = "shohin"
+
+    @classmethod
+    def parse(cls, values: Mapping[str, object]) -> Self:
+        """Check `values`, where None means the default, and raise SettingsError for a bad one."""
+        settings = parse_fields(cls, values, lambda message, _: SettingsError(message))
+        _ = settings.kv_bytes
+        return settings
+
+    @property
+    def kv_bytes(self) -> int | None:
+        """`kv_memory` as a number. MiB and M are powers of 1024, and MB is a power of 1000."""
+        if self.kv_memory is None:
+            return None
+        if not (size := _SIZE.fullmatch(self.kv_memory)):
+            raise SettingsError(f"kv_memory: {self.kv_memory!r} is not a size such as 512MiB or 2GB")
+        number, unit, binary = size.groups()
+        base = 1000 if not binary and "b" in self.kv_memory.lower() else 1024
+        return int(float(number) * base ** ("kmgt".index(unit.lower()) + 1 if unit else 0))
