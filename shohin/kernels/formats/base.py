@@ -1,6 +1,6 @@
 """What a format is, and the pieces that the decoders share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,9 +58,50 @@ def flat(field: NDArray[Any]) -> NDArray[Any]:
     return field.reshape(len(field), -1)
 
 
-def round_scaled(blocks: Floats, scales: Floats) -> Floats:
-    """blocks / scales, with halves rounded away from zero and zero where the scale is zero, as in ggml."""
+def squeeze(codes: Bytes, width: int) -> Bytes:
+    """Pack contiguous codes of `width` bits, one to a byte, into a plane."""
+    per_byte = 8 // width
+    top = 8 * (per_byte - 1)
+    # One multiplication moves each code of a word to its place in the word's top byte.
+    words: NDArray[Any] = codes.view(f"<u{per_byte}") * sum(1 << top - (8 - width) * i for i in range(per_byte))
+    words >>= top
+    return words.astype(np.uint8)
+
+
+def join_runs(planes: Sequence[Bytes], run: int) -> Bytes:
+    """Take `run` bytes from each of `planes` in turn."""
+    return flat(np.stack([plane.view(f"V{run}") for plane in planes], axis=-1)).view(np.uint8)
+
+
+def unstride(field: Bytes, width: int, run: int) -> Bytes:
+    """A plane from ggml's order: `run` bytes hold `run` codes in their low bits, the next above them."""
+    packed = np.ascontiguousarray(flat(field))
+    layers = [squeeze(packed >> shift & 2**width - 1, width) for shift in range(0, 8, width)]
+    return join_runs(layers, run * width // 8)
+
+
+def stride(codes: Bytes, width: int, run: int) -> Bytes:
+    """Pack (rows, blocks, codes) in the order that `unstride` reads."""
+    layers = codes.reshape(*codes.shape[:2], -1, 8 // width, run)
+    shifts = np.arange(0, 8, width, dtype=np.uint8)[:, None]
+    packed: Bytes = np.bitwise_or.reduce(layers << shifts, axis=-2)
+    return packed.reshape(*codes.shape[:2], -1)
+
+
+def decode_signed_bytes(records: Records) -> Blocks:
+    """For a layout of 8 bits whose zero is 128."""
+    return Blocks((flat(records["qs"].view(np.uint8) ^ 0x80),), records["d"])
+
+
+def scale_down(blocks: Floats, scales: Floats) -> Floats:
+    """blocks / scales as ggml computes it: by the inverse, and zero where the scale is zero."""
     inverse = np.divide(1, scales, out=np.zeros_like(scales), where=scales != 0)
-    scaled = blocks * inverse[..., None]
+    scaled: Floats = blocks * inverse[..., None]
+    return scaled
+
+
+def round_scaled(blocks: Floats, scales: Floats) -> Floats:
+    """blocks / scales, with halves rounded away from zero, as in ggml."""
+    scaled = scale_down(blocks, scales)
     rounded: Floats = np.trunc(scaled + np.copysign(np.nextafter(np.float32(0.5), np.float32(0)), scaled))
     return rounded
