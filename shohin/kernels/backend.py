@@ -52,6 +52,12 @@ class Executor(Protocol):
     def logits(self, draw: int) -> Floats:
         """The model's own logits, before adjustments and masks, for one draw of the last run."""
 
+    def move_pages(self, moves: Sequence[tuple[int, int]]) -> None:
+        """Apply (source, destination) page references in order; the two of a move never overlap.
+
+        A page is copied if their precisions are equal. Otherwise it must be full, and is compressed.
+        """
+
     def close(self) -> None:
         """Release memory and threads."""
 

@@ -1,14 +1,16 @@
 """What one step asks of a back end: spans of tokens to compute, and draws of next tokens."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from shohin.kernels.kv import KvShape, pages_for
+from shohin.kernels.kv import PAGE_TOKENS, PRECISION_MASK, KvPrecision, KvShape, pages_for
 from shohin.kernels.weights import Floats
 
+_Integers = NDArray[np.int64]
 _UINT64 = 2**64 - 1
 
 
@@ -51,7 +53,7 @@ class Span(msgspec.Struct):
 
     tokens: Sequence[int]
     start: int
-    pages: Sequence[int]  # in order of position, at least up to the last of `tokens`
+    pages: Sequence[int]  # references in order of position, at least up to the last of `tokens`
     draws: Sequence[Draw] = ()  # one for the token after each of the last len(draws) tokens
 
 
@@ -72,21 +74,50 @@ def mask_words(vocab_size: int) -> int:
 def check_batch(spans: Sequence[Span], limits: Limits, kv: KvShape, vocab_size: int) -> None:
     """Raise ValueError unless every index in `spans` is safe to hand to a kernel."""
     tokens = draws = 0
-    last_page = limits.kv_bytes - kv.page_bytes
     for span in spans:
         count, end = len(span.tokens), span.start + len(span.tokens)
         if count < max(1, len(span.draws)) or span.start < 0 or end > limits.context:
             raise ValueError(f"positions {span.start} to {end} with {len(span.draws)} draws are out of range")
         if min(span.tokens) < 0 or max(span.tokens) >= vocab_size:
             raise ValueError("a token id is outside the vocabulary")
-        if len(span.pages) < pages_for(end) or min(span.pages) < 0 or max(span.pages) > last_page:
-            raise ValueError("a page is missing or lies outside the pool")
+        if len(span.pages) < pages_for(end):
+            raise ValueError("a page is missing")
+        if any(page & PRECISION_MASK for page in span.pages[span.start // PAGE_TOKENS : pages_for(end)]):
+            raise ValueError("only an F16 page can be written")
         for draw in span.draws:
             _check_draw(draw, vocab_size)
         tokens += count
         draws += len(span.draws)
     if not 0 < len(spans) <= limits.spans or tokens > limits.tokens or draws > limits.draws:
         raise ValueError(f"{len(spans)} spans, {tokens} tokens and {draws} draws do not fit {limits}")
+    _check_pages(np.concatenate([np.asarray(span.pages, np.int64) for span in spans]), limits, kv)
+
+
+def check_moves(moves: Sequence[tuple[int, int]], limits: Limits, kv: KvShape) -> None:
+    """Raise ValueError unless `moves` are as `Executor.move_pages` requires."""
+    pages = np.array(moves, np.int64).reshape(len(moves), 2)
+    starts, ends = _check_pages(pages, limits, kv)
+    sources, destinations = (pages & PRECISION_MASK).T
+    if (destinations < sources).any():
+        raise ValueError("a page cannot move to a higher precision")
+    if (starts.max(axis=1) < ends.min(axis=1)).any():
+        raise ValueError("a page cannot move onto itself")
+
+
+def _check_pages(pages: _Integers, limits: Limits, kv: KvShape) -> tuple[_Integers, _Integers]:
+    """Return the offsets at which the pages start and end."""
+    precisions = pages & PRECISION_MASK
+    if precisions.max(initial=0) >= len(KvPrecision):
+        raise ValueError("a page is misaligned or has an unknown precision")
+    starts, sizes = pages - precisions, _page_sizes(kv)[precisions]
+    if starts.min(initial=0) < 0 or (starts > limits.kv_bytes - sizes).any():
+        raise ValueError("a page lies outside the pool")
+    return starts, starts + sizes
+
+
+@lru_cache
+def _page_sizes(kv: KvShape) -> _Integers:
+    return np.array([kv.bytes_at(precision) for precision in KvPrecision], np.int64)
 
 
 def _check_draw(draw: Draw, vocab_size: int) -> None:

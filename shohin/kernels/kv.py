@@ -1,13 +1,56 @@
-"""The geometry of the paged KV cache, which the scheduler and every back end agree on.
+"""The geometry and number formats of the paged KV cache, which the scheduler and every back end agree on.
 
 An executor owns one pool of bytes. A page holds the keys and values of `PAGE_TOKENS` consecutive
-positions in every layer, and is named by its byte offset in the pool. How the bytes inside a page are
-ordered is each back end's own business.
+positions in every layer, and is named by a reference: its byte offset in the pool, a multiple of
+`PAGE_ALIGNMENT`, with its precision in the low bits. How the bytes inside a page are ordered is each
+back end's own business.
+
+Tokens are written at F16. A full page can then be compressed, each head of each layer on its own, into
+unsigned codes of `bits` bits with half-precision scales and offsets. For token t and channel c:
+
+    key[t, c]   = key_offset[c] + key_scale[c // key_group] * key_code[t, c]
+    value[t, c] = value_scale[t] * (value_code[t, c] - zero)                   zero = 2 ** (bits - 1)
+
+So attention needs only the codes in its inner loops: key scales fold into the query, key offsets add
+one number to all of a page's scores, and value scales fold into the softmax's shares.
+
+Compressing starts from the page's numbers as float32, be it F16 or Q8, and computes in float32. Both
+`half` and `round` go to the nearest, ties to even. With top = 2 ** bits - 1:
+
+    key_offset[c]    = the least key[t, c] over t, which is always a half already
+    key_scale[g]     = half(the greatest key[t, c] - key_offset[c] over t and the c of group g, / top)
+    key_code[t, c]   = clamp(round((key[t, c] - key_offset[c]) / key_scale[g]), 0, top)
+    peak[t]          = the value[t, c] of greatest magnitude over c; of two, the positive one
+    value_scale[t]   = half(peak[t] / -zero)
+    value_code[t, c] = clamp(round(value[t, c] / value_scale[t]) + zero, 0, top)
+
+where a quotient by a zero scale counts as zero. Keys have a few huge channels that change little from
+token to token. Offsets by channel absorb those, and a Hadamard rotation then gains nothing.
 """
 
 from dataclasses import dataclass
+from enum import IntEnum
 
 PAGE_TOKENS = 32
+PAGE_ALIGNMENT = 64
+PRECISION_MASK = PAGE_ALIGNMENT - 1
+
+
+class KvPrecision(IntEnum):
+    """A greater number is a smaller page."""
+
+    F16 = 0
+    Q8 = 1
+    Q4 = 2
+
+    @property
+    def bits(self) -> int:
+        return 16 >> self
+
+    @property
+    def key_group(self) -> int:
+        """Neighbouring channels that share a key scale. Q8 has precision to spare, and no bytes."""
+        return 16 if self is KvPrecision.Q8 else 1
 
 
 @dataclass(frozen=True)
@@ -18,7 +61,27 @@ class KvShape:
 
     @property
     def page_bytes(self) -> int:
-        return 2 * self.layers * self.heads * self.head_size * PAGE_TOKENS * 2
+        """The size of an F16 page."""
+        return self.bytes_at(KvPrecision.F16)
+
+    def bytes_at(self, precision: KvPrecision) -> int:
+        """The size of a page, padded at its end to a multiple of `PAGE_ALIGNMENT`."""
+        head = 2 * PAGE_TOKENS * self.head_size * precision.bits // 8
+        if precision is not KvPrecision.F16:
+            head += 2 * (self.head_size + self.head_size // precision.key_group + PAGE_TOKENS)
+        return -(-self.layers * self.heads * head // PAGE_ALIGNMENT) * PAGE_ALIGNMENT
+
+
+def page_reference(offset: int, precision: KvPrecision) -> int:
+    return offset | precision
+
+
+def page_offset(page: int) -> int:
+    return page & ~PRECISION_MASK
+
+
+def page_precision(page: int) -> KvPrecision:
+    return KvPrecision(page & PRECISION_MASK)
 
 
 def pages_for(tokens: int) -> int:

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shohin import host
 from shohin.kernels.backend import Network, Progress, no_progress
-from shohin.kernels.batch import Limits, Span, check_batch
+from shohin.kernels.batch import Limits, Span, check_batch, check_moves
 from shohin.kernels.kv import PAGE_TOKENS, pages_for
 from shohin.kernels.layers import Attention, Linear, Norm
+from shohin.kernels.reference.pool import Pool
 from shohin.kernels.reference.sampling import sample
 from shohin.kernels.weights import Floats, Weight
 
@@ -35,7 +35,7 @@ class ReferenceExecutor:
         self.network = network
         self.limits = limits
         self.dense = cache(Weight.to_floats)
-        self._pages: dict[int, NDArray[np.float16]] = {}
+        self.pool = Pool(network.kv_shape, limits.kv_bytes)
         self._logits: list[Floats] = []
 
     def run(self, spans: Sequence[Span]) -> list[int]:
@@ -51,16 +51,14 @@ class ReferenceExecutor:
     def logits(self, draw: int) -> Floats:
         return self._logits[draw]
 
-    def page(self, offset: int) -> NDArray[np.float16]:
-        """The page at `offset`, as (layer, key or value, token, head, channel)."""
-        if offset not in self._pages:
-            kv = self.network.kv_shape
-            self._pages[offset] = np.zeros((kv.layers, 2, PAGE_TOKENS, kv.heads, kv.head_size), np.float16)
-        return self._pages[offset]
+    def move_pages(self, moves: Sequence[tuple[int, int]]) -> None:
+        check_moves(moves, self.limits, self.network.kv_shape)
+        for source, destination in moves:
+            self.pool.move(source, destination)
 
     def close(self) -> None:
         self.dense.cache_clear()
-        self._pages.clear()
+        self.pool = Pool(self.network.kv_shape, 0)
 
 
 class _SpanOps:
@@ -88,11 +86,11 @@ class _SpanOps:
         queries = _rotate(_normalise(queries, layer.query_norm), table)
         keys = _rotate(_normalise(keys, layer.key_norm), table)
 
-        pages = [self._executor.page(page)[layer.layer] for page in self._span.pages[: pages_for(end)]]
-        for position, key, value in zip(positions, keys, values, strict=True):
-            pages[position // PAGE_TOKENS][:, position % PAGE_TOKENS] = key, value
-        cached = np.concatenate(pages, axis=1)[:, :end].astype(np.float32)
-        keys, values = cached.repeat(layer.heads // layer.kv_heads, axis=2).swapaxes(1, 2)
+        pool, pages = self._executor.pool, self._span.pages[: pages_for(end)]
+        for position, key, value in zip(positions.tolist(), keys, values, strict=True):
+            pool.write(pages[position // PAGE_TOKENS], layer.layer, position % PAGE_TOKENS, key, value)
+        cached = np.concatenate([pool.read(page, layer.layer) for page in pages], axis=2)[:, :, :end]
+        keys, values = cached.repeat(layer.heads // layer.kv_heads, axis=1)
 
         scores = queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) * np.float32(layer.head_size**-0.5)
         scores[:, np.arange(end) > positions[:, None]] = -np.inf
