@@ -63,7 +63,8 @@ def squeeze(codes: Bytes, width: int) -> Bytes:
     per_byte = 8 // width
     top = 8 * (per_byte - 1)
     # One multiplication moves each code of a word to its place in the word's top byte.
-    words: NDArray[Any] = codes.view(f"<u{per_byte}") * sum(1 << top - (8 - width) * i for i in range(per_byte))
+    multiplier = sum(1 << top - (8 - width) * i for i in range(per_byte))
+    words: NDArray[Any] = codes.view(f"<u{per_byte}") * multiplier
     words >>= top
     return words.astype(np.uint8)
 
