@@ -1,0 +1,144 @@
+"""A folder's config.json and safetensors, as a checkpoint."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from shohin.errors import ModelError
+from shohin.kernels.backend import Progress
+from shohin.models.checkpoint import (
+    Checkpoint,
+    Config,
+    Count,
+    Epsilon,
+    Notify,
+    check_architecture,
+    report_skipped,
+)
+from shohin.models.files import read_json, reading, without_nulls
+from shohin.models.huggingface.packed import join_mlx_packs, repack_low_bit
+from shohin.models.huggingface.safetensors import read_safetensors
+from shohin.models.rope import RopeConfig
+
+CONFIG_FILE = "config.json"
+
+_UNUSED_TENSORS = (
+    "vision_tower.",
+    "vision_model.",
+    "visual.",
+    "multi_modal_projector.",
+    "rotary_emb.inv_freq",
+)
+_NEUTRAL_VALUES = {"hidden_act": "silu", "partial_rotary_factor": 1, "rope_traditional": False}
+_TENSOR_NAME = re.compile(r"(?:model\.)?(?:layers\.(\d+)\.)?(.+)\.(weight|bias)")
+_GGUF_MODULES = {
+    "embed_tokens": "token_embd",
+    "norm": "output_norm",
+    "lm_head": "output",
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+}
+
+
+class _Fields(msgspec.Struct):
+    model_type: str
+    num_hidden_layers: Count
+    hidden_size: Count
+    num_attention_heads: Count
+    max_position_embeddings: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    rms_norm_eps: Epsilon = 1e-6
+    rope_theta: float = 10000.0
+    rope_scaling: dict[str, Any] = {}
+    rope_parameters: dict[str, Any] = {}
+    sliding_window: Count | None = None
+    use_sliding_window: bool = False
+    tie_word_embeddings: bool = False
+    quantization: dict[str, Any] = {}
+    quantization_config: dict[str, Any] = {}
+
+
+def read_config(folder: Path) -> Config:
+    return _read_config(folder / CONFIG_FILE)[0]
+
+
+def folder_checkpoint(folder: Path, progress: Progress, notify: Notify) -> Checkpoint:
+    config, fields = _read_config(folder / CONFIG_FILE)
+    stored, skipped = read_safetensors(folder, _UNUSED_TENSORS)
+    report_skipped(skipped, notify)
+    with reading(folder):
+        stored = join_mlx_packs(stored, fields.quantization or fields.quantization_config)
+        tensors = {gguf_name(name): tensor for name, tensor in stored.items()}
+        if len(tensors) < len(stored):
+            raise ModelError("two tensors have names that mean the same")
+        if fields.tie_word_embeddings:
+            head = tensors.pop("output.weight", None)
+            if head is not None:
+                tensors.setdefault("token_embd.weight", head)
+        elif "output.weight" not in tensors:
+            raise ModelError("tensor 'lm_head.weight' is missing, and tie_word_embeddings is not set")
+    return Checkpoint(config, repack_low_bit(tensors, progress))
+
+
+def gguf_name(name: str) -> str:
+    """A name that is not known stays as it is, to be refused when the network is assembled."""
+    match = _TENSOR_NAME.fullmatch(name)
+    if match is None or match[2] not in _GGUF_MODULES:
+        return name
+    layer, module, kind = match.groups()
+    return f"{'' if layer is None else f'blk.{layer}.'}{_GGUF_MODULES[module]}.{kind}"
+
+
+def _read_config(path: Path) -> tuple[Config, _Fields]:
+    values = without_nulls(read_json(path, dict[str, Any]))
+    with reading(path):
+        is_mistral = values.get("model_type") == "mistral"
+        check_architecture("llama" if is_mistral else values.get("model_type"))
+        fields = msgspec.convert(values, _Fields, strict=False)
+        rope_values = without_nulls(fields.rope_parameters | fields.rope_scaling)
+        for key, neutral in _NEUTRAL_VALUES.items():
+            if (value := rope_values.get(key, values.get(key, neutral))) != neutral:
+                raise ModelError(f"{key} is {value!r}, which is not supported")
+        if method := fields.quantization_config.get("quant_method"):
+            raise ModelError(f"weights quantized by {method!r} are not supported; use a GGUF or MLX build")
+        rope, context = _rope(rope_values, fields), fields.max_position_embeddings
+        if rope.rope_type == "yarn":  # Qwen's instructions add the scaling and leave the old length in place
+            context = max(context, int(rope.original_max_position_embeddings * rope.factor))
+    config = Config(
+        architecture="llama" if is_mistral else fields.model_type,
+        layers=fields.num_hidden_layers,
+        hidden_size=fields.hidden_size,
+        heads=fields.num_attention_heads,
+        kv_heads=fields.num_key_value_heads or fields.num_attention_heads,
+        head_size=fields.head_dim or fields.hidden_size // fields.num_attention_heads,
+        context_length=context,
+        epsilon=fields.rms_norm_eps,
+        rope=rope,
+        sliding_window=fields.sliding_window if is_mistral or fields.use_sliding_window else None,
+    )
+    return config, fields
+
+
+def _rope(values: dict[str, Any], fields: _Fields) -> RopeConfig:
+    defaults = {
+        "rope_type": values.get("type", "default"),
+        "rope_theta": fields.rope_theta,
+        "original_max_position_embeddings": fields.max_position_embeddings,
+    }
+    rope = msgspec.convert(defaults | values, RopeConfig, strict=False)
+    if rope.rope_type == "yarn" and "factor" not in values:
+        factor = fields.max_position_embeddings / rope.original_max_position_embeddings
+        return msgspec.structs.replace(rope, factor=factor)
+    return rope

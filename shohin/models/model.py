@@ -1,0 +1,211 @@
+"""Loading a model: its network, tokenizer and chat template."""
+
+import ctypes
+import sys
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from shohin.errors import ModelError, SettingsError
+from shohin.kernels.backend import Network, Progress, no_progress
+from shohin.kernels.formats import FORMATS, Format
+from shohin.models.assembly import assemble
+from shohin.models.checkpoint import Checkpoint, Notify, report_skipped
+from shohin.models.files import reading
+from shohin.models.gguf.checkpoint import gguf_checkpoint, omits_rope_scaling
+from shohin.models.gguf.reader import read_gguf, read_metadata
+from shohin.models.gguf.vocabulary import gguf_vocabulary, has_vocabulary
+from shohin.models.huggingface.checkpoint import CONFIG_FILE, folder_checkpoint, read_config
+from shohin.models.huggingface.vocabulary import TOKENIZER_FILE, folder_templates, folder_vocabulary
+from shohin.models.sources import HubError, Source, find_model, find_tokenizer, model_name
+from shohin.models.template import ChatTemplate
+from shohin.models.tokenizer import Tokenizer
+from shohin.models.vocabulary import Vocabulary
+
+DEFAULT_MODEL = "prism-ml/Ternary-Bonsai-1.7B-gguf"
+FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+_QUANTIZERS = {"q8_0": FORMATS["Q8_0"]}
+_ENDINGS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "</s>")
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    name: str
+    path: Path
+    checkpoint: Checkpoint
+    network: Network
+    context_length: int
+    tokenizer: Tokenizer
+    template: ChatTemplate | None
+    stop_tokens: frozenset[int]
+    weight_bytes: int
+
+    def describe(self) -> dict[str, Any]:
+        """Facts for people, as JSON values."""
+        config, tensors = self.checkpoint.config, self.checkpoint.tensors
+        parameters = sum(tensor.weight.rows * tensor.weight.columns for tensor in tensors.values())
+        scaling = config.rope.rope_type
+        return {
+            "name": self.name,
+            "path": str(self.path),
+            "architecture": config.architecture,
+            "parameters": parameters,
+            "weight_bytes": self.weight_bytes,
+            "bits_per_weight": round(8 * self.weight_bytes / parameters, 2),
+            "formats": dict(Counter(tensor.format for tensor in tensors.values()).most_common()),
+            "layers": config.layers,
+            "hidden_size": config.hidden_size,
+            "heads": config.heads,
+            "kv_heads": config.kv_heads,
+            "head_size": config.head_size,
+            "vocab_size": self.tokenizer.vocab_size,
+            "context_length": self.context_length,
+            "rope_theta": config.rope.rope_theta,
+            "rope_scaling": None if scaling == "default" else f"{scaling} x{config.rope.factor:g}",
+            "tied_head": "output.weight" not in tensors,
+            "chat_template": self.template is not None,
+            "stop_tokens": sorted(self.stop_tokens),
+        }
+
+
+def _tell_stderr(line: str) -> None:
+    print(line, file=sys.stderr)
+
+
+def load_model(
+    source: Source | None,
+    *,
+    tokenizer: Source | None = None,
+    quantize: str | None = None,
+    progress: Progress = no_progress,
+    notify: Notify = _tell_stderr,
+) -> Model:
+    """Open a GGUF file, a Hugging Face folder, a hub id or, for None, the default model.
+
+    Everything is checked here, but matrices are read only when a back end loads the network.
+    `notify` is told of each thing that was skipped or assumed.
+    """
+    if quantize is not None and quantize.lower() not in _QUANTIZERS:
+        raise SettingsError(f"cannot quantize to {quantize!r} at load; choose from {', '.join(_QUANTIZERS)}")
+    if source is None:
+        source = _default_source(progress, notify)
+        quantize = "q8_0" if source == FALLBACK_MODEL else quantize
+    path = find_model(source, progress)
+    override = None if tokenizer is None else find_tokenizer(tokenizer, progress)
+    checkpoint, vocabulary = _read(path, override, progress, notify)
+    if quantize is not None:
+        checkpoint = _quantized(checkpoint, _QUANTIZERS[quantize.lower()], notify)
+    with reading(path):
+        model = _build(model_name(source, path), path, checkpoint, vocabulary, notify)
+    del vocabulary
+    _release_freed_memory()
+    return model
+
+
+def _default_source(progress: Progress, notify: Notify) -> str:
+    try:
+        find_model(DEFAULT_MODEL, progress)
+    except HubError as error:
+        notify(f"{error}; starting {FALLBACK_MODEL} at Q8_0 instead")
+        return FALLBACK_MODEL
+    return DEFAULT_MODEL
+
+
+def _read(
+    path: Path, tokenizer: Path | None, progress: Progress, notify: Notify
+) -> tuple[Checkpoint, Vocabulary]:
+    metadata: dict[str, Any] = {}
+    if path.is_dir():
+        folder, checkpoint = path, folder_checkpoint(path, progress, notify)
+    else:
+        folder, (checkpoint, metadata) = path.parent, _read_gguf(path, notify)
+
+    if tokenizer is None and has_vocabulary(metadata):
+        with reading(path):
+            vocabulary = gguf_vocabulary(metadata, notify)
+    elif tokenizer is None and not (folder / TOKENIZER_FILE).exists():
+        raise ModelError(f"{path}: it has no tokenizer and no {TOKENIZER_FILE}; name one with --tokenizer")
+    else:
+        vocabulary = _read_tokenizer(tokenizer or folder / TOKENIZER_FILE, notify)
+    if "default" not in vocabulary.templates:
+        own = metadata.get("tokenizer.chat_template")
+        vocabulary = replace(vocabulary, templates={"default": str(own)} if own else folder_templates(folder))
+    return checkpoint, vocabulary
+
+
+def _read_gguf(path: Path, notify: Notify) -> tuple[Checkpoint, dict[str, Any]]:
+    gguf = read_gguf(path)
+    report_skipped(gguf.skipped, notify)
+    with reading(path):
+        checkpoint = gguf_checkpoint(gguf)
+    if omits_rope_scaling(gguf):
+        if (path.parent / CONFIG_FILE).exists():
+            config = replace(checkpoint.config, rope=read_config(path.parent).rope)
+            checkpoint = replace(checkpoint, config=config)
+        else:
+            notify(
+                f"{path.name} records no rope scaling; if the model has any, put its {CONFIG_FILE} beside it"
+            )
+    return checkpoint, gguf.metadata
+
+
+def _read_tokenizer(path: Path, notify: Notify) -> Vocabulary:
+    if path.suffix.lower() != ".gguf":
+        return folder_vocabulary(path)
+    metadata = read_metadata(path)
+    with reading(path):
+        return gguf_vocabulary(metadata, notify)
+
+
+def _quantized(checkpoint: Checkpoint, form: Format, notify: Notify) -> Checkpoint:
+    changed = {
+        name: replace(tensor, format=form.name, weight=form.quantize(tensor.weight))
+        for name, tensor in checkpoint.tensors.items()
+        if len(tensor.shape) == 2
+        and tensor.weight.layout.bits >= 16
+        and tensor.shape[1] % form.block_size == 0
+    }
+    if not changed:
+        notify(f"The model is quantized already, so it is not quantized to {form.name}")
+    return replace(checkpoint, tensors=checkpoint.tensors | changed)
+
+
+def _build(name: str, path: Path, checkpoint: Checkpoint, vocabulary: Vocabulary, notify: Notify) -> Model:
+    network = assemble(checkpoint)
+    tokenizer = Tokenizer(vocabulary, network.vocab_size)
+    template = _chat_template(vocabulary, tokenizer, notify)
+    endings = [tokenizer.added_tokens[text].id for text in _ENDINGS if text in tokenizer.added_tokens]
+    stops = {*vocabulary.stop_tokens, *endings, template.end_of_turn() if template else None}
+    context, window = checkpoint.config.context_length, checkpoint.config.sliding_window
+    if window is not None and window < context:  # within its window, such attention is the ordinary kind
+        notify(f"The context is held to {window} tokens, the model's sliding attention window")
+        context = window
+    return Model(
+        name=name,
+        path=path,
+        checkpoint=checkpoint,
+        network=network,
+        context_length=context,
+        tokenizer=tokenizer,
+        template=template,
+        stop_tokens=frozenset(t for t in stops if t is not None and 0 <= t < network.vocab_size),
+        weight_bytes=sum(tensor.nbytes for tensor in checkpoint.tensors.values()),
+    )
+
+
+def _chat_template(vocabulary: Vocabulary, tokenizer: Tokenizer, notify: Notify) -> ChatTemplate | None:
+    if not vocabulary.templates.get("default"):
+        return None
+    try:
+        return ChatTemplate(vocabulary.templates, tokenizer, vocabulary.named_tokens)
+    except ModelError as error:
+        notify(f"Only plain completion will work, because {error}")
+        return None
+
+
+def _release_freed_memory() -> None:
+    """Building a large tokenizer frees some 50 MB, which glibc keeps unless asked."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
