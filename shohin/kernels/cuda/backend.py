@@ -1,0 +1,50 @@
+"""Opening a GPU, and loading networks onto it."""
+
+from contextlib import closing
+
+from shohin import host
+from shohin.errors import BackendError
+from shohin.kernels.backend import Network, Progress, no_progress
+from shohin.kernels.batch import Limits
+from shohin.kernels.cuda.device import Device
+from shohin.kernels.cuda.executor import CudaExecutor
+
+_PROBE_COPIES = 8  # enough that starting and waiting hardly count
+
+
+class CudaBackend:
+    name = "cuda"
+
+    def __init__(self, device: Device | None = None) -> None:
+        """Raises BackendError, with the reason, if there is no GPU to use."""
+        self.device = device or _open_gpu()
+        self.description = f"{self.device.name}, {self.device.multiprocessors} multiprocessors"
+
+    def free_memory(self) -> int:
+        return self.device.free_memory()
+
+    def bandwidth(self) -> float:
+        """Bytes read and written in a second by a copy within the device."""
+        size = min(host.BANDWIDTH_PROBE_BYTES, self.free_memory() // 4)
+        with closing(self.device.open_queue()) as queue:
+            source, destination = queue.allocate(size), queue.allocate(size)
+
+            def copy() -> None:
+                for _ in range(_PROBE_COPIES):
+                    queue.copy(destination, source, size)
+                queue.mark()()
+
+            return 2 * _PROBE_COPIES * size / host.fastest(copy)
+
+    def load(self, network: Network, limits: Limits, progress: Progress = no_progress) -> CudaExecutor:
+        return CudaExecutor(self.device, network, limits, progress)
+
+
+def _open_gpu() -> Device:
+    try:
+        from shohin.kernels.cuda.gpu import Gpu
+    except ImportError as error:
+        missing = error.name == "cupy"
+        reason = "is not installed" if missing else f"cannot be imported ({' '.join(str(error).split())[:200]})"
+        raise BackendError(f'CuPy {reason}; install "shohin[cuda12]" or "shohin[cuda13]"') from error
+    return Gpu()

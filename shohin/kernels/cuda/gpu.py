@@ -1,0 +1,162 @@
+"""A real GPU, through CuPy. Importing this module needs CuPy."""
+
+import ctypes
+import sys
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+from numpy.typing import NDArray
+
+from shohin import host
+from shohin.errors import BackendError
+from shohin.kernels.backend import Progress
+from shohin.kernels.cuda.kernels import Kernel, Launch
+from shohin.kernels.weights import Bytes
+
+OPTIONS = ("--std=c++17",)
+_OLDEST_CAPABILITY = (7, 5)  # the first whose tensor cores take the shapes that the kernels use
+_OVERLAP_CAPABILITY, _OVERLAP_DRIVER = (9, 0), 12030  # for programmatic dependent launch inside a graph
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+
+
+class _Attribute(ctypes.Structure):
+    """CUlaunchAttribute."""
+
+    _fields_ = (("id", ctypes.c_uint64), ("value", ctypes.c_int * 16))
+
+
+class _Config(ctypes.Structure):
+    """CUlaunchConfig."""
+
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.POINTER(_Attribute)),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+
+_OVERLAP = _Attribute(6, (1,))  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+
+
+class Gpu:
+    """The first device that CUDA_VISIBLE_DEVICES leaves visible."""
+
+    def __init__(self) -> None:
+        try:
+            properties = runtime.getDeviceProperties(0)
+        except runtime.CUDARuntimeError as error:
+            raise BackendError(f"no NVIDIA GPU with a recent enough driver was found ({error})") from error
+        self.name: str = properties["name"].decode()
+        self.multiprocessors: int = properties["multiProcessorCount"]
+        capability = properties["major"], properties["minor"]
+        if capability < _OLDEST_CAPABILITY:
+            raise BackendError(f"{self.name} is too old: compute capability 7.5 or later is needed")
+        self.overlaps = capability >= _OVERLAP_CAPABILITY and runtime.driverGetVersion() >= _OVERLAP_DRIVER
+        # CuPy's own launch cannot carry attributes, so launches go to the driver.
+        self._driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        self._functions: dict[Kernel, Any] = {}
+
+    def free_memory(self) -> int:
+        _enter_context()
+        return int(runtime.memGetInfo()[0])
+
+    def compile(self, kernels: Collection[Kernel], progress: Progress) -> None:
+        missing = [kernel for kernel in kernels if kernel not in self._functions]
+        with ThreadPoolExecutor(host.usable_cores(), initializer=_enter_context) as pool:
+            for done, _ in enumerate(pool.map(self._function, missing), 1):
+                progress("Compiling kernels", done, len(missing))
+
+    def open_queue(self) -> "GpuQueue":
+        _enter_context()
+        return GpuQueue(self)
+
+    def launch(self, launch: Launch, stream: int, overlap: bool) -> None:
+        block = (launch.kernel.threads, 1, 1)
+        config = _Config(launch.grid, block, 0, stream, ctypes.pointer(_OVERLAP), overlap and self.overlaps)
+        function = ctypes.c_void_p(self._function(launch.kernel).ptr)
+        arguments = (ctypes.c_void_p * 1)(ctypes.addressof(launch.arguments))
+        if status := self._driver.cuLaunchKernelEx(ctypes.byref(config), function, arguments, None):
+            raise BackendError(f"the kernel {launch.kernel.name} could not be launched: CUDA error {status}")
+
+    def _function(self, kernel: Kernel) -> Any:
+        if kernel not in self._functions:
+            self._functions[kernel] = cupy.RawKernel(kernel.source(), kernel.name, OPTIONS).kernel
+        return self._functions[kernel]
+
+
+class GpuQueue:
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._stream = cupy.cuda.Stream(non_blocking=True)
+        self._allocations: set[int] = set()
+        self._shared: list[int] = []
+
+    def allocate(self, size: int, *, zeroed: bool = True) -> int:
+        try:
+            address: int = runtime.malloc(max(size, 1))
+        except runtime.CUDARuntimeError as error:
+            if error.status != _OUT_OF_MEMORY:
+                raise
+            raise BackendError(f"{self._gpu.name} has no room for another {size / 2**20:,.0f} MiB") from error
+        self._allocations.add(address)
+        if zeroed:
+            runtime.memsetAsync(address, 0, size, self._stream.ptr)
+        return address
+
+    def allocate_shared(self, size: int) -> Bytes:
+        self._shared.append(runtime.hostAlloc(size, runtime.hostAllocMapped))
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self._shared[-1]))
+
+    def free(self, address: int) -> None:
+        self._stream.synchronize()
+        self._allocations.remove(address)
+        runtime.free(address)
+
+    def upload(self, address: int, array: NDArray[Any]) -> None:
+        kind = runtime.memcpyHostToDevice
+        runtime.memcpyAsync(address, array.ctypes.data, array.nbytes, kind, self._stream.ptr)
+
+    def download(self, array: NDArray[Any], address: int) -> None:
+        runtime.memcpy(array.ctypes.data, address, array.nbytes, runtime.memcpyDeviceToHost)
+
+    def copy(self, destination: int, source: int, size: int) -> None:
+        runtime.memcpyAsync(destination, source, size, runtime.memcpyDeviceToDevice, self._stream.ptr)
+
+    def launch(self, launch: Launch) -> None:
+        self._gpu.launch(launch, self._stream.ptr, overlap=False)
+
+    def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        self._stream.begin_capture()
+        try:
+            for index, launch in enumerate(launches):
+                self._gpu.launch(launch, self._stream.ptr, overlap=index > 0)
+        finally:
+            graph = self._stream.end_capture()
+        return partial(graph.launch, self._stream)
+
+    def mark(self) -> Callable[[], None]:
+        event = cupy.cuda.Event(disable_timing=True)
+        event.record(self._stream)
+        wait: Callable[[], None] = event.synchronize
+        return wait
+
+    def close(self) -> None:
+        self._stream.synchronize()
+        while self._allocations:
+            runtime.free(self._allocations.pop())
+        while self._shared:
+            runtime.freeHost(self._shared.pop())
+
+
+def _enter_context() -> None:
+    """Make the device's context current on this thread, as the driver's own calls require."""
+    runtime.setDevice(0)
+    runtime.free(0)

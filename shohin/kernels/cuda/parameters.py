@@ -1,0 +1,122 @@
+"""A network's weights and other constants on the device, each there once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shohin.kernels.backend import Progress
+from shohin.kernels.cuda.device import Queue
+from shohin.kernels.cuda.tiles import TILE_ROWS, TileFormat, interleave, tile
+from shohin.kernels.cuda.trace import Node
+from shohin.kernels.layers import Linear, Norm, Rope
+from shohin.kernels.weights import Bytes, Floats, Weight
+
+# Operands are not yet normalised, so with gains of at most 1/8 a residual stream can reach half a million
+# before it leaves half precision.
+_OPERAND_HEADROOM = 8
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """What one launch multiplies by: weights stacked in order, or else a gate and its partner row by row."""
+
+    weights: tuple[Weight, ...]
+    paired: bool = False
+
+    @property
+    def format(self) -> TileFormat:
+        return TileFormat.of(self.weights[0].layout)
+
+    @property
+    def rows(self) -> int:
+        return sum(weight.rows for weight in self.weights)
+
+    @property
+    def columns(self) -> int:
+        return self.weights[0].columns
+
+    @property
+    def size(self) -> int:
+        return self.format.matrix_bytes(self.rows, self.columns)
+
+    def tiles(self) -> Iterator[Bytes]:
+        if self.paired:
+            gate, up = self.weights
+            for (_, gates), (_, ups) in zip(gate.pieces(TILE_ROWS), up.pieces(TILE_ROWS), strict=True):
+                yield tile(gate.layout, interleave(gates, ups), self.columns)
+            return
+        for weight in self.weights:
+            yield from (tile(weight.layout, blocks, self.columns) for _, blocks in weight.pieces(TILE_ROWS))
+
+
+def matrices(layer: Linear) -> list[Matrix]:
+    """As few as the layouts of the layer's weights allow."""
+    first, *others = layer.weights
+    if layer.gated:
+        alike = first.layout == others[0].layout
+        return [Matrix(layer.weights, paired=True)] if alike else [Matrix((each,)) for each in layer.weights]
+    runs = [[first]]
+    for weight in others:
+        if weight.layout == runs[-1][-1].layout and runs[-1][-1].rows % TILE_ROWS == 0:
+            runs[-1].append(weight)
+        else:
+            runs.append([weight])
+    return [Matrix(tuple(run)) for run in runs]
+
+
+def all_matrices(nodes: Sequence[Node]) -> list[Matrix]:
+    """Each matrix once; a tied embedding equals the head's."""
+    tables = [Matrix((node.layer,)) for node in nodes if isinstance(node.layer, Weight)]
+    products = [each for node in nodes if isinstance(node.layer, Linear) for each in matrices(node.layer)]
+    return list(dict.fromkeys(tables + products))
+
+
+class Parameters:
+    """Gives device addresses. Vectors are uploaded when first asked for, and a missing one is address 0."""
+
+    def __init__(self, queue: Queue, nodes: Sequence[Node], progress: Progress) -> None:
+        self._queue = queue
+        self._addresses: dict[object, int] = {}
+        self._gain_scales: dict[Norm, float] = {}
+        wanted = all_matrices(nodes)
+        done, total = 0, sum(matrix.size for matrix in wanted)
+        for matrix in wanted:
+            address = self._addresses[matrix] = queue.allocate(matrix.size, zeroed=False)
+            for tiles in matrix.tiles():
+                queue.upload(address, tiles)
+                address, done = address + tiles.nbytes, done + tiles.nbytes
+                progress("Loading weights", done, total)
+
+    def matrix(self, matrix: Matrix) -> int:
+        return self._addresses[matrix]
+
+    def bias(self, layer: Linear) -> int:
+        return 0 if layer.bias is None else self._floats(layer, layer.bias)
+
+    def gain(self, norm: Norm | None) -> int:
+        return 0 if norm is None else self._floats(norm, norm.gain)
+
+    def operand_gain(self, norm: Norm) -> int:
+        """The gain divided by `gain_scale`."""
+        return self._floats((norm, "operands"), norm.gain / self.gain_scale(norm))
+
+    def gain_scale(self, norm: Norm) -> float:
+        if norm not in self._gain_scales:
+            self._gain_scales[norm] = _OPERAND_HEADROOM * float(np.abs(norm.gain).max()) or 1.0
+        return self._gain_scales[norm]
+
+    def turns(self, rope: Rope) -> int:
+        """Frequencies in 2^-64 of a turn, whose products with positions are exact where float32's are not."""
+        return self._vector(rope, (rope.frequencies / (2 * np.pi) % 1 * 2.0**64).astype(np.uint64))
+
+    def _floats(self, key: object, vector: Floats) -> int:
+        return self._vector(key, np.ascontiguousarray(vector, np.float32))
+
+    def _vector(self, key: object, vector: NDArray[Any]) -> int:
+        if key not in self._addresses:
+            self._addresses[key] = self._queue.allocate(vector.nbytes, zeroed=False)
+            self._queue.upload(self._addresses[key], vector)
+        return self._addresses[key]

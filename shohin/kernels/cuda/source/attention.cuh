@@ -1,0 +1,188 @@
+// Paged attention on the tensor cores, with the head norms, the rotation and the KV store before it.
+//
+// A row is one query head of one token. The rows that share a KV head are numbered through a span, and the host
+// cuts them into pieces of a block each. Set by the host, beside the page's shape: HEADS and ROW_TILES.
+#include "activations.cuh"
+#include "pages.cuh"
+
+constexpr int WARPS = THREADS / 32;
+constexpr int SHARING = HEADS / KV_HEADS;
+constexpr int TILE_ROWS = 8;
+constexpr int WARP_ROWS = ROW_TILES * TILE_ROWS;
+constexpr int QUERY_PITCH = ceil_div(HEAD_SIZE, 64) * 64 + 16;  // spreads the rows over the memory banks
+constexpr float NO_SCORE = -1e30f;                              // finite, so that it can be taken from itself
+
+struct Piece {
+    int first_token;  // of the span, among the step's
+    int start;        // the span's first position
+    int first_row;
+    int rows;
+    int table;  // where the span's pages begin among the step's
+};
+
+struct Attend {
+    const int* count;
+    const Piece* pieces;
+    const u64* pages;
+    char* pool;
+    int layer;
+    const float* qkv;
+    const float* query_gain;  // null without a norm
+    const float* key_gain;
+    float query_epsilon;
+    float key_epsilon;
+    const u64* turns;  // each pair's rotation for one position, in 2^-64 of a turn
+    float magnitude;
+    float score_scale;  // gives scores in powers of two
+    float* partials;    // [piece][KV head][block][row]
+    u32* arrivals;      // [piece][KV head], zero between launches
+    Output output;
+};
+
+// Normalises and rotates heads, a warp to each.
+struct Rotor {
+    static constexpr int HALF = HEAD_SIZE / 2, PER_LANE = ceil_div(HALF, 32);
+    const Attend& p;
+    u64 turns[PER_LANE];
+    float query_gains[PER_LANE][2], key_gains[PER_LANE][2];
+
+    INLINE Rotor(const Attend& p) : p(p) {
+        UNROLL for (int j = 0; j < PER_LANE; j++) {
+            int i = min(j * 32 + lane(), HALF - 1);
+            turns[j] = __ldg(p.turns + i);
+            UNROLL for (int side = 0; side < 2; side++) {
+                query_gains[j][side] = p.query_gain ? __ldg(p.query_gain + side * HALF + i) : 1;
+                key_gains[j][side] = p.key_gain ? __ldg(p.key_gain + side * HALF + i) : 1;
+            }
+        }
+    }
+
+    INLINE const float* head(int token, int index) const {
+        return p.qkv + (u64(token) * (HEADS + 2 * KV_HEADS) + index) * HEAD_SIZE;
+    }
+
+    template <typename Put>
+    INLINE void rotate(const float* from, bool key, int position, Put put) const {
+        float low[PER_LANE], high[PER_LANE], squares = 0, scale = p.magnitude;
+        UNROLL for (int j = 0; j < PER_LANE; j++) {
+            int i = j * 32 + lane();
+            low[j] = i < HALF ? from[i] : 0, high[j] = i < HALF ? from[HALF + i] : 0;
+            squares += low[j] * low[j] + high[j] * high[j];
+        }
+        if (key ? p.key_gain : p.query_gain)
+            scale *= rsqrtf(warp_sum(squares) / HEAD_SIZE + (key ? p.key_epsilon : p.query_epsilon));
+        UNROLL for (int j = 0; j < PER_LANE; j++) {
+            float angle = int(turns[j] * position >> 32) * (3.14159265f / 0x80000000u);  // whole turns wrap away
+            float cos = __cosf(angle) * scale, sin = __sinf(angle) * scale;
+            float a = low[j] * (key ? key_gains : query_gains)[j][0], b = high[j] * (key ? key_gains : query_gains)[j][1];
+            int i = j * 32 + lane();
+            if (i < HALF) put(i, half_of(a * cos - b * sin)), put(HALF + i, half_of(b * cos + a * sin));
+        }
+    }
+
+    INLINE void load_query(const Piece& piece, int row, u16* into) const {
+        int token = (piece.first_row + row) / SHARING, index = blockIdx.y * SHARING + (piece.first_row + row) % SHARING;
+        rotate(head(piece.first_token + token, index), false, piece.start + token, [&](int c, u16 x) { into[c] = x; });
+    }
+
+    // Store the key, or else the value, of the span's token-th token.
+    INLINE void store(const Piece& piece, int token, bool key) const {
+        int position = piece.start + token, slot = position % PAGE_TOKENS;
+        Head<16> page(p.pool, __ldg(p.pages + piece.table + position / PAGE_TOKENS), p.layer * KV_HEADS + blockIdx.y);
+        const float* from = head(piece.first_token + token, HEADS + (key ? 0 : KV_HEADS) + blockIdx.y);
+        if (key) return rotate(from, true, position, [&](int c, u16 x) { page.unit(key_place(slot, c)) = x; });
+        float values[2 * PER_LANE];
+        UNROLL for (int j = 0; j < 2 * PER_LANE; j++) values[j] = from[min(j * 32 + lane(), HEAD_SIZE - 1)];
+        UNROLL for (int j = 0; j < 2 * PER_LANE; j++)
+            if (j * 32 + lane() < HEAD_SIZE) page.unit(value_place(slot, j * 32 + lane())) = half_of(values[j]);
+    }
+};
+
+// A warp's softmax and weighted values so far. Lane 4g + t keeps the top and a part of the mass of row g, and
+// channels g and g + 8 of each slab for rows 2t and 2t + 1.
+struct Softmax {
+    const u16* queries;
+    int positions[ROW_TILES], last_position;
+    float tops[ROW_TILES], masses[ROW_TILES] = {}, mixed[ROW_TILES][SLABS][4] = {};
+
+    INLINE Softmax(const Piece& piece, int first_row, const u16* queries) : queries(queries) {
+        auto position = [&](int row) { return piece.start + (piece.first_row + min(row, piece.rows - 1)) / SHARING; };
+        UNROLL for (int r = 0; r < ROW_TILES; r++)
+            positions[r] = position(first_row + r * TILE_ROWS + lane() / 4), tops[r] = NO_SCORE;
+        last_position = position(first_row + WARP_ROWS - 1);
+    }
+
+    INLINE uint2 query(int row_tile, int slab) const {
+        if (row_tile >= ROW_TILES) return {0, 0};
+        return *(const uint2*)(queries + (row_tile * TILE_ROWS + lane() / 4) * QUERY_PITCH + slab * 16 + lane() % 4 * 4);
+    }
+
+    template <int BITS>
+    INLINE void add(const Head<BITS>& head, int page, float score_scale) {
+        float scores[ceil_div(ROW_TILES, 2)][4][4] = {};
+        UNROLL for (int slab = 0; slab < SLABS; slab++) {
+            u32 keys[8];
+            head.load_keys(slab, keys);
+            UNROLL for (int r = 0; r < ROW_TILES; r += 2) {
+                uint2 upper = query(r, slab), lower = query(r + 1, slab);
+                UNROLL for (int j = 0; j < 4; j++)
+                    mma(scores[r / 2][j], {upper.x, lower.x, upper.y, lower.y}, keys[2 * j], keys[2 * j + 1]);
+            }
+        }
+
+        int first = page * PAGE_TOKENS + lane() % 4 * 8;  // this lane's first position
+        u32 shares[ROW_TILES][4];
+        UNROLL for (int r = 0; r < ROW_TILES; r++) {
+            float own[8];
+            UNROLL for (int i = 0; i < 8; i++)
+                own[i] = first + i <= positions[r] ? scores[r / 2][i / 2][r % 2 * 2 + i % 2] * score_scale : minus_infinity();
+            raise_top(r, own);
+            UNROLL for (int i = 0; i < 8; i++) masses[r] += own[i] = exp2f(own[i] - tops[r]);
+            UNROLL for (int j = 0; j < 4; j++) shares[r][j] = pair_of(own[2 * j], own[2 * j + 1]);
+        }
+
+        u32 written[4];  // slots yet to be written may hold NaN, which even a share of zero would spread
+        UNROLL for (int j = 0; j < 4; j++)
+            written[j] = first + 2 * j < last_position ? 0xffffffff : first + 2 * j == last_position ? 0xffff : 0;
+        UNROLL for (int slab = 0; slab < SLABS; slab++) {
+            u32 v[8];
+            head.load_values(slab, v);
+            if constexpr (BITS == 16) UNROLL for (int i = 0; i < 8; i++) v[i] &= written[i / 2];
+            UNROLL for (int r = 0; r < ROW_TILES; r++) UNROLL for (int j = 0; j < 4; j += 2)
+                mma(mixed[r][slab], {v[2 * j], v[2 * j + 1], v[2 * j + 2], v[2 * j + 3]}, shares[r][j], shares[r][j + 1]);
+        }
+    }
+
+    INLINE void raise_top(int r, const float (&scores)[8]) {
+        float top = tops[r];
+        UNROLL for (int i = 0; i < 8; i++) top = fmaxf(top, scores[i]);
+        top = warp_max<4>(top);
+        float fade = exp2f(tops[r] - top);
+        tops[r] = top, masses[r] *= fade;
+        UNROLL for (int n = 0; n < 2; n++) {
+            float theirs = of_own_row(fade, n);
+            UNROLL for (int slab = 0; slab < SLABS; slab++) mixed[r][slab][n] *= theirs, mixed[r][slab][n + 2] *= theirs;
+        }
+    }
+
+    // A number that lanes keep for row g, as it is for row 2t + n.
+    static INLINE float of_own_row(float value, int n) { return __shfl_sync(ALL_LANES, value, (lane() % 4 * 2 + n) * 4); }
+
+    // Take in every stride-th page from `page` on.
+    INLINE void walk(const Attend& p, const u64* table, int page, int stride, bool prefetching) {
+        int head = p.layer * KV_HEADS + blockIdx.y, last_page = last_position / PAGE_TOKENS;
+        u64 next = __ldg(table + min(page, last_page));
+        for (; page <= last_page; page += stride) {
+            u64 reference = next;
+            next = __ldg(table + min(page + stride, last_page));
+            if (prefetching && page + 2 * stride <= last_page)
+                with_head(p.pool, __ldg(table + page + 2 * stride), head, [](auto later) { later.prefetch_all(); });
+            with_head(p.pool, reference, head, [&](auto now) { add(now, page, p.score_scale); });
+        }
+    }
+};
+
+INLINE void emit_row(const Attend& p, const Piece& piece, int row, int channel, float value) {
+    int column = (blockIdx.y * SHARING + (piece.first_row + row) % SHARING) * HEAD_SIZE + channel;
+    emit(p.output, piece.first_token + (piece.first_row + row) / SHARING, column, value, 1);
+}
