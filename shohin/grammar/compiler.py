@@ -1,0 +1,185 @@
+"""From what a request asks for to a matcher for one of its sequences."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import msgspec
+
+from shohin.errors import RequestError
+from shohin.grammar.constraints import (
+    AllowListConstraint,
+    Constraint,
+    GrammarConstraint,
+    LengthConstraint,
+    TokenConstraint,
+)
+from shohin.grammar.cursor import Cursor
+from shohin.grammar.language import Language, Source, from_choice, from_grammar, from_regex, from_schema
+from shohin.grammar.matcher import Matcher, Plan, Reasoning
+from shohin.grammar.vocabulary import Vocabulary
+
+_MAX_RESERVED_FOR_ANSWER = 1024
+
+
+class Spec(msgspec.Struct, frozen=True, kw_only=True):
+    """What the output must satisfy. Only one of the fields may describe its text."""
+
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    json_schema: Mapping[str, Any] | bool | str | None = None  # a schema, or its JSON text
+    json_object: bool = False
+    source: Source | None = None  # a language put together from expressions
+    min_tokens: int = 0
+    constraints: Sequence[Constraint] = ()
+
+
+class Compiler:
+    """Thread-safe. Compiling blocks, though never for the sake of another thread's different grammar."""
+
+    def __init__(self, vocabulary: Vocabulary, *, cache_size: int = 32) -> None:
+        self.vocabulary = vocabulary
+        self._cache_size = cache_size
+        self._cache: OrderedDict[Hashable, Future[Language]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def matcher(
+        self,
+        spec: Spec,
+        *,
+        max_tokens: int,
+        close_on_length: bool = True,
+        reasoning: Reasoning = "off",
+        thinking_budget: int | None = None,
+    ) -> Matcher | None:
+        """None if nothing is constrained. Raises RequestError if the spec is bad or cannot fit.
+
+        `reasoning` says whether the prompt has left thinking "open", or the first token may open it
+        ("optional"). `max_tokens` covers thinking and answer together.
+        """
+        source = _source(spec)
+        if self.vocabulary.think_close is None:
+            reasoning = "off"
+        limits_thinking = thinking_budget is not None and reasoning != "off"
+        if not (source or spec.min_tokens or spec.constraints or limits_thinking):
+            return None
+        language = source and self._language(source)
+        lengths = [each for each in spec.constraints if isinstance(each, LengthConstraint)]
+        min_answer = max([spec.min_tokens, *(each.minimum for each in lengths)])
+        max_answer = min([max_tokens + 1, *(each.maximum for each in lengths if each.maximum is not None)])
+        stops = [each.stop_token for each in lengths if each.stop_token is not None]
+        self._check_ids(stops)
+        stop_tokens = self.vocabulary.stop_tokens.union(stops)
+
+        constraints, allowed = self._token_constraints(spec, language, stop_tokens, min_answer)
+        fewest = min(map(len, allowed)) if allowed else language.closer.fewest_tokens if language else 0
+        room = min(max_tokens - (reasoning == "open"), max_answer)
+        if min_answer > min(max_tokens, max_answer):
+            raise _too_few_tokens("min_tokens asks for", min_answer, min(max_tokens, max_answer))
+        if close_on_length and fewest > room:
+            closing = reasoning == "open" and fewest >= max_tokens
+            limit = max_tokens if closing else room
+            raise _too_few_tokens("the shortest valid output found takes", fewest + closing, limit)
+
+        last_thought = max_tokens
+        if close_on_length and (language or constraints):
+            # The shortest answer is seldom a useful one, so thinking leaves it a share of the budget.
+            share = min(max_tokens // 4, _MAX_RESERVED_FOR_ANSWER, max_answer)
+            longest = max(map(len, allowed), default=0)
+            last_thought = max_tokens - 1 - max(fewest, min_answer, share, min(longest, room))
+        if thinking_budget is not None:
+            last_thought = min(last_thought, thinking_budget + (reasoning == "optional"))
+        if allowed:
+            fitting = (each for each in allowed if len(each) <= room or not close_on_length)
+            constraints.append(AllowListConstraint(fitting))
+        plan = Plan(
+            vocabulary=self.vocabulary,
+            language=language,
+            constraints=constraints,
+            stop_tokens=stop_tokens,
+            max_tokens=max_tokens,
+            min_answer=min_answer,
+            max_answer=max_answer,
+            steer=close_on_length and not allowed,
+            reasoning=reasoning,
+            last_thought=last_thought,
+        )
+        return Matcher(plan)
+
+    def _token_constraints(
+        self, spec: Spec, language: Language | None, stop_tokens: frozenset[int], min_answer: int
+    ) -> tuple[list[TokenConstraint], list[tuple[int, ...]]]:
+        """The callers' own constraints; and, if there are allow lists, the sequences that suit them all."""
+        own: list[TokenConstraint] = []
+        lists = []
+        for each in spec.constraints:
+            if isinstance(each, AllowListConstraint):
+                lists.append(each.sequences)
+            elif isinstance(each, TokenConstraint):
+                own.append(each)
+            elif not isinstance(each, GrammarConstraint | LengthConstraint):
+                problem = f"{type(each).__name__} lacks allowed_tokens() or is_satisfied()"
+                raise RequestError(f"constraints: {problem}", param="constraints")
+        if not lists:
+            return own, []
+        cursor = language and Cursor(language, self.vocabulary)
+        allowed = []
+        for sequence in frozenset.intersection(*lists):
+            self._check_ids(sequence)
+            tokens = sequence[:-1] if sequence and sequence[-1] in stop_tokens else sequence
+            if cursor:
+                cursor.rewind(0)
+            spelled = not cursor or (all(map(cursor.consume, tokens)) and cursor.is_accepting)
+            if spelled and len(tokens) >= min_answer and stop_tokens.isdisjoint(tokens):
+                allowed.append(tokens)
+        if not allowed:
+            message = "constraints: no allowed sequence satisfies all the constraints"
+            raise RequestError(message, param="constraints", code="unsatisfiable")
+        return own, allowed
+
+    def _check_ids(self, tokens: Sequence[int]) -> None:
+        if not all(0 <= token < self.vocabulary.size for token in tokens):
+            problem = f"a token id is outside the vocabulary of {self.vocabulary.size}"
+            raise RequestError(f"constraints: {problem}", param="constraints")
+
+    def _language(self, source: Source) -> Language:
+        key = source.param, source.key
+        fresh: Future[Language] = Future()
+        with self._lock:
+            future = self._cache.setdefault(key, fresh)
+            self._cache.move_to_end(key)
+            if len(self._cache) > self._cache_size:
+                self._cache.popitem(last=False)
+        if future is fresh:
+            try:
+                future.set_result(Language(source, self.vocabulary))
+            except BaseException as error:
+                # Refusals are not kept, or bad requests could push out the grammars in use.
+                with self._lock:
+                    self._cache.pop(key, None)
+                future.set_exception(error)
+        return future.result()
+
+
+def _source(spec: Spec) -> Source | None:
+    grammars = [each.grammar for each in spec.constraints if isinstance(each, GrammarConstraint)]
+    sources = [
+        *([] if spec.regex is None else [from_regex(spec.regex)]),
+        *([] if spec.choice is None else [from_choice(spec.choice)]),
+        *map(from_grammar, grammars if spec.grammar is None else [spec.grammar, *grammars]),
+        *([] if spec.json_schema is None else [from_schema(spec.json_schema)]),
+        *([from_schema({"type": "object"})] if spec.json_object else []),
+        *([spec.source] if spec.source else []),
+    ]
+    if len(sources) > 1:
+        first, second = (source.param for source in sources[:2])
+        raise RequestError(f"{first} and {second} both describe the output; give only one", param=second)
+    return sources[0] if sources else None
+
+
+def _too_few_tokens(what: str, needed: int, limit: int) -> RequestError:
+    message = f"{what} {needed} tokens, but at most {limit} may be generated"
+    return RequestError(message, param="max_tokens", code="max_tokens_too_small")

@@ -1,0 +1,127 @@
+"""A set of texts: where it comes from, and its compiled form."""
+
+import json
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, NoReturn
+
+import llguidance
+
+from shohin.errors import RequestError
+from shohin.grammar.bnf import parse_grammar
+from shohin.grammar.budget import TooComplex, budget
+from shohin.grammar.closing import NEVER, Closer
+from shohin.grammar.expressions import Expr, Rule, either, literal, order_rules
+from shohin.grammar.lark import to_lark
+from shohin.grammar.lexemes import separate_lexemes
+from shohin.grammar.regex import PatternError, full_match
+from shohin.grammar.schema.document import MAX_SCHEMA_CHARACTERS
+from shohin.grammar.schema.writer import json_value
+from shohin.grammar.shortest import settle
+from shohin.grammar.vocabulary import Vocabulary
+
+COMPILE_STEPS = 600_000
+
+# Single-byte lexemes make a row for every token of the vocabulary, far more than llguidance expects.
+_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=20_000,
+    step_max_items=20_000_000,
+    step_lexer_fuel=2_000_000,
+    max_lexer_states=100_000,
+    verbose_errors=False,
+)
+
+
+class Source(NamedTuple):
+    """Equal `param` and `key` mean the same texts. `param` is the request's field, which errors name."""
+
+    param: str
+    key: Hashable
+    build: Callable[[], Expr]
+
+
+def from_regex(pattern: str) -> Source:
+    return Source("regex", pattern, lambda: full_match(pattern))
+
+
+def from_choice(choices: Sequence[str]) -> Source:
+    return Source("choice", tuple(choices), lambda: either(*map(literal, choices)))
+
+
+def from_grammar(text: str) -> Source:
+    return Source("grammar", text, lambda: parse_grammar(text))
+
+
+def from_schema(schema: Mapping[str, Any] | bool | str) -> Source:
+    """From a schema or from its JSON text."""
+    try:
+        text = schema if isinstance(schema, str) else json.dumps(schema, default=dict)
+    except (TypeError, ValueError, RecursionError):
+        raise RequestError(
+            "json_schema: it is not JSON, or is nested too deeply", param="json_schema"
+        ) from None
+    return Source("json_schema", text, lambda: json_value(_decode(text)))
+
+
+@contextmanager
+def compiling(param: str) -> Iterator[None]:
+    """Bound the work inside, and turn its failures into errors about `param`."""
+    try:
+        with budget(COMPILE_STEPS):
+            yield
+    except TooComplex as error:
+        raise RequestError(
+            f"{param}: too complex: {error}", param=param, code="constraint_too_complex"
+        ) from None
+    except PatternError as error:
+        raise RequestError(f"{param}: {error}", param=param) from None
+    except UnicodeEncodeError:
+        raise RequestError(f"{param}: it holds a lone surrogate, which is not text", param=param) from None
+
+
+def start_rule(source: Source) -> Rule:
+    start = Rule(source.build())
+    settle(order_rules(start)[0])
+    if start.shortest is None:
+        raise RequestError(f"{source.param}: no text satisfies it", param=source.param, code="unsatisfiable")
+    return start
+
+
+class Language:
+    """Compiled for one vocabulary, and shared by all the sequences that use it."""
+
+    def __init__(self, source: Source, vocabulary: Vocabulary) -> None:
+        self.param = source.param
+        with compiling(self.param):
+            start = start_rule(source)
+            lark = to_lark(separate_lexemes(start))
+            self.closer = Closer(start, vocabulary)
+        if self.closer.fewest_tokens == NEVER:
+            raise RequestError(f"{self.param}: this model's tokens cannot spell it", param=self.param)
+        self._pristine = llguidance.LLMatcher(vocabulary.engine, lark, log_level=0, limits=_LIMITS)
+        self._pristine.compute_bitmask()
+        if self._pristine.is_error():
+            self.fail(self._pristine)
+
+    def new_parser(self) -> llguidance.LLMatcher:
+        return self._pristine.deep_copy()
+
+    def fail(self, parser: llguidance.LLMatcher) -> NoReturn:
+        cause = parser.get_error().partition("\n")[0][:200]
+        raise RequestError(
+            f"{self.param}: too complex: {cause}", param=self.param, code="constraint_too_complex"
+        )
+
+
+def _decode(text: str) -> Any:
+    def finite(spelling: str) -> float:
+        if abs(value := float(spelling)) < float("inf"):
+            return value
+        raise ValueError(f"{spelling[:40]} is not a finite number")
+
+    if len(text) > MAX_SCHEMA_CHARACTERS:
+        raise TooComplex(f"it is longer than {MAX_SCHEMA_CHARACTERS:,} characters")
+    try:
+        return json.loads(text.removeprefix("\ufeff"), parse_float=finite, parse_constant=finite)
+    except ValueError as error:
+        raise RequestError(f"json_schema: it is not JSON: {error}", param="json_schema") from None

@@ -1,0 +1,239 @@
+"""What one sequence may generate next, under all of its constraints."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import msgspec
+import numpy as np
+
+from shohin.errors import RequestError
+from shohin.grammar.constraints import TokenConstraint
+from shohin.grammar.cursor import Cursor
+from shohin.grammar.language import Language
+from shohin.grammar.vocabulary import Mask, Vocabulary, allows
+
+Reasoning = Literal["off", "optional", "open"]
+_Phase = Literal["undecided", "thinking", "answering", "stopped"]
+_FIRST_PHASE: dict[Reasoning, _Phase] = {"off": "answering", "optional": "undecided", "open": "thinking"}
+_REMEMBERED = 24  # masks kept, so that going back over a draft computes none twice
+_MAX_PROPOSED_CHARACTERS = 256
+_T = TypeVar("_T")
+
+
+class Plan(msgspec.Struct, frozen=True):
+    """A request's constraints, checked against each other and against its budget."""
+
+    vocabulary: Vocabulary
+    language: Language | None
+    constraints: Sequence[TokenConstraint]
+    stop_tokens: frozenset[int]
+    max_tokens: int  # thinking included
+    min_answer: int
+    max_answer: int
+    steer: bool
+    reasoning: Reasoning
+    last_thought: int  # the position by which thinking must close
+
+
+class _Step(NamedTuple):
+    """The situation after some tokens."""
+
+    phase: _Phase
+    answered: int  # tokens, without a stop token
+    steered: bool
+
+
+class _Options(NamedTuple):
+    mask: Mask | None
+    complete: bool = False
+    narrowed: bool = False  # for lack of budget
+
+
+class Matcher:
+    """Everything it says depends on the consumed tokens alone. For one thread at a time.
+
+    Any method may raise RequestError, if a caller's constraint fails or a grammar proves too complex.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._vocabulary = plan.vocabulary
+        self._cursor = plan.language and Cursor(plan.language, plan.vocabulary)
+        self._answer: list[int] = []
+        self._steps = [_Step(_FIRST_PHASE[plan.reasoning], 0, False)]
+        self._known: dict[int, _Options] = {}  # by position, for the last few
+        self._stop_bits = [(token >> 5, 1 << (token & 31)) for token in plan.stop_tokens]
+
+    @property
+    def stop_tokens(self) -> frozenset[int]:
+        """The vocabulary's, and any that a LengthConstraint adds."""
+        return self._plan.stop_tokens
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._steps[-1].phase == "thinking"
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the sequence is over: it took a stop token, or only a stop token could follow."""
+        return self._options().complete
+
+    @property
+    def is_satisfied(self) -> bool:
+        """Whether the answer so far meets the constraints."""
+        if self._cursor and not self._cursor.is_accepting:
+            return False
+        return all(_ask(each, each.is_satisfied, self._answer, bool) for each in self._plan.constraints)
+
+    @property
+    def was_steered(self) -> bool:
+        """Whether the budget ruled out some token of the answer, which may then have been closed early."""
+        return self._steps[-1].steered or (self.is_complete and self._options().narrowed)
+
+    def mask(self) -> Mask | None:
+        """The tokens that may come next, or None for all. It is never empty, and must not be changed."""
+        return self._options().mask
+
+    def consume(self, token: int) -> bool:
+        """Take a token if the mask allows it. Otherwise return False and change nothing."""
+        step = self._steps[-1]
+        options = self._options()
+        if step.phase == "stopped" or not 0 <= token < self._vocabulary.size:
+            return False
+        if options.mask is not None and not allows(options.mask, token):
+            return False
+        steered = step.steered or options.narrowed
+        if token in self._plan.stop_tokens:
+            step = _Step("stopped", step.answered, steered)
+        elif step.phase == "thinking":
+            step = _Step("answering", 0, False) if token == self._vocabulary.think_close else step
+        elif step.phase == "undecided" and token == self._vocabulary.think_open:
+            step = _Step("thinking", 0, False)
+        elif self._cursor is None or self._cursor.consume(token):
+            self._answer.append(token)
+            step = _Step("answering", step.answered + 1, steered)
+        else:
+            return False
+        self._known.pop(len(self._steps) - _REMEMBERED, None)
+        self._steps.append(step)
+        return True
+
+    def rollback(self, count: int) -> None:
+        """Undo the last `count` consumed tokens."""
+        if not 0 <= count < len(self._steps):
+            raise ValueError(f"cannot roll back {count} of {len(self._steps) - 1} tokens")
+        for _ in range(count):
+            self._steps.pop()
+            self._known.pop(len(self._steps), None)
+        del self._answer[self._steps[-1].answered :]
+        if self._cursor:
+            self._cursor.rewind(len(self._answer))
+
+    def forced_tokens(self, limit: int) -> list[int]:
+        """Up to `limit` tokens that spell what must come next, for a draft. They are not consumed.
+
+        Each is allowed in its turn, though the model may choose to spell the same text with other tokens.
+        """
+        forced: list[int] = []
+        while len(forced) < limit and not self.is_complete:
+            before = len(forced)
+            for token in self._propose()[: limit - before]:
+                if not self.consume(token):
+                    break
+                forced.append(token)
+            if len(forced) == before:
+                break
+        self.rollback(len(forced))
+        return forced
+
+    def _propose(self) -> Sequence[int]:
+        if self._cursor and self._steps[-1].phase == "answering" and not self._plan.constraints:
+            text = self._cursor.forced_bytes().decode(errors="ignore")
+            return self._vocabulary.encode(text[:_MAX_PROPOSED_CHARACTERS]) if text else ()
+        if (mask := self.mask()) is None or np.count_nonzero(mask) != 1:
+            return ()
+        word = int(mask.argmax())
+        bits = mask.item(word)
+        return () if bits & bits - 1 else [32 * word + bits.bit_length() - 1]
+
+    def _options(self) -> _Options:
+        position = len(self._steps) - 1
+        if position not in self._known:
+            self._known[position] = self._find_options(position)
+        return self._known[position]
+
+    def _find_options(self, position: int) -> _Options:
+        plan, vocabulary, phase = self._plan, self._vocabulary, self._steps[-1].phase
+        if phase == "stopped":
+            return _Options(vocabulary.mask_of(plan.stop_tokens), complete=True)
+        if phase == "thinking":
+            assert vocabulary.think_close is not None
+            if position >= plan.last_thought:
+                return _Options(vocabulary.mask_of([vocabulary.think_close]))
+            owes_answer = self._cursor or plan.constraints or plan.min_answer
+            return _Options(self._set_stops(vocabulary.everything(), False) if owes_answer else None)
+        options = self._answer_options(position)
+        if phase == "answering" or vocabulary.think_open is None:
+            return options
+        if options.mask is None and plan.last_thought > 0:
+            return options
+        mask = vocabulary.everything() if options.mask is None else options.mask
+        opening = vocabulary.mask_of([vocabulary.think_open])
+        return options._replace(mask=mask | opening if plan.last_thought > 0 else mask & ~opening)
+
+    def _answer_options(self, position: int) -> _Options:
+        plan, answered = self._plan, len(self._answer)
+        mask, narrowed = None, False
+        if self._cursor:
+            mask = self._cursor.mask()
+            left = min(plan.max_tokens - position, plan.max_answer - answered)
+            if plan.steer and (affordable := self._cursor.affordable(mask, left)) is not None:
+                mask, narrowed = affordable, True
+        for each in plan.constraints:
+            if (allowed := _ask(each, each.allowed_tokens, self._answer, self._to_mask)) is not None:
+                mask = allowed if mask is None else mask & allowed
+        satisfied = self.is_satisfied
+        if answered >= plan.max_answer:
+            return _Options(self._vocabulary.mask_of(plan.stop_tokens), complete=True, narrowed=True)
+        may_stop = satisfied and answered >= plan.min_answer
+        if mask is None and may_stop:
+            return _Options(None)
+        mask = self._set_stops(self._vocabulary.everything() if mask is None else mask, False)
+        if np.count_nonzero(mask):
+            return _Options(self._set_stops(mask, True) if may_stop else mask, narrowed=narrowed)
+        if not satisfied:
+            problem = f"no token can follow the first {answered} of the answer, which may not end there"
+            raise RequestError(f"constraints: {problem}", param="constraints", code="constraint_failed")
+        return _Options(self._set_stops(mask, True), complete=True, narrowed=narrowed)
+
+    def _set_stops(self, mask: Mask, allowed: bool) -> Mask:
+        for word, bit in self._stop_bits:
+            mask[word] = mask.item(word) | bit if allowed else mask.item(word) & ~bit
+        return mask
+
+    def _to_mask(self, allowed: Any) -> Mask | None:
+        size = self._vocabulary.size
+        if allowed is None:
+            return None
+        if isinstance(allowed, np.ndarray) and allowed.dtype == np.bool_:
+            if allowed.shape != (size,):
+                raise ValueError(f"flags of shape {allowed.shape} do not fit {size} tokens")
+            return self._vocabulary.pack(allowed)
+        tokens = list(map(operator.index, allowed))
+        if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+            raise ValueError(f"a token id is outside the vocabulary of {size}")
+        return self._vocabulary.mask_of(tokens)
+
+
+def _ask(
+    constraint: TokenConstraint,
+    question: Callable[[Sequence[int]], object],
+    output: Sequence[int],
+    convert: Callable[[Any], _T],
+) -> _T:
+    try:
+        return convert(question(tuple(output)))
+    except Exception as error:
+        cause = f"{type(constraint).__name__} failed: {error!r}"
+        raise RequestError(f"constraints: {cause}", param="constraints", code="constraint_failed") from error

@@ -1,0 +1,134 @@
+"""An Earley parser over bytes, which also knows the shortest way to finish.
+
+States are immutable and shared between equal situations, so the parser turns into an automaton as it is
+used, and going back costs nothing.
+"""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+from shohin.grammar.budget import spend
+from shohin.grammar.expressions import NOTHING, Expr, Rule, byte_classes, lowest_byte
+from shohin.grammar.shortest import least, shortest, spell
+
+# What is left of a rule, that rule, and where it began; None stands for the present position.
+_Item = tuple[Expr, Rule, "_Origin | None"]
+
+
+class _Origin:
+    """A position at which rules began: who waits for each, and the shortest ending after each."""
+
+    def __init__(self, waiting: dict[Rule, set[_Item]]) -> None:
+        self.waiting = waiting
+        self.endings: dict[Rule, bytes | None] = dict.fromkeys(waiting)
+        changed = True
+        while changed:
+            changed = False
+            for rule, items in waiting.items():
+                if (ending := _ending(items, self)) != self.endings[rule]:
+                    self.endings[rule], changed = ending, True
+
+
+class State:
+    def __init__(self, items: frozenset[_Item], accepting: bool) -> None:
+        self.items = items
+        self.accepting = accepting
+
+    @cached_property
+    def ending(self) -> bytes | None:
+        """The shortest bytes that lead to acceptance; None in the dead state."""
+        ranks = b"" if self.accepting else _ending(self.items, None)
+        return None if ranks is None else spell(ranks)
+
+    @cached_property
+    def byte_classes(self) -> list[int]:
+        """Sets of bytes that lead to one state. Bytes in none of them lead to the dead state."""
+        return byte_classes(frozenset().union(*(expr.heads for expr, _, _ in self.items)))
+
+
+class Parser:
+    """Not thread-safe. `start` must be settled, and no rule may call it."""
+
+    def __init__(self, start: Rule) -> None:
+        self._top = start
+        self._origins: dict[frozenset[tuple[Rule, _Item]], _Origin] = {}
+        self._states: dict[tuple[frozenset[_Item], bool], State] = {}
+        self._steps: dict[tuple[State, int], State] = {}
+        self._outside = _Origin({})
+        self._outside.endings[start] = b""
+        self.start = self._close([(start.body, start, self._outside)])
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def forget(self) -> None:
+        """Free memory. States that callers hold stay usable."""
+        self._origins.clear()
+        self._states.clear()
+        self._steps.clear()
+
+    def feed(self, state: State, data: bytes) -> State:
+        for byte in data:
+            state = self.step(state, byte)
+        return state
+
+    def step(self, state: State, byte: int) -> State:
+        if (found := self._steps.get((state, byte))) is None:
+            moved = [(expr.derive(byte), rule, origin) for expr, rule, origin in state.items]
+            found = self._steps[state, byte] = self._close(moved)
+        return found
+
+    def next_bytes(self, state: State) -> int:
+        return sum(
+            each for each in state.byte_classes if self.step(state, lowest_byte(each)).ending is not None
+        )
+
+    def _close(self, pending: list[_Item]) -> State:
+        """Predict and complete, until only bytes can move the items on."""
+        items: set[_Item] = set()
+        waiting: dict[Rule, set[_Item]] = {}
+        matched_empty: set[Rule] = set()
+        accepting = False
+        while pending:
+            spend()
+            expr, rule, origin = item = pending.pop()
+            if expr is NOTHING or item in items or shortest(expr) is None:
+                continue
+            items.add(item)
+            for callee in expr.calls:
+                if shortest(rest := expr.derive(callee)) is None:
+                    continue
+                waiting.setdefault(callee, set()).add((rest, rule, origin))
+                pending.append((callee.body, callee, None))
+                if callee in matched_empty:
+                    pending.append((rest, rule, origin))
+            if not expr.nullable:
+                continue
+            if rule is self._top:
+                accepting = True
+            elif origin is None:
+                matched_empty.add(rule)
+                pending += waiting[rule]
+            else:
+                pending += [(rest, caller, began or origin) for rest, caller, began in origin.waiting[rule]]
+        here = self._origin(waiting)
+        key = frozenset((expr, rule, origin or here) for expr, rule, origin in items if expr.first), accepting
+        if key not in self._states:
+            self._states[key] = State(*key)
+        return self._states[key]
+
+    def _origin(self, waiting: dict[Rule, set[_Item]]) -> _Origin:
+        key = frozenset((rule, item) for rule, items in waiting.items() for item in items)
+        if key not in self._origins:
+            self._origins[key] = _Origin(waiting)
+        return self._origins[key]
+
+
+def _ending(items: Iterable[_Item], here: _Origin | None) -> bytes | None:
+    endings = []
+    for expr, rule, origin in items:
+        spend()
+        began = origin or here
+        if began and (after := began.endings[rule]) is not None and (rest := shortest(expr)) is not None:
+            endings.append(rest + after)
+    return least(endings)

@@ -1,0 +1,244 @@
+"""Python's regular expressions, read by Python's own parser so that they mean the same here."""
+
+import importlib
+import re
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from shohin.grammar.budget import spend
+from shohin.grammar.characters import (
+    EVERY_CHARACTER,
+    LAST,
+    Ranges,
+    intersect,
+    invert,
+    merge,
+    ranges_of,
+    utf8,
+)
+from shohin.grammar.expressions import (
+    EMPTY,
+    NOTHING,
+    Expr,
+    both,
+    complement,
+    concat,
+    either,
+    optional,
+    repeat,
+)
+
+MAX_PATTERN_CHARACTERS = 50_000
+
+_parser: Any = importlib.import_module("re._parser")
+_compiler: Any = importlib.import_module("re._compiler")
+
+_Item = tuple[Any, Any]  # an operation of the parser's, and its argument
+_Before = frozenset[str]  # what may precede a position: "start", "word" or "other"
+_START, _WORD, _OTHER = frozenset(["start"]), frozenset(["word"]), frozenset(["other"])
+_NEWLINE = ranges_of("\n")
+_CHARACTERS = ("LITERAL", "NOT_LITERAL", "ANY", "IN")
+_REPEATS = ("MAX_REPEAT", "MIN_REPEAT")
+_ASSERTIONS = ("AT", "ASSERT", "ASSERT_NOT")
+_UNSUPPORTED = {
+    "GROUPREF": "backreferences",
+    "GROUPREF_EXISTS": "conditional groups",
+    "ATOMIC_GROUP": "atomic groups",
+    "POSSESSIVE_REPEAT": "possessive quantifiers",
+}
+
+
+class PatternError(Exception):
+    """A pattern is malformed, or uses something that cannot be enforced."""
+
+
+def full_match(pattern: str) -> Expr:
+    """The texts that `re.fullmatch` accepts."""
+    tree = _parse(pattern)
+    return _Translator(utf8).sequence(tree, tree.state.flags, _START, EMPTY)
+
+
+def search(pattern: str, spelling: Callable[[Ranges], Expr], *, generous: bool = False) -> Expr:
+    """The texts that hold a match of a JSON Schema pattern.
+
+    Validators in JavaScript and in Python disagree on some characters, such as whether `é` is `\\w`.
+    These match only if both would; or, if `generous`, if either would.
+    """
+    tree = _parse(re.sub(r"(?<!\\)\(\?<(?=\w)", "(?P<", pattern))
+    translator = _Translator(spelling, generous)
+    anything = translator.anything
+    at_start = translator.sequence(tree, tree.state.flags, _START, anything)
+    later = translator.sequence(tree, tree.state.flags, _WORD | _OTHER, anything)
+    if at_start is later:
+        return concat(anything, later)
+    return either(at_start, concat(spelling(EVERY_CHARACTER), anything, later))
+
+
+def _parse(pattern: str) -> Any:
+    if len(pattern) > MAX_PATTERN_CHARACTERS:
+        raise PatternError(f"it is longer than {MAX_PATTERN_CHARACTERS:,} characters")
+    spend(len(pattern))
+    try:
+        return _parser.parse(pattern)
+    except re.error as error:
+        place = f" at line {error.lineno}, column {error.colno}" if error.pos is not None else ""
+        raise PatternError(f"{error.msg}{place}") from None
+    except (OverflowError, ValueError) as error:
+        raise PatternError(str(error)) from None
+
+
+class _Translator:
+    """Works from right to left, so that an assertion can constrain all that follows it."""
+
+    def __init__(self, spelling: Callable[[Ranges], Expr], generous: bool | None = None) -> None:
+        self._spelling = spelling
+        self._generous = generous  # None: as Python alone has it
+        self.anything = repeat(spelling(EVERY_CHARACTER))
+
+    def sequence(self, items: Sequence[_Item], flags: int, before: _Before, rest: Expr) -> Expr:
+        items = list(items)
+        plain: list[Expr] = []
+        for index in reversed(range(len(items))):
+            if _asserts(items[index]):
+                rest = concat(*reversed(plain), rest)
+                plain = []
+                rest = self._asserting(items[index], flags, self._after(items[:index], flags, before), rest)
+            else:
+                plain.append(self._plain(items[index], flags))
+        return concat(*reversed(plain), rest)
+
+    def _plain(self, item: _Item, flags: int) -> Expr:
+        operation, argument = item[0].name, item[1]
+        if operation in _CHARACTERS:
+            return self._spelling(self._characters(item, flags))
+        if operation in _UNSUPPORTED:
+            raise PatternError(f"{_UNSUPPORTED[operation]} are not supported")
+        inner = either(*(self.sequence(*each, _START, EMPTY) for each in _branches(item, flags)))
+        if operation in _REPEATS:
+            return repeat(inner, argument[0], None if argument[1] == _parser.MAXREPEAT else argument[1])
+        return inner
+
+    def _asserting(self, item: _Item, flags: int, before: _Before, rest: Expr) -> Expr:
+        operation, argument = item[0].name, item[1]
+        if operation == "AT":
+            return self._anchor(argument.name, flags, before, rest)
+        if operation in _ASSERTIONS:
+            if argument[0] < 0:
+                raise PatternError("lookbehind is not supported")
+            negated = operation == "ASSERT_NOT"
+            flipped = self._generous if self._generous is None else self._generous != negated
+            ahead = _Translator(self._spelling, flipped).sequence(argument[1], flags, before, self.anything)
+            return both(rest, complement(ahead) if negated else ahead)
+        if operation in _REPEATS and argument[1] != 1:
+            raise PatternError("anchors and lookahead are not supported inside a repetition")
+        taken = either(*(self.sequence(*each, before, rest) for each in _branches(item, flags)))
+        return either(taken, rest) if operation in _REPEATS and argument[0] == 0 else taken
+
+    def _anchor(self, name: str, flags: int, before: _Before, rest: Expr) -> Expr:
+        newline = self._spelling(_NEWLINE)
+        if name == "AT_END" and flags & re.MULTILINE:
+            return both(rest, optional(concat(newline, self.anything)))
+        if name == "AT_END" and self._generous is not False:
+            return both(rest, optional(newline))
+        if name in ("AT_END", "AT_END_STRING"):
+            return EMPTY if rest.nullable else NOTHING
+        if name in ("AT_BEGINNING", "AT_BEGINNING_STRING"):
+            if before == _START:
+                return rest
+            if not before & _START and not (name == "AT_BEGINNING" and flags & re.MULTILINE):
+                return NOTHING
+            raise PatternError("^ is supported only where nothing can come before it")
+        if name == "AT_NON_BOUNDARY":
+            raise PatternError("\\B is not supported")
+        if before > _WORD or self._generous is not None:
+            raise PatternError("\\b is not supported at this place")
+        word = concat(self._spelling(_category("w", bool(flags & re.ASCII))), self.anything)
+        return both(rest, complement(word) if before == _WORD else word)
+
+    def _after(self, items: Sequence[_Item], flags: int, before: _Before) -> _Before:
+        """What may precede the position after `items`; it errs towards more."""
+        if not items:
+            return before
+        spend(len(items))
+        *earlier, item = items
+        if item[0].name in _ASSERTIONS:
+            return self._after(earlier, flags, before)
+        if item[0].name in _CHARACTERS:
+            ranges = self._characters(item, flags)
+            words = intersect(ranges, _category("w", bool(flags & re.ASCII)))
+            return _WORD if words == ranges else _WORD | _OTHER if words else _OTHER
+        found = _START if item[0].name in _REPEATS and item[1][0] == 0 else _Before()
+        for branch, inner_flags in _branches(item, flags):
+            found |= self._after(list(branch), inner_flags, _START)
+            if (inner_flags ^ flags) & re.ASCII:
+                found |= _WORD | _OTHER
+        return found - _START | self._after(earlier, flags, before) if found & _START else found
+
+    def _characters(self, item: _Item, flags: int) -> Ranges:
+        python = _characters(item, flags, lambda letter: _category(letter, bool(flags & re.ASCII)), "\n")
+        if self._generous is None or item[0].name == "LITERAL":
+            return python
+        javascript = _characters(item, flags, _javascript_category, "\n\r\u2028\u2029")
+        return merge(python + javascript) if self._generous else intersect(python, javascript)
+
+
+def _branches(item: _Item, flags: int) -> list[tuple[Sequence[_Item], int]]:
+    operation, argument = item[0].name, item[1]
+    if operation == "BRANCH":
+        return [(branch, flags) for branch in argument[1]]
+    if operation == "SUBPATTERN":
+        return [(argument[3], _compiler._combine_flags(flags, argument[1], argument[2]))]
+    return [(argument[2], flags)] if operation in _REPEATS else []
+
+
+def _asserts(item: _Item) -> bool:
+    spend()
+    inner = (each for branch, _ in _branches(item, 0) for each in branch)
+    return item[0].name in _ASSERTIONS or any(map(_asserts, inner))
+
+
+def _characters(item: _Item, flags: int, category: Callable[[str], Ranges], line_ends: str) -> Ranges:
+    if item[0].name == "ANY":
+        return EVERY_CHARACTER if flags & re.DOTALL else invert(ranges_of(line_ends))
+    listed: list[tuple[int, int]] = []
+    negated = False
+    for operation, argument in item[1] if item[0].name == "IN" else [item]:
+        negated |= operation.name in ("NEGATE", "NOT_LITERAL")
+        if operation.name == "CATEGORY":
+            ranges = category(argument.name.rpartition("_")[2][0].lower())
+            listed += invert(ranges) if "NOT" in argument.name else ranges
+        elif operation.name != "NEGATE":
+            listed.append(argument if operation.name == "RANGE" else (argument, argument))
+    ranges = invert(merge(listed)) if negated else merge(listed)
+    if not flags & re.IGNORECASE:
+        return ranges
+    # Case folding has many exceptions, so `re` itself is asked about every character that has a case.
+    cased, uncased = _cased()
+    matcher = _compiler.compile(_parser.SubPattern(_parser.State(), [item]), flags)
+    return merge(intersect(ranges, uncased) + ranges_of(matcher.findall(cased)))
+
+
+def _code_points(stop: int) -> str:
+    return np.arange(stop, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
+
+
+@cache
+def _category(letter: str, ascii_only: bool) -> Ranges:
+    runs = re.finditer(rf"\{letter}+", _code_points(128 if ascii_only else LAST + 1))
+    found = tuple((run.start(), run.end() - 1) for run in runs)
+    return intersect(found, invert(((0x1C, 0x1F),))) if ascii_only else found
+
+
+def _javascript_category(letter: str) -> Ranges:
+    if letter != "s":
+        return _category(letter, True)
+    return merge(intersect(_category("s", False), invert(((0x1C, 0x1F), (0x85, 0x85)))) + ranges_of("\ufeff"))
+
+
+@cache
+def _cased() -> tuple[str, Ranges]:
+    cased = "".join(each for each in _code_points(0x20000) if each.lower() != each or each.upper() != each)
+    return cased, invert(ranges_of(cased))

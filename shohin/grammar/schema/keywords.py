@@ -1,0 +1,389 @@
+"""What each keyword means, and what its failing means, as shapes.
+
+With both, `not`, `oneOf` and `if` can be rewritten exactly as alternatives.
+"""
+
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from shohin.grammar.budget import spend
+from shohin.grammar.expressions import Expr, complement, either
+from shohin.grammar.regex import PatternError
+from shohin.grammar.schema import numbers, strings
+from shohin.grammar.schema.document import IMPOSSIBLE, Claim, Document, Node
+from shohin.grammar.schema.shapes import (
+    EVERYTHING,
+    FREE,
+    KINDS,
+    Claims,
+    Items,
+    Members,
+    Shape,
+    Tally,
+    intersection,
+    only,
+    provided,
+    union,
+)
+
+_SIZES = {"Length": "string", "Items": "array", "Properties": "object"}
+_BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
+_TYPES = {"boolean": ("true", "false"), "integer": ("number",)}
+_TYPES |= {name: (name,) for name in ("null", "number", "string", "array", "object")}
+_CONDITIONAL = ("anyOf", "oneOf", "if", "dependentSchemas", "dependencies", "$dynamicRef")
+_DISJOINT_DEPTH = 3
+
+
+class _Condition(NamedTuple):
+    """Each side is worked out only when it is asked for."""
+
+    met: Callable[[], list[Shape]]
+    failed: Callable[[], list[Shape]]
+
+
+class Reader:
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self._known: dict[Claim, list[Shape]] = {}
+        self._open: set[Claim] = set()
+        self._patterns: dict[tuple[str, bool], Expr] = {}
+
+    def shapes(self, claims: Claims) -> list[Shape]:
+        """The values that meet all the claims."""
+        return intersection(map(self._read, claims))
+
+    def pattern(self, pattern: str, holds: bool = True) -> Expr:
+        if (pattern, holds) not in self._patterns:
+            self._patterns[pattern, holds] = strings.matching(pattern, holds=holds)
+        return self._patterns[pattern, holds]
+
+    def claims_on(self, shape: Shape, name: str) -> Claims:
+        """Those of `shape.members` that apply to one key."""
+        spend(len(shape.members))
+        key = strings.spelled(name)
+        return tuple(
+            each.claim
+            for each in shape.members
+            if name not in each.spared_names
+            and (each.pattern is None or not self.pattern(each.pattern, False).matches(key))
+            and not any(self.pattern(pattern).matches(key) for pattern in each.spared_patterns)
+        )
+
+    def _read(self, claim: Claim) -> list[Shape]:
+        node, holds = claim
+        if claim in self._open:
+            raise node.error("$ref", "leads back here without going into a member or an item")
+        if claim not in self._known:
+            node.check()
+            self._open.add(claim)
+            if isinstance(node.schema, bool):
+                self._known[claim] = EVERYTHING if node.schema == holds else []
+            elif holds:
+                self._known[claim] = intersection(each.met() for each in self._conditions(node))
+            else:
+                self._known[claim] = union(each.failed() for each in self._conditions(node))
+            self._open.remove(claim)
+        return self._known[claim]
+
+    def _conditions(self, node: Node) -> Iterator[_Condition]:
+        # Own properties lead, as members are written in the order in which they are first named.
+        for keyword in sorted(node.schema, key=lambda keyword: keyword != "properties"):
+            spend(2)
+            for read in (self._logic, self._scalars, self._arrays, self._objects):
+                yield from read(node, keyword, node.schema[keyword])
+
+    def _satisfies(self, claim: Claim) -> _Condition:
+        return _Condition(lambda: self._read(claim), lambda: self._read(~claim))
+
+    def _logic(self, node: Node, keyword: str, value: Any) -> Iterator[_Condition]:
+        match keyword:
+            case "$ref":
+                yield self._satisfies(Claim(self._document.follow(node)))
+            case "$dynamicRef" | "$recursiveRef":
+                raise node.error(keyword, "is not supported")
+            case "not":
+                yield self._satisfies(~Claim(node[keyword]))
+            case "allOf":
+                yield from (self._satisfies(Claim(each)) for each in node[keyword])
+            case "anyOf":
+                yield _any([self._satisfies(Claim(each)) for each in node[keyword]])
+            case "oneOf":
+                branches = [Claim(each) for each in node[keyword]]
+                yield _Condition(lambda: self._exactly_one(node, branches), lambda: self._not_one(branches))
+            case "if":
+                for branch, applies in (("then", True), ("else", False)):
+                    if branch in node.schema:
+                        otherwise = self._satisfies(Claim(node["if"], not applies))
+                        yield _any([otherwise, self._satisfies(Claim(node[branch]))])
+            case "type":
+                yield _type(node, [value] if isinstance(value, str) else value)
+            case "const" | "enum":
+                yield self._among(node, [value] if keyword == "const" else value)
+
+    def _exactly_one(self, node: Node, branches: list[Claim]) -> list[Shape]:
+        # The keywords beside oneOf often supply the type or the `required` that tells its branches apart.
+        beside = {key: node.schema[key] for key in ("type", "required") if key in node.schema}
+        context = self._read(Claim(Node(beside, node.path)))
+        found = []
+        for index, branch in enumerate(branches):
+            shapes = intersection([self._read(branch), context])
+            for rival in branches[:index] + branches[index + 1 :]:
+                shapes = union(self._without(shape, rival) for shape in shapes)
+            found.append(shapes)
+        return union(found)
+
+    def _without(self, shape: Shape, rival: Claim) -> list[Shape]:
+        if all(self._disjoint(shape, other) for other in self._read(rival)):
+            return [shape]
+        return intersection([[shape], self._read(~rival)])
+
+    def _not_one(self, branches: list[Claim]) -> list[Shape]:
+        pairs = ((one, other) for index, one in enumerate(branches) for other in branches[:index])
+        return union([self.shapes(tuple(~each for each in branches)), *map(self.shapes, pairs)])
+
+    def _disjoint(self, one: Shape, other: Shape) -> bool:
+        return one.kind != other.kind or self._empty(intersection([[one], [other]]), _DISJOINT_DEPTH)
+
+    def _empty(self, shapes: list[Shape], depth: int) -> bool:
+        """Whether a look at required members and first items shows that no value has these shapes."""
+
+        def inner(shape: Shape) -> Iterator[Claims]:
+            for name in shape.required:
+                spend(len(shape.properties) // 8)
+                yield (
+                    *(claim for key, claim in shape.properties if key == name),
+                    *self.claims_on(shape, name),
+                )
+            if shape.kind == "array" and shape.low:
+                yield shape.claims_at(0)
+
+        def impossible(claims: Claims) -> bool:
+            if not depth or any(map(self._is_being_read, claims)):
+                return False
+            return self._empty(self.shapes(claims), depth - 1)
+
+        return all(any(map(impossible, inner(shape))) for shape in shapes)
+
+    def _is_being_read(self, claim: Claim) -> bool:
+        """Whether reading this claim might lead to one that is half read, as it does in a recursive schema."""
+        nodes = [claim.node]
+        for node in nodes:
+            spend()
+            if Claim(node) in self._open or ~Claim(node) in self._open:
+                return True
+            if isinstance(node.schema, dict) and not {Claim(node), ~Claim(node)} <= self._known.keys():
+                nodes += [each for each in self._in_place(node, conditional=True) if each not in nodes]
+        return False
+
+    def _in_place(self, node: Node, *, conditional: bool) -> Iterator[Node]:
+        """The schemas that apply to the same value as `node`."""
+        node.check()
+        if "$ref" in node.schema:
+            yield self._document.follow(node)
+        lists = ("allOf", "anyOf", "oneOf", "dependentSchemas") if conditional else ("allOf",)
+        yield from (each for keyword in lists if keyword in node.schema for each in node[keyword])
+        if conditional:
+            yield from (node[keyword] for keyword in ("not", "if", "then", "else") if keyword in node.schema)
+
+    def _among(self, node: Node, values: list[Any]) -> _Condition:
+        spend(len(values))
+        texts = frozenset(value for value in values if isinstance(value, str))
+        amounts = frozenset(numbers.exact(value) for value in values if type(value) in (int, float))
+        words = {str(value).lower() for value in values if isinstance(value, bool)}
+        words |= {"null"} if None in values else set()
+        listed: dict[str, frozenset[str] | frozenset[Decimal]] = {"string": texts, "number": amounts}
+
+        def met() -> list[Shape]:
+            found = [Shape(kind, values=allowed) for kind, allowed in listed.items() if allowed]
+            return found + [FREE[kind] for kind in KINDS if kind in words]
+
+        def failed() -> list[Shape]:
+            others = {"string": strings.other_than(texts)} if texts else {}
+            others |= {"number": complement(either(*map(numbers.equal_to, amounts)))} if amounts else {}
+            kinds = (kind for kind in KINDS if kind not in words)
+            return [Shape(kind, texts=(others[kind],)) if kind in others else FREE[kind] for kind in kinds]
+
+        nested = (Node(_schema_for(value), node.path) for value in values if isinstance(value, list | dict))
+        return _any([_Condition(met, failed), *(self._satisfies(Claim(each)) for each in nested)])
+
+    def _scalars(self, node: Node, keyword: str, value: Any) -> Iterator[_Condition]:
+        if keyword[:3] in ("min", "max") and (kind := _SIZES.get(keyword[3:])):
+            size = int(value)
+            if keyword.startswith("max"):
+                yield _on(kind, {"high": size}, {"low": size + 1, "counted": (node,)})
+            elif size:
+                yield _on(kind, {"low": size, "counted": (node,)}, {"high": size - 1})
+        elif keyword in _BOUNDS and not isinstance(value, bool):
+            lower = keyword.endswith("inimum")
+            exclusive = keyword[0] == "e" or node.schema.get(f"exclusive{keyword.title()}") is True
+            beyond = numbers.above(numbers.exact(value), inclusive=lower != exclusive)
+            yield _spelled("number", beyond if lower else complement(beyond))
+        elif keyword == "multipleOf":
+            yield _spelled("number", numbers.multiple_of(numbers.exact(value)))
+        elif keyword == "pattern":
+            self._check_pattern(node, keyword, value)
+            yield _Condition(
+                lambda: provided("string", texts=(self.pattern(value),)),
+                lambda: only("string", texts=(self.pattern(value, False),)),
+            )
+        elif keyword == "format" and value in strings.UNSUPPORTED_FORMATS:
+            yield _on("string", {"refusals": (node.error(keyword, f"is {value!r}, which is not supported"),)})
+        elif keyword == "format" and (text := strings.formatted(value)):
+            # Many validators ignore formats, so no value may count on failing one.
+            yield _on("string", {"texts": (text,)}, _cannot_fail(node, keyword))
+
+    def _check_pattern(self, node: Node, keyword: str, pattern: str) -> None:
+        try:
+            self.pattern(pattern)
+        except PatternError as error:
+            raise node.error(keyword, f"cannot be enforced: {error}") from None
+
+    def _arrays(self, node: Node, keyword: str, value: Any) -> Iterator[_Condition]:
+        schema = node.schema
+        if keyword == "prefixItems" or (keyword == "items" and isinstance(value, list)):
+            for index, claim in enumerate(map(Claim, node[keyword])):
+                met, failed = Items(claim, index, index + 1), Items(~claim, index, index + 1)
+                yield _on("array", {"items": (met,)}, {"items": (failed,), "low": index + 1})
+        elif keyword == "items" or (keyword == "additionalItems" and isinstance(schema.get("items"), list)):
+            yield _rest_of_items(node[keyword], _listed_items(schema))
+        elif keyword == "unevaluatedItems" and value is not True:
+            schemas = self._evaluating(node, keyword, (*_CONDITIONAL, "contains"))
+            if not any(isinstance(each.get("items"), dict | bool) for each in schemas):
+                yield _rest_of_items(node[keyword], max(map(_listed_items, schemas), default=0))
+        elif keyword == "contains":
+            claim = Claim(node[keyword])
+            if low := int(schema.get("minContains", 1)):
+                yield _on(
+                    "array", {"tallies": (Tally(claim, low, None),)}, {"tallies": (Tally(claim, 0, low - 1),)}
+                )
+            if "maxContains" in schema:
+                high = int(schema["maxContains"])
+                yield _on(
+                    "array",
+                    {"tallies": (Tally(claim, 0, high),)},
+                    {"tallies": (Tally(claim, high + 1, None),)},
+                )
+        elif keyword == "uniqueItems" and value:
+            yield _on("array", {"unique": (node,)}, _cannot_fail(node, keyword) | {"low": 2})
+
+    def _objects(self, node: Node, keyword: str, value: Any) -> Iterator[_Condition]:
+        match keyword:
+            case "properties":
+                named = tuple(zip(value, map(Claim, node[keyword]), strict=True))
+                yield _Condition(
+                    lambda: provided("object", properties=named),
+                    lambda: [
+                        Shape("object", properties=((key, ~each),), required=(key,)) for key, each in named
+                    ],
+                )
+            case "required":
+                yield _required(node, keyword, value)
+            case "dependentRequired" | "dependentSchemas" | "dependencies":
+                for name, needs in value.items():
+                    absent = _on("object", {"properties": ((name, IMPOSSIBLE),)}, {"required": (name,)})
+                    if isinstance(needs, list):
+                        yield _any([absent, _required(node, keyword, needs)])
+                    else:
+                        yield _any([absent, self._satisfies(Claim(node[keyword][name]))])
+            case "patternProperties":
+                for pattern in value:
+                    self._check_pattern(node, keyword, pattern)
+                    yield _all_members(node, keyword, Members(Claim(node[keyword][pattern]), pattern))
+            case "additionalProperties":
+                yield _all_members(node, keyword, _other_members(node[keyword], [node.schema]))
+            case "unevaluatedProperties" if value is not True:
+                schemas = self._evaluating(node, keyword, _CONDITIONAL)
+                if not any("additionalProperties" in each for each in schemas):
+                    yield _all_members(node, keyword, _other_members(node[keyword], schemas))
+            case "propertyNames":
+                yield _on(
+                    "object", {"names": (Claim(node[keyword]),)}, _cannot_fail(node, keyword) | {"low": 1}
+                )
+
+    def _evaluating(self, node: Node, keyword: str, conditional: tuple[str, ...]) -> list[dict[str, Any]]:
+        """The schemas whose keywords count as evaluated, if that does not depend on the value."""
+        nodes, schemas = [node], []
+        for each in nodes:
+            spend(len(nodes))
+            if not isinstance(each.schema, dict):
+                continue
+            if each is not node and keyword in each.schema:
+                return [{"additionalProperties": True, "items": True}]
+            if found := next((key for key in conditional if key in each.schema), None):
+                raise node.error(keyword, f"is not supported together with {found!r}")
+            schemas.append(each.schema)
+            nodes += [inner for inner in self._in_place(each, conditional=False) if inner not in nodes]
+        return schemas
+
+
+def _any(conditions: list[_Condition]) -> _Condition:
+    return _Condition(
+        lambda: union(each.met() for each in conditions),
+        lambda: intersection(each.failed() for each in conditions),
+    )
+
+
+def _on(kind: str, met: dict[str, Any], failed: dict[str, Any] | None = None) -> _Condition:
+    """A condition that only values of one kind can fail."""
+    return _Condition(lambda: provided(kind, **met), lambda: [] if failed is None else only(kind, **failed))
+
+
+def _spelled(kind: str, text: Expr) -> _Condition:
+    return _on(kind, {"texts": (text,)}, {"texts": (complement(text),)})
+
+
+def _cannot_fail(node: Node, keyword: str) -> dict[str, Any]:
+    problem = "is not supported where it must fail: under 'not' or 'if', or in overlapping 'oneOf' branches"
+    return {"refusals": (node.error(keyword, problem),)}
+
+
+def _type(node: Node, names: list[Any]) -> _Condition:
+    if not all(isinstance(name, str) and name in _TYPES for name in names):
+        raise node.error("type", f"must be among {', '.join(sorted(_TYPES))}")
+    kinds = {kind for name in names for kind in _TYPES[name]}
+    met = [FREE[kind] for kind in KINDS if kind in kinds]
+    failed = [FREE[kind] for kind in KINDS if kind not in kinds]
+    if "integer" in names and "number" not in names:
+        met[met.index(FREE["number"])] = Shape("number", texts=(numbers.WHOLE,))
+        failed.append(Shape("number", texts=(numbers.FRACTIONAL,)))
+    return _Condition(lambda: met, lambda: failed)
+
+
+def _required(node: Node, keyword: str, names: list[Any]) -> _Condition:
+    if not all(isinstance(name, str) for name in names):
+        raise node.error(keyword, "must list strings")
+    return _Condition(
+        lambda: provided("object", required=tuple(dict.fromkeys(names))),
+        lambda: [Shape("object", properties=((name, IMPOSSIBLE),)) for name in names],
+    )
+
+
+def _schema_for(value: list[Any] | dict[str, Any]) -> dict[str, Any]:
+    if isinstance(value, list):
+        items = [{"const": each} for each in value]
+        return {"type": "array", "prefixItems": items, "minItems": len(value), "maxItems": len(value)}
+    members = {name: {"const": each} for name, each in value.items()}
+    return {"type": "object", "properties": members, "required": list(value), "maxProperties": len(value)}
+
+
+def _listed_items(schema: dict[str, Any]) -> int:
+    return len(schema["items"] if isinstance(schema.get("items"), list) else schema.get("prefixItems", ()))
+
+
+def _rest_of_items(node: Node, start: int) -> _Condition:
+    claim = Claim(node)
+    return _on("array", {"items": (Items(claim, start),)}, {"tallies": (Tally(~claim, 1, None, start),)})
+
+
+def _other_members(node: Node, schemas: list[dict[str, Any]]) -> Members:
+    names = frozenset(name for each in schemas for name in each.get("properties", ()))
+    patterns = tuple(pattern for each in schemas for pattern in each.get("patternProperties", ()))
+    return Members(Claim(node), None, names, patterns)
+
+
+def _all_members(node: Node, keyword: str, members: Members) -> _Condition:
+    can_fail = members.claim.node.schema not in (True, {})
+    return _on(
+        "object", {"members": (members,)}, _cannot_fail(node, keyword) | {"low": 1} if can_fail else None
+    )
