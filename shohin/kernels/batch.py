@@ -1,7 +1,8 @@
 """What one step asks of a back end: spans of tokens to compute, and draws of next tokens."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import or_
 
 import msgspec
 import numpy as np
@@ -74,6 +75,7 @@ def mask_words(vocab_size: int) -> int:
 def check_batch(spans: Sequence[Span], limits: Limits, kv: KvShape, vocab_size: int) -> None:
     """Raise ValueError unless every index in `spans` is safe to hand to a kernel."""
     tokens = draws = 0
+    last_page = limits.kv_bytes - kv.page_bytes
     for span in spans:
         count, end = len(span.tokens), span.start + len(span.tokens)
         if count < max(1, len(span.draws)) or span.start < 0 or end > limits.context:
@@ -82,15 +84,17 @@ def check_batch(spans: Sequence[Span], limits: Limits, kv: KvShape, vocab_size: 
             raise ValueError("a token id is outside the vocabulary")
         if len(span.pages) < pages_for(end):
             raise ValueError("a page is missing")
-        if any(page & PRECISION_MASK for page in span.pages[span.start // PAGE_TOKENS : pages_for(end)]):
-            raise ValueError("only an F16 page can be written")
+        # Pages are nearly always F16, which plain Python checks faster than NumPy.
+        if reduce(or_, span.pages) & PRECISION_MASK or min(span.pages) < 0 or max(span.pages) > last_page:
+            _check_pages(np.asarray(span.pages, np.int64), limits, kv)
+            if reduce(or_, span.pages[span.start // PAGE_TOKENS : pages_for(end)]) & PRECISION_MASK:
+                raise ValueError("only an F16 page can be written")
         for draw in span.draws:
             _check_draw(draw, vocab_size)
         tokens += count
         draws += len(span.draws)
     if not 0 < len(spans) <= limits.spans or tokens > limits.tokens or draws > limits.draws:
         raise ValueError(f"{len(spans)} spans, {tokens} tokens and {draws} draws do not fit {limits}")
-    _check_pages(np.concatenate([np.asarray(span.pages, np.int64) for span in spans]), limits, kv)
 
 
 def check_moves(moves: Sequence[tuple[int, int]], limits: Limits, kv: KvShape) -> None:

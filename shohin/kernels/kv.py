@@ -30,6 +30,7 @@ token to token. Offsets by channel absorb those, and a Hadamard rotation then ga
 
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 
 PAGE_TOKENS = 32
 PAGE_ALIGNMENT = 64
@@ -59,7 +60,7 @@ class KvShape:
     heads: int
     head_size: int
 
-    @property
+    @cached_property
     def page_bytes(self) -> int:
         """The size of an F16 page."""
         return self.bytes_at(KvPrecision.F16)

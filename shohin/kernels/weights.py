@@ -7,12 +7,12 @@ A row is cut into blocks, and each block into groups. Weight j of block b and gr
 where a part that the layout lacks drops out. Decoding into this shape loses nothing.
 """
 
-from collections.abc import Callable, Iterator
+import importlib
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -35,13 +35,30 @@ class Coding(StrEnum):
     F32 = "f32"
 
 
-FLOAT_TYPES: dict[Coding, np.dtype[Any]] = {
-    Coding.E4M3: np.dtype(ml_dtypes.float8_e4m3fn),
-    Coding.E5M2: np.dtype(ml_dtypes.float8_e5m2),
-    Coding.F16: np.dtype(np.float16),
-    Coding.BF16: np.dtype(ml_dtypes.bfloat16),
-    Coding.F32: np.dtype(np.float32),
-}
+class _FloatTypes(Mapping[Coding, np.dtype[Any]]):
+    """Imports ml_dtypes only when one of its types is wanted, since that takes most of a second."""
+
+    _NUMPY: ClassVar = {Coding.F16: "float16", Coding.F32: "float32"}
+    _EXTENDED: ClassVar = {Coding.E4M3: "float8_e4m3fn", Coding.E5M2: "float8_e5m2", Coding.BF16: "bfloat16"}
+
+    def __getitem__(self, coding: Coding) -> np.dtype[Any]:
+        if coding in self._NUMPY:
+            return np.dtype(self._NUMPY[coding])
+        name = self._EXTENDED[coding]
+        dtype: np.dtype[Any] = np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+        return dtype
+
+    def __contains__(self, coding: object) -> bool:
+        return coding in self._NUMPY or coding in self._EXTENDED
+
+    def __iter__(self) -> Iterator[Coding]:
+        return iter(self._NUMPY | self._EXTENDED)
+
+    def __len__(self) -> int:
+        return len(self._NUMPY) + len(self._EXTENDED)
+
+
+FLOAT_TYPES = _FloatTypes()
 
 
 @dataclass(frozen=True)

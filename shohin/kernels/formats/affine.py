@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shohin.errors import ModelError
-from shohin.kernels.weights import FLOAT_TYPES, Blocks, Coding, Layout, Weight
+from shohin.kernels.weights import Blocks, Coding, Layout, Weight
 
 _BITS = (1, 2, 4, 8)
 _GROUPS = (32, 64, 128)
-_SCALE_TYPES = {FLOAT_TYPES[coding]: coding for coding in (Coding.F16, Coding.BF16, Coding.F32)}
+_SCALE_TYPES = {"float16": Coding.F16, "bfloat16": Coding.BF16, "float32": Coding.F32}
 _SYMMETRIC_STEPS = {1: 2, 2: 1}  # by bits: Bonsai's levels are step * code - 1
 
 
@@ -29,7 +29,7 @@ def affine_weight(
     """
     if bits not in _BITS or group not in _GROUPS:
         raise ModelError(f"MLX packs of {bits} bits in groups of {group} are not supported")
-    if scales.dtype not in _SCALE_TYPES or biases.dtype != scales.dtype:
+    if scales.dtype.name not in _SCALE_TYPES or biases.dtype != scales.dtype:
         raise ModelError(f"an MLX pack cannot have {scales.dtype} scales and {biases.dtype} biases")
     if scales.ndim != 2 or biases.shape != scales.shape:
         raise ModelError(f"an MLX pack cannot have {scales.shape} scales and {biases.shape} biases")
@@ -37,7 +37,7 @@ def affine_weight(
     if tuple(shape) != (rows, columns * bits // 32):
         raise ModelError(f"{shape} words do not hold {scales.shape} groups of {group} codes of {bits} bits")
 
-    scale_type, step = _SCALE_TYPES[scales.dtype], _SYMMETRIC_STEPS.get(bits)
+    scale_type, step = _SCALE_TYPES[scales.dtype.name], _SYMMETRIC_STEPS.get(bits)
     if step and np.array_equal(scales.astype(np.float32), biases.astype(np.float32) * -step):
         layout = Layout(Coding.INTEGER, bits, block=group, zero=1, step=step, scale_type=scale_type)
     else:

@@ -6,28 +6,24 @@ from shohin.kernels.formats.base import Format, Records, flat
 from shohin.kernels.weights import FLOAT_TYPES, Blocks, Coding, Floats, Layout
 
 
-def _plain(coding: Coding) -> Format:
-    dtype = FLOAT_TYPES[coding]
-
+def _plain(coding: Coding, bits: int) -> Format:
     def decode(records: Records) -> Blocks:
         return Blocks((records.view(np.uint8),))
 
     def encode(blocks: Floats, records: Records) -> None:
-        records[:] = blocks[..., 0].astype(dtype)
+        records.view(FLOAT_TYPES[coding])[:] = blocks[..., 0]
 
-    return Format(coding.name, Layout(coding, 8 * dtype.itemsize), dtype, decode, encode)
+    return Format(coding.name, Layout(coding, bits), np.dtype(f"<u{bits // 8}"), decode, encode)
 
 
 def _fp8(coding: Coding, largest: float) -> Format:
-    dtype = FLOAT_TYPES[coding]
-
     def decode(records: Records) -> Blocks:
         return Blocks((flat(records["qs"]),), records["d"])
 
     def encode(blocks: Floats, records: Records) -> None:
         records["d"] = scales = _half_at_least(np.abs(blocks).max(axis=-1) / largest)
         scaled = blocks / np.where(scales == 0, np.float32(1), scales)[..., None]
-        records["qs"] = scaled.clip(-largest, largest).astype(dtype).view(np.uint8)
+        records["qs"] = scaled.clip(-largest, largest).astype(FLOAT_TYPES[coding]).view(np.uint8)
 
     record = np.dtype([("qs", "u1", 32), ("d", "<f2")])
     return Format(f"F8_{coding.name}", Layout(coding, 8, block=32), record, decode, encode)
@@ -41,5 +37,5 @@ def _half_at_least(scales: Floats) -> Floats:
     return np.where(nearest < scales, following, nearest).astype(np.float32)
 
 
-F32, F16, BF16 = _plain(Coding.F32), _plain(Coding.F16), _plain(Coding.BF16)
+F32, F16, BF16 = _plain(Coding.F32, 32), _plain(Coding.F16, 16), _plain(Coding.BF16, 16)
 F8_E4M3, F8_E5M2 = _fp8(Coding.E4M3, largest=448), _fp8(Coding.E5M2, largest=57344)

@@ -1,0 +1,186 @@
+"""The records that Python writes and the kernels read. Each field takes eight bytes.
+
+A kernel is `kernel(address of its arguments, item, thread)`, and its items may run in any order.
+"""
+
+import struct
+from enum import IntEnum
+from functools import cache
+from typing import Any, NamedTuple
+
+Address = int
+FIELD_BYTES = 8
+ATTENTION_ROWS = 32  # query rows that share one pass over a head's keys and values
+SAMPLE_LANES = 32  # one word of a mask
+
+
+class Kernel(NamedTuple):
+    """A kernel to compile: `factory(*parameters)`, where the factory is "module.function" in native/."""
+
+    factory: str
+    parameters: tuple[Any, ...] = ()
+
+
+class Operation(NamedTuple):
+    """An entry of a program. It has `items` items for each `batch` of the rows counted at `count`."""
+
+    kernel: Address
+    arguments: Address
+    count: Address
+    batch: int
+    items: int
+    upcoming: Address  # the matrix that is multiplied next, for idle threads to fetch
+    upcoming_bytes: int
+
+
+class Team(NamedTuple):
+    """The first cache line of a team's shared memory. `TEAM_*` below lay out the rest."""
+
+    threads: int
+    yield_function: Address
+    operation: Address  # in progress, or 0 between runs
+
+
+TEAM_SLOT_BYTES = 128  # processors fetch cache lines in pairs
+TEAM_OPERATION = 2 * FIELD_BYTES
+TEAM_FINISHED = TEAM_SLOT_BYTES
+TEAM_SLOTS = 2 * TEAM_SLOT_BYTES
+
+
+class Token(NamedTuple):
+    id: int
+    position: int
+    page: int
+
+
+class QueryRun(NamedTuple):
+    """Neighbouring tokens of one span that attend together."""
+
+    row: int
+    tokens: int
+    position: int
+    pages: Address
+
+
+class DrawPlan(NamedTuple):
+    row: int
+    temperature: float
+    top_k: int
+    top_p: float
+    log_min_p: float
+    key_low: int
+    key_high: int
+    mask: Address
+    adjusted: int  # how many tokens the next three arrays list
+    tokens: Address
+    divisors: Address
+    shifts: Address
+
+
+class Rows(NamedTuple):
+    """Where row 0 is, and the bytes from one row to the next."""
+
+    start: Address
+    stride: int
+
+
+class Finish(IntEnum):
+    """What a matmul does with a result."""
+
+    STORE = 0
+    ADD = 1
+    GATE = 2  # multiply it by silu of what is there
+
+
+class EmbedArguments(NamedTuple):
+    tokens: Address
+    strips: Rows
+    columns: int
+    y: Rows
+
+
+class PrepareArguments(NamedTuple):
+    x: Rows
+    columns: int
+    gain: Address  # 0 without a norm
+    epsilon: float
+    y: Rows
+
+
+class MatmulArguments(NamedTuple):
+    strips: Rows
+    strip_count: int
+    columns: int
+    x: Rows
+    count: Address
+    batch: int
+    bias: Address  # 0 without one
+    finish: int
+    y: Rows
+
+
+class GatherArguments(NamedTuple):
+    draws: Address
+    x: Rows
+    columns: int
+    y: Rows
+
+
+class Cache(NamedTuple):
+    """One layer's place in the KV pool."""
+
+    pool: Address
+    layer: int
+    kv_heads: int
+    sharing: int  # query heads to a KV head
+
+
+class StoreArguments(NamedTuple):
+    cache: Cache
+    tokens: Address
+    count: Address
+    qkv: Rows
+    rope: Rows
+    query_gain: Address  # 0 without a norm
+    query_epsilon: float
+    key_gain: Address
+    key_epsilon: float
+    queries: Rows  # a row for each KV head: its tokens' queries, one after another
+
+
+class AttendArguments(NamedTuple):
+    cache: Cache
+    runs: Address
+    count: Address
+    queries: Rows
+    spare: Rows  # this and the next two are scratch, with a row for each thread
+    mixed: Rows
+    scores: Rows
+    score_stride: int
+    y: Rows
+
+
+class CompressArguments(NamedTuple):
+    source: Address
+    target: Address
+
+
+class SampleArguments(NamedTuple):
+    draws: Address
+    logits: Rows
+    vocab_size: int
+    scratch: Rows
+    picks: Address
+
+
+@cache
+def packer(record: type) -> struct.Struct:
+    """Packs the flattened fields of a record type."""
+    codes = {int: "q", float: "d"}
+    kinds = record.__annotations__.values()
+    return struct.Struct("".join(codes.get(kind) or packer(kind).format for kind in kinds))
+
+
+def pack(record: tuple[Any, ...]) -> bytes:
+    fields = [field for part in record for field in (part if isinstance(part, tuple) else (part,))]
+    return packer(type(record)).pack(*fields)

@@ -1,0 +1,67 @@
+"""Compiles kernels to object files. `library.py` runs it as a process of its own.
+
+That keeps Numba's memory, import time and global settings out of the engine and of its host
+application, and lets several kernels compile at once.
+"""
+
+import gc
+import importlib
+import os
+import pickle
+import sys
+from pathlib import Path
+
+from llvmlite import binding
+from numba import cfunc, types
+
+from shohin.kernels.cpu.abi import Kernel
+from shohin.kernels.cpu.library import target_machine
+from shohin.kernels.cpu.native.language import ISA, OPTIONS
+
+
+def optimised_module(kernel: Kernel, symbol: str) -> binding.ModuleRef:
+    module_name, factory = kernel.factory.split(".")
+    source = importlib.import_module(f"shohin.kernels.cpu.native.{module_name}")
+    signature = types.void(types.int64, types.int64, types.int64)
+    compiled = cfunc(signature, **OPTIONS)(getattr(source, factory)(*kernel.parameters))
+
+    module = binding.parse_assembly(compiled.inspect_llvm())
+    for value in (*module.functions, *module.global_variables):
+        if value.name == compiled.native_name:
+            value.name = symbol
+        elif not value.is_declaration:
+            value.linkage = "internal"  # so that Numba's unreachable error handling is dropped
+            if value.is_function:
+                value.add_function_attribute("alwaysinline")
+    # The kernels are vectorised by hand, and count on loops of up to eight turns being unrolled.
+    binding.set_option("shohin", "-unroll-full-max-count=8")
+    binding.set_option("shohin", "-unroll-threshold=4000")
+    binding.set_option("shohin", "-unroll-runtime=false")
+    binding.set_option("shohin", "-unroll-allow-partial=false")
+    tuning = binding.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.slp_vectorization = False
+    passes = binding.create_pass_builder(target_machine(ISA), tuning)
+    passes.getModulePassManager().run(module, passes)
+    needed = {function.name for function in module.functions if function.is_declaration} - {
+        "memcpy",
+        "memset",
+    }
+    if unknown := [name for name in needed if not name.startswith("llvm.")]:
+        raise RuntimeError(f"the kernel may raise an exception or call a library: it needs {min(unknown)}")
+    return module
+
+
+def main() -> None:
+    """Compile each (kernel, path) that arrives on stdin, and answer with a line."""
+    gc.disable()  # Numba makes millions of objects, and this process is short-lived
+    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+        kernel, name = pickle.load(sys.stdin.buffer)
+        path = Path(name)
+        partial = path.with_suffix(f".{os.getpid()}")
+        partial.write_bytes(target_machine(ISA).emit_object(optimised_module(kernel, path.stem)))
+        partial.replace(path)
+        print(flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,147 @@
+"""Loading a network onto the CPU, and running its steps."""
+
+import ctypes
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import combinations
+
+import numpy as np
+
+from shohin import host
+from shohin.errors import BackendError, ModelError
+from shohin.kernels.backend import Network, Progress, no_progress
+from shohin.kernels.batch import Limits, Span, check_batch, check_moves
+from shohin.kernels.cpu import abi
+from shohin.kernels.cpu.abi import Kernel
+from shohin.kernels.cpu.isa import Isa, choose_isa
+from shohin.kernels.cpu.library import load_kernels
+from shohin.kernels.cpu.memory import address_of, reserve
+from shohin.kernels.cpu.recorder import Matrix, Recorder
+from shohin.kernels.cpu.team import HELP, LEAD, Team
+from shohin.kernels.kv import KvPrecision, page_offset, page_precision
+from shohin.kernels.weights import Floats, Weight
+
+_SCAN = Kernel("team.make_scan")
+_SCAN_ROW_BYTES = 1 << 20
+_MOST_PACKERS = 4  # each holds a piece of a matrix in memory
+
+
+class CpuBackend:
+    name = "cpu"
+
+    def __init__(self, threads: int | None = None, isa: Isa | None = None) -> None:
+        self.threads = threads or host.usable_cores()
+        self.isa = isa or choose_isa()
+        self._team: Team | None = None
+        self._users = 0
+
+    @property
+    def description(self) -> str:
+        return f"{self.isa.name}, {self.threads} thread{'s' * (self.threads > 1)}"
+
+    def free_memory(self) -> int:
+        return host.free_memory()
+
+    def bandwidth(self) -> float:
+        code = load_kernels([_SCAN], self.isa, no_progress)
+        memory = reserve(host.BANDWIDTH_PROBE_BYTES, huge_pages=True)
+        memory[:] = 1
+        rows = abi.Rows(address_of(memory), _SCAN_ROW_BYTES)
+        team = self.join_team()
+        try:
+            return len(memory) / host.fastest(
+                lambda: team.call(code[_SCAN], rows, len(memory) // rows.stride)
+            )
+        finally:
+            self.leave_team()
+
+    def load(self, network: Network, limits: Limits, progress: Progress = no_progress) -> "CpuExecutor":
+        return CpuExecutor(self, network, limits, progress)
+
+    def join_team(self) -> Team:
+        """A back end's executors share one team, or the idle one's helpers would spin on the busy one's cores."""
+        self._team = self._team or Team(self.threads, load_kernels([LEAD, HELP], self.isa, no_progress))
+        self._users += 1
+        return self._team
+
+    def leave_team(self) -> None:
+        self._users -= 1
+        if self._team and not self._users:
+            self._team.close()
+            self._team = None
+
+
+class CpuExecutor:
+    def __init__(self, backend: CpuBackend, network: Network, limits: Limits, progress: Progress) -> None:
+        self._limits, self._kv, self._vocab_size = limits, network.kv_shape, network.vocab_size
+        self._pool = reserve(limits.kv_bytes, huge_pages=True)
+        recorder = Recorder(backend.isa, backend.threads, limits, self._kv, address_of(self._pool))
+        self._logits = network.forward(recorder)
+        if self._logits.columns != self._vocab_size:
+            raise ModelError(f"the head has {self._logits.columns} rows for {self._vocab_size} tokens")
+        recorder.sample(self._logits)
+
+        kernels = [call.kernel for call in recorder.calls]
+        kernels += [self._compressor(*pair) for pair in combinations(KvPrecision, 2)]
+        self._code = load_kernels([*kernels, LEAD, HELP], backend.isa, progress)
+        self._program = recorder.link(self._code)
+        _pack(recorder.matrices, backend.threads, progress)
+        self._recorder: Recorder | None = recorder  # it owns the memory that the program points into
+        self._drawn = 0
+        self._backend, self._team = backend, backend.join_team()
+
+    def run(self, spans: Sequence[Span]) -> list[int]:
+        step = self._open().step
+        check_batch(spans, self._limits, self._kv, self._vocab_size)
+        step.write(spans)
+        self._team.run(self._program)
+        tokens = step.picked()
+        self._drawn = len(tokens)
+        return tokens
+
+    def logits(self, draw: int) -> Floats:
+        self._open()
+        start, stride = self._logits.rows
+        row = ctypes.string_at(start + range(self._drawn)[draw] * stride, 4 * self._vocab_size)
+        return np.frombuffer(row, np.float32)
+
+    def move_pages(self, moves: Sequence[tuple[int, int]]) -> None:
+        self._open()
+        check_moves(moves, self._limits, self._kv)
+        for source, target in moves:
+            old, new = self._pool[page_offset(source) :], self._pool[page_offset(target) :]
+            precisions = page_precision(source), page_precision(target)
+            if precisions[0] == precisions[1]:
+                size = self._kv.bytes_at(precisions[0])
+                new[:size] = old[:size]
+            else:
+                arguments = abi.CompressArguments(address_of(old), address_of(new))
+                self._team.call(
+                    self._code[self._compressor(*precisions)], arguments, self._kv.layers * self._kv.heads
+                )
+
+    def close(self) -> None:
+        if self._recorder is not None:
+            self._recorder, self._pool = None, np.empty(0, np.uint8)
+            self._backend.leave_team()
+
+    def _open(self) -> Recorder:
+        if self._recorder is None:
+            raise BackendError("the executor is closed")
+        return self._recorder
+
+    def _compressor(self, source: KvPrecision, target: KvPrecision) -> Kernel:
+        return Kernel("cache.make_compress", (self._kv.head_size, source, target))
+
+
+def _pack(matrices: dict[Weight, Matrix], threads: int, progress: Progress) -> None:
+    def pack(weight: Weight) -> int:
+        matrix = matrices[weight]
+        matrix.tiling.pack(weight, matrix.memory)
+        return len(matrix.memory)
+
+    done, total = 0, sum(len(matrix.memory) for matrix in matrices.values())
+    with ThreadPoolExecutor(min(threads, _MOST_PACKERS)) as pool:
+        for size in pool.map(pack, matrices):
+            done += size
+            progress("Loading weights", done, total)

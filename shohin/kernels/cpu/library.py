@@ -1,0 +1,140 @@
+"""Machine code for kernels: compiled on first use, kept in the user's cache folder, and loaded by LLVM."""
+
+import atexit
+import hashlib
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+import platformdirs
+from llvmlite import binding
+
+from shohin import host
+from shohin.errors import BackendError
+from shohin.kernels.backend import Progress
+from shohin.kernels.cpu.abi import Address, Kernel
+from shohin.kernels.cpu.isa import VARIABLE, Isa
+
+CACHE_VARIABLE = "SHOHIN_CACHE_DIR"
+_PACKAGE = Path(__file__).parent
+_MOST_COMPILERS = 8
+_TASK = "Compiling kernels, once for this machine"
+_lock = (
+    threading.Lock()
+)  # LLVM's loader is not thread-safe, and two engines should not compile the same kernel
+
+
+def target_machine(isa: Isa) -> binding.TargetMachine:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    relocation = "static" if target.name.startswith("x86") else "default"
+    return target.create_target_machine(isa.cpu, isa.llvm_features, opt=3, reloc=relocation, jit=True)
+
+
+def load_kernels(kernels: Iterable[Kernel], isa: Isa, progress: Progress) -> dict[Kernel, Address]:
+    """The entry point of each kernel. The code stays loaded for the life of the process."""
+    with _lock:
+        paths = {kernel: _folder() / f"k{_digest(repr((kernel, isa)).encode())}.o" for kernel in kernels}
+        missing = {kernel: path for kernel, path in paths.items() if not path.exists()}
+        if missing:
+            _compile(missing, isa, progress)
+        return {kernel: _entry_point(path, isa) for kernel, path in paths.items()}
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:20]
+
+
+@cache
+def _folder() -> Path:
+    """A folder named after everything that the machine code depends on."""
+    shared = [_PACKAGE.parent / f"{name}.py" for name in ("kv", "layers", "weights")]
+    own = [_PACKAGE / f"{name}.py" for name in ("abi", "compiler", "isa", "library", "pages", "tiling")]
+    sources = b"".join(path.read_bytes() for path in (*shared, *own, *sorted(_PACKAGE.glob("native/*.py"))))
+    tools = f"{version('numba')} {version('llvmlite')} {binding.get_process_triple()}"
+    root = Path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_path("shohin")).expanduser()
+    folder = root.absolute() / "cpu" / _digest(sources + tools.encode())
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:  # a read-only home: use what was compiled there, and compile the rest at each start
+        fallback = Path(tempfile.mkdtemp(prefix="shohin-"))
+        atexit.register(shutil.rmtree, fallback, ignore_errors=True)
+        for path in folder.glob("*.o"):
+            shutil.copy(path, fallback)
+        return fallback
+    return folder
+
+
+@cache
+def _loader(isa: Isa) -> binding.ExecutionEngine:
+    machine = target_machine(isa)
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+
+
+@cache
+def _entry_point(path: Path, isa: Isa) -> Address:
+    loader = _loader(isa)
+    loader.add_object_file(binding.ObjectFileRef.from_data(path.read_bytes()))
+    loader.finalize_object()
+    return int(loader.get_function_address(path.stem))
+
+
+def _compile(kernels: dict[Kernel, Path], isa: Isa, progress: Progress) -> None:
+    slowest_first = sorted(
+        kernels.items(), key=lambda job: not job[0].factory.startswith(("attention", "matmul"))
+    )
+    jobs, finished = iter(slowest_first), []
+
+    def work() -> None:
+        for path in _run_compiler(jobs, isa):
+            finished.append(path)
+            progress(_TASK, len(finished), len(kernels))
+
+    progress(_TASK, 0, len(kernels))
+    count = min(len(kernels), host.usable_cores(), _MOST_COMPILERS)
+    with ThreadPoolExecutor(count) as pool:
+        for outcome in [pool.submit(work) for _ in range(count)]:
+            outcome.result()
+
+
+def _run_compiler(jobs: Iterator[tuple[Kernel, Path]], isa: Isa) -> Iterator[Path]:
+    """Feed one compiler process from `jobs`, which other threads share, and yield each finished path."""
+    settings = {
+        VARIABLE: isa.name,
+        "PYTHONPATH": os.pathsep.join([str(_PACKAGE.parents[2]), *filter(None, sys.path)]),
+        "NUMBA_CPU_NAME": isa.cpu,
+        "NUMBA_CPU_FEATURES": isa.llvm_features,
+        "NUMBA_OPT": "0",  # compiler.py optimises once, with everything inlined
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
+    command = [sys.executable, "-P", "-m", "shohin.kernels.cpu.compiler"]
+    pipe = subprocess.PIPE
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(
+            command, 0, stdin=pipe, stdout=pipe, stderr=log, env=inherited | settings
+        ) as compiler,
+    ):
+        assert compiler.stdin is not None and compiler.stdout is not None
+        for kernel, path in jobs:
+            compiler.stdin.write(pickle.dumps((kernel, str(path))))
+            if not compiler.stdout.readline():
+                log.seek(0)
+                output = log.read().decode(errors="replace").strip()
+                cause = output.rpartition("\n")[2] or f"the compiler ended with status {compiler.wait()}"
+                error = BackendError(f"cannot compile the kernel {kernel.factory}: {cause}")
+                error.add_note(output)
+                raise error
+            yield path

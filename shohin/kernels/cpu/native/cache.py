@@ -1,0 +1,155 @@
+"""Writing KV pages: a token's keys and values, and a full page's compressed copy."""
+
+from shohin.kernels.cpu.abi import Address, CompressArguments, StoreArguments, Token
+from shohin.kernels.cpu.native.arithmetic import (
+    fma,
+    lane,
+    maximum,
+    nearest,
+    peak,
+    square_root,
+    to_floats,
+    total,
+    where,
+    zeros,
+)
+from shohin.kernels.cpu.native.language import Function, Tile, inline
+from shohin.kernels.cpu.native.memory import F16, F32, I64, U8, load, peek, record, row_at, store, store_apart
+from shohin.kernels.cpu.pages import head_layout
+from shohin.kernels.kv import PAGE_TOKENS, KvPrecision
+
+_LARGEST_HALF = 65504.0
+
+
+def make_store(size: int) -> Function:
+    """An item is one KV head of one token, with the queries that share it."""
+    half, layout = size // 2, head_layout(size, KvPrecision.F16)
+    head_bytes, values_at, query_scale = layout.size, layout.values, size**-0.5
+
+    @inline
+    def rotated(x: Address, gain: Address, epsilon: float, rope: Address) -> tuple[Tile, Tile]:
+        low, high = load(F32, x, half), load(F32, x + 4 * half, half)
+        if gain:
+            inverse = 1 / square_root(total(fma(low, low, high * high)) / size + epsilon)
+            low, high = (
+                low * inverse * load(F32, gain, half),
+                high * inverse * load(F32, gain + 4 * half, half),
+            )
+        cos, sin = load(F32, rope, half), load(F32, rope + 4 * half, half)
+        return low * cos - high * sin, high * cos + low * sin
+
+    def store_token(address: Address, item: int, thread: int) -> None:
+        arguments = record(StoreArguments, address, 0)
+        cache, count = arguments.cache, peek(I64, arguments.count)
+        head, row = item // count, item % count
+        token, qkv = record(Token, arguments.tokens, row), row_at(arguments.qkv, row)
+        rope = row_at(arguments.rope, token.position)
+        for index in range(cache.sharing):
+            query = qkv + 4 * size * (head * cache.sharing + index)
+            low, high = rotated(query, arguments.query_gain, arguments.query_epsilon, rope)
+            place = row_at(arguments.queries, head) + 4 * size * (row * cache.sharing + index)
+            store(F32, place, low * query_scale)
+            store(F32, place + 4 * half, high * query_scale)
+
+        key = qkv + 4 * size * (cache.kv_heads * cache.sharing + head)
+        low, high = rotated(key, arguments.key_gain, arguments.key_epsilon, rope)
+        page = cache.pool + token.page + (cache.layer * cache.kv_heads + head) * head_bytes
+        slot = token.position % PAGE_TOKENS
+        store_apart(F16, page + 2 * slot, 2 * PAGE_TOKENS, _finite_half(low))
+        store_apart(F16, page + 2 * (half * PAGE_TOKENS + slot), 2 * PAGE_TOKENS, _finite_half(high))
+        value = load(F32, key + 4 * size * cache.kv_heads, size)
+        store(F16, page + values_at + 2 * size * slot, _finite_half(value))
+
+    return store_token
+
+
+@inline
+def _finite_half(x: Tile) -> Tile:
+    return _clamp(x, -_LARGEST_HALF, _LARGEST_HALF)
+
+
+@inline
+def _clamp(x: Tile, lowest: float, highest: float) -> Tile:
+    return where(x > highest, highest, maximum(x, lowest))
+
+
+@inline
+def _rounded_to_half(address: Address, value: float) -> float:
+    """Store `value` as a half, and return what was stored."""
+    store(F16, address, zeros(1, 1) + value)
+    return float(lane(load(F16, address, 1), 0))
+
+
+@inline
+def _codes(x: Tile, scale: float, zero: int, top: int) -> Tile:
+    quotients = x / scale if scale else x * 0.0
+    return nearest(_clamp(quotients, -zero, top - zero)) + zero
+
+
+def make_compress(size: int, source: KvPrecision, target: KvPrecision) -> Function:
+    """An item is one head of one layer. kv.py gives the arithmetic."""
+    read_key, read_value = _readers(size, source)
+    source_bytes, layout = head_layout(size, source).size, head_layout(size, target)
+    values_at, offsets_at, key_scales_at, value_scales_at, target_bytes = layout
+    group, top, zero = target.key_group, 2**target.bits - 1, 2 ** (target.bits - 1)
+    put_key, put_value = _code_writer(PAGE_TOKENS, target), _code_writer(size, target)
+
+    def compress(address: Address, item: int, thread: int) -> None:
+        arguments = record(CompressArguments, address, 0)
+        old, new = arguments.source + item * source_bytes, arguments.target + item * target_bytes
+        for first in range(0, size, group):
+            widest = zeros(1, PAGE_TOKENS)
+            for channel in range(first, first + group):
+                keys = read_key(old, channel)
+                widest = maximum(
+                    keys - _rounded_to_half(new + offsets_at + 2 * channel, -peak(0.0 - keys)), widest
+                )
+            scale = _rounded_to_half(new + key_scales_at + 2 * (first // group), peak(widest / top))
+            for channel in range(first, first + group):
+                above = read_key(old, channel) - load(F16, new + offsets_at + 2 * channel, 1)
+                put_key(new, channel, _codes(above, scale, 0, top))
+        for token in range(PAGE_TOKENS):
+            values = read_value(old, token)
+            highest, lowest = peak(values), -peak(0.0 - values)
+            largest = highest if highest >= -lowest else lowest
+            scale = _rounded_to_half(new + value_scales_at + 2 * token, largest / -zero)
+            put_value(new + values_at, token, _codes(values, scale, zero, top))
+
+    return compress
+
+
+def _readers(size: int, precision: KvPrecision) -> tuple[Function, Function]:
+    """A channel's keys and a token's values, as floats, from a head at F16 or Q8."""
+    values_at, offsets_at, key_scales_at, value_scales_at, _ = head_layout(size, precision)
+    if precision is KvPrecision.F16:
+        return (
+            inline(lambda head, channel: load(F16, head + 2 * PAGE_TOKENS * channel, PAGE_TOKENS)),
+            inline(lambda head, token: load(F16, head + values_at + 2 * size * token, size)),
+        )
+    group = precision.key_group
+
+    @inline
+    def read_key(head: Address, channel: int) -> Tile:
+        codes = to_floats(load(U8, head + PAGE_TOKENS * channel, PAGE_TOKENS))
+        scale = load(F16, head + key_scales_at + 2 * (channel // group), 1)
+        return codes * scale + load(F16, head + offsets_at + 2 * channel, 1)
+
+    @inline
+    def read_value(head: Address, token: int) -> Tile:
+        codes = load(U8, head + values_at + size * token, size)
+        return to_floats(codes - 128) * load(F16, head + value_scales_at + 2 * token, 1)
+
+    return read_key, read_value
+
+
+def _code_writer(lanes: int, precision: KvPrecision) -> Function:
+    """`put(start, index, codes)`, to be called in order of index."""
+    if precision is KvPrecision.Q8:
+        return inline(lambda start, index, codes: store(U8, start + lanes * index, codes))
+
+    @inline
+    def put(start: Address, index: int, codes: Tile) -> None:
+        place = start + lanes * (index // 2)
+        store(U8, place, load(U8, place, lanes) | codes << 4 if index % 2 else codes)
+
+    return put

@@ -1,0 +1,197 @@
+"""Matrix products. An item is one strip of the matrix times one batch of tokens.
+
+Each result is summed in column order whatever the tile's height, so it does not depend on the batch.
+A tile may be taller than the tokens that are left; its spare rows fall into the buffers' padding.
+"""
+
+from typing import NamedTuple
+
+from shohin.kernels.cpu.abi import Address, Finish, MatmulArguments
+from shohin.kernels.cpu.native.arithmetic import fma, integer_zeros, silu, to_floats, zeros
+from shohin.kernels.cpu.native.blocks import EACH_BYTE, code_reader, factor_reader
+from shohin.kernels.cpu.native.language import Function, Tile, by_height, inline
+from shohin.kernels.cpu.native.memory import (
+    F32,
+    I32,
+    I64,
+    load,
+    load_rows,
+    peek,
+    prefetch,
+    record,
+    row_at,
+    store_rows,
+)
+from shohin.kernels.cpu.native.products import HAS_PAIR_SUMS, add_entries, dot, dot_pairs, join_pairs
+from shohin.kernels.cpu.tiling import CACHE_LINE, FACTOR_BYTES, Tiling
+
+_PREFETCH_DISTANCE = 4096
+
+
+class Pass(NamedTuple):
+    """One tile's walk along a strip."""
+
+    strip: Address
+    x: Address
+    x_stride: int
+    columns: int
+    ahead: Address  # where prefetching starts
+    pace: int  # the bytes by which it advances for each cache line that the walk reads
+
+
+def make_matmul(tiling: Tiling) -> Function:
+    lanes, tallest = tiling.shape.lanes, tiling.shape.heights[-1]
+    make_product = _integer_product if tiling.activations.group else _float_product
+
+    def make_tile(height: int) -> Function:
+        product = make_product(tiling, height)
+
+        @inline
+        def run(job: tuple[MatmulArguments, Pass, int, int]) -> None:
+            arguments, walk, token, first_row = job
+            result = product(walk)
+            if arguments.bias:
+                result += load(F32, arguments.bias + 4 * first_row, lanes)
+            y, stride = row_at(arguments.y, token) + 4 * first_row, arguments.y.stride
+            if arguments.finish == Finish.ADD:
+                result += load_rows(F32, y, stride, height, lanes)
+            if arguments.finish != Finish.GATE:
+                store_rows(F32, y, stride, result)
+            else:
+                store_rows(F32, y, stride, result * silu(load_rows(F32, y, stride, height, lanes)))
+
+        return run
+
+    run_tile = by_height(tiling.shape.heights, make_tile)
+
+    def matmul(address: Address, item: int, thread: int) -> None:
+        arguments = record(MatmulArguments, address, 0)
+        index, first = item % arguments.strip_count, item // arguments.strip_count * arguments.batch
+        last = min(first + arguments.batch, peek(I64, arguments.count))
+        strip, strip_bytes = row_at(arguments.strips, index), arguments.strips.stride
+        # A lone pass fetches just ahead of itself. Several share out the fetching of the next strip.
+        passes = (last - first + tallest - 1) // tallest
+        ahead = strip + (_PREFETCH_DISTANCE if passes == 1 else strip_bytes)
+        pace = (CACHE_LINE + passes - 1) // passes
+        for token in range(first, last, tallest):
+            walk = Pass(strip, row_at(arguments.x, token), arguments.x.stride, arguments.columns, ahead, pace)
+            run_tile(last - token, (arguments, walk, token, index * lanes))
+            ahead += strip_bytes // passes
+
+    return matmul
+
+
+@inline
+def _fetch(ahead: Address, pace: int, lines: int) -> Address:
+    for line in range(lines):
+        prefetch(ahead + line * pace)
+    return ahead + lines * pace
+
+
+def _float_product(tiling: Tiling, height: int) -> Function:
+    lanes, block_size, block_bytes = tiling.shape.lanes, tiling.block, tiling.record.itemsize
+    kind, codes, column_bytes = (
+        tiling.layout.coding.value,
+        tiling.place("low"),
+        tiling.layout.bits * lanes // 8,
+    )
+    read_scales = factor_reader(tiling, "scales")
+    run = max(1, CACHE_LINE // column_bytes)  # columns to a prefetch
+    lines = run * column_bytes // CACHE_LINE
+
+    @inline
+    def product(walk: Pass) -> Tile:
+        result = zeros(height, lanes)
+        for index in range(walk.columns // block_size):
+            block, x = walk.strip + index * block_bytes, walk.x + 4 * index * block_size
+            ahead = walk.ahead + index * block_bytes * walk.pace // CACHE_LINE
+            sums = zeros(height, lanes)
+            for start in range(0, block_size, run):
+                ahead = _fetch(ahead, walk.pace, lines)
+                for offset in range(run):
+                    column = start + offset
+                    weights = load(kind, block + codes + column * column_bytes, lanes)
+                    sums = fma(weights, load_rows(F32, x + 4 * column, walk.x_stride, height, 1), sums)
+            result = fma(sums, read_scales(block, 0), result)
+        return result
+
+    return product
+
+
+def _integer_product(tiling: Tiling, height: int) -> Function:
+    lanes, block_size, block_bytes = tiling.shape.lanes, tiling.block, tiling.record.itemsize
+    groups, group_bytes = block_size // tiling.group, tiling.activations.value_bytes(tiling.group)
+    has_offsets = tiling.layout.has_offsets
+    read_scales, read_offsets = factor_reader(tiling, "scales"), factor_reader(tiling, "offsets")
+    sum_group = (_table_sums if tiling.activations.tables else _dot_sums)(tiling, height)
+    lines = -(-block_bytes // (groups * CACHE_LINE))
+
+    @inline
+    def product(walk: Pass) -> Tile:
+        result = zeros(height, lanes)
+        blocks, stride = walk.columns // block_size, walk.x_stride
+        values, factors = walk.x, walk.x + blocks * groups * group_bytes
+        for index in range(blocks):
+            block = walk.strip + index * block_bytes
+            ahead = walk.ahead + index * block_bytes * walk.pace // CACHE_LINE
+            for group in range(groups):
+                ahead = _fetch(ahead, walk.pace, lines)
+                sums = sum_group(block, group, values, factors + 4, stride)
+                scales = read_scales(block, group) * load_rows(F32, factors, stride, height, 1)
+                result = fma(to_floats(sums), scales, result)
+                if has_offsets:
+                    result = fma(
+                        read_offsets(block, group), load_rows(F32, factors + 8, stride, height, 1), result
+                    )
+                values += group_bytes
+                factors += FACTOR_BYTES
+        return result
+
+    return product
+
+
+def _dot_sums(tiling: Tiling, height: int) -> Function:
+    """The exact sums of level * value over a group."""
+    layout, lanes, fields, signed = (
+        tiling.layout,
+        tiling.shape.lanes,
+        tiling.activations.fields,
+        tiling.signed,
+    )
+    words, step, flip = tiling.group // (4 * fields), layout.step, 0x80 * EACH_BYTE * signed
+    read_codes = code_reader(tiling)
+    in_pairs = HAS_PAIR_SUMS and not signed and (2**layout.bits - 1) * 127 * tiling.group // 2 < 2**15
+    add, join = (dot_pairs, join_pairs) if in_pairs else (dot, inline(lambda sums: sums))
+    starts_early = step == 1 and not in_pairs  # the sums can begin at their start value, for free
+
+    @inline
+    def sum_group(block: Address, group: int, values: Address, starts: Address, stride: int) -> Tile:
+        sums = integer_zeros(height, lanes)
+        if starts_early:
+            sums += load_rows(I32, starts, stride, height, 1)
+        for word in range(words):
+            for field in range(fields):
+                four = load_rows(I32, values + 4 * (word * fields + field), stride, height, 1)
+                sums = add(sums, read_codes(block, group * words + word, field) ^ flip, four, signed)
+        return sums if starts_early else join(sums) * step + load_rows(I32, starts, stride, height, 1)
+
+    return sum_group
+
+
+def _table_sums(tiling: Tiling, height: int) -> Function:
+    """Four 1-bit weights pick one of their columns' 16 signed sums: 256 products in two instructions."""
+    lanes, words, codes = tiling.shape.lanes, tiling.group // 32, tiling.place("low")
+
+    @inline
+    def sum_group(block: Address, group: int, tables: Address, starts: Address, stride: int) -> Tile:
+        sums = integer_zeros(height, lanes)
+        for word in range(words):
+            bits = load(I32, block + codes + 4 * lanes * (group * words + word), lanes)
+            for nibble in range(2):
+                indices = bits >> 4 * nibble & 0x0F0F0F0F | 0x30201000  # each byte has its own 16 entries
+                sums = add_entries(
+                    sums, indices, load_rows(I32, tables + 64 * (2 * word + nibble), stride, height, 16)
+                )
+        return sums
+
+    return sum_group

@@ -1,0 +1,111 @@
+"""The tables through which a recorded program learns what this step holds."""
+
+import math
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+
+from shohin.kernels.batch import Draw, Limits, Span
+from shohin.kernels.cpu.abi import (
+    ATTENTION_ROWS,
+    FIELD_BYTES,
+    Address,
+    DrawPlan,
+    QueryRun,
+    Rows,
+    Token,
+    packer,
+)
+from shohin.kernels.cpu.memory import Arena, address_of
+from shohin.kernels.kv import PAGE_TOKENS
+from shohin.kernels.layers import Rope
+from shohin.kernels.weights import Floats
+
+_TOKEN, _RUN, _DRAW = packer(Token), packer(QueryRun), packer(DrawPlan)
+_ROPE_CHUNK = 256
+
+
+class Step:
+    def __init__(self, limits: Limits, arena: Arena) -> None:
+        self._arena = arena
+        self._context = limits.context
+        counts, picks = arena.take(3 * FIELD_BYTES), arena.take(limits.draws * FIELD_BYTES)
+        tokens, runs = arena.take(limits.tokens * _TOKEN.size), arena.take(limits.tokens * _RUN.size)
+        draws = arena.take(limits.draws * _DRAW.size)
+        self._counts, self._picks = counts.data.cast("q"), picks.data.cast("q")
+        self._tokens, self._runs, self._draws = tokens.data, runs.data, draws.data
+        self.tokens, self.runs, self.draws, self.picks = map(address_of, (tokens, runs, draws, picks))
+        self.token_count, self.run_count, self.draw_count = (
+            address_of(counts[FIELD_BYTES * i :]) for i in range(3)
+        )
+        self._run_tokens = ATTENTION_ROWS
+        self._ropes: dict[Rope, Floats] = {}
+        self._rotated = 0  # how many positions the rope tables hold
+        self._borrowed: list[object] = []  # arrays that the tables point into
+
+    def fit_runs(self, sharing: int) -> None:
+        """Keep runs short enough for a layer in which `sharing` queries use each KV head."""
+        self._run_tokens = min(self._run_tokens, max(1, ATTENTION_ROWS // sharing))
+
+    def rope_table(self, rope: Rope) -> Rows:
+        size = 2 * len(rope.frequencies)
+        if rope not in self._ropes:
+            self._ropes[rope] = self._arena.take(4 * size * self._context).view(np.float32).reshape(-1, size)
+        return Rows(address_of(self._ropes[rope]), 4 * size)
+
+    def write(self, spans: Sequence[Span]) -> None:
+        self._borrowed.clear()
+        row = runs = draws = 0
+        for span in spans:
+            count, end = len(span.tokens), span.start + len(span.tokens)
+            if end > self._rotated:
+                self._extend_ropes(end)
+            pages = array("q", span.pages)
+            self._borrowed.append(pages)
+            for first in range(0, count, self._run_tokens):
+                run = row + first, min(self._run_tokens, count - first), span.start + first
+                _RUN.pack_into(self._runs, runs * _RUN.size, *run, pages.buffer_info()[0])
+                runs += 1
+            for position, token in enumerate(span.tokens, span.start):
+                _TOKEN.pack_into(
+                    self._tokens, row * _TOKEN.size, token, position, pages[position // PAGE_TOKENS]
+                )
+                row += 1
+            for back, draw in enumerate(span.draws, -len(span.draws)):
+                _DRAW.pack_into(
+                    self._draws, draws * _DRAW.size, *self._plan(draw, row + back, end + back + 1)
+                )
+                draws += 1
+        self._counts[0], self._counts[1], self._counts[2] = row, runs, draws
+
+    def picked(self) -> list[int]:
+        return self._picks[: self._counts[2]].tolist()
+
+    def _plan(self, draw: Draw, row: int, position: int) -> DrawPlan:
+        sampler, adjustments = draw.sampler, draw.adjustments
+        key_high, key_low = divmod(sampler.noise_key(position), 1 << 32) if sampler.temperature else (0, 0)
+        log_min_p = math.log(sampler.min_p) if sampler.min_p > 0 else -math.inf
+        mask = 0 if draw.mask is None else self._borrow(draw.mask, np.uint32)
+        listed = (0, 0, 0, 0)
+        if adjustments is not None:
+            factors = (
+                self._borrow(adjustments.divisors, np.float32),
+                self._borrow(adjustments.shifts, np.float32),
+            )
+            listed = len(adjustments.tokens), self._borrow(adjustments.tokens, np.int32), *factors
+        top_k = min(sampler.top_k, 1 << 31)
+        return DrawPlan(
+            row, sampler.temperature, top_k, sampler.top_p, log_min_p, key_low, key_high, mask, *listed
+        )
+
+    def _borrow(self, values: np.ndarray, dtype: type[np.generic]) -> Address:
+        dense = np.ascontiguousarray(values, dtype)
+        self._borrowed.append(dense)
+        return address_of(dense)
+
+    def _extend_ropes(self, end: int) -> None:
+        while self._rotated < end:
+            start, self._rotated = self._rotated, min(self._rotated + _ROPE_CHUNK, self._context)
+            for rope, table in self._ropes.items():
+                table[start : self._rotated] = rope.table(np.arange(start, self._rotated))

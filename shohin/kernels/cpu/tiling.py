@@ -1,0 +1,146 @@
+"""How matrices and activations lie in memory for the CPU kernels.
+
+A matrix is cut into strips of `lanes` rows, and a strip is a run of blocks. Inside a block, lane r
+holds row r's scale and then row r's codes, a 32-bit word at a time, so no sum ever crosses lanes.
+
+The words keep the file's bit order. One shift and one mask of a word leave four codes, one in each
+byte, and we call that a step. A step's columns are not neighbours, so the activations are stored in
+the order of the steps; reordering those is cheaper than reordering the weights.
+"""
+
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shohin.kernels.cpu.isa import Isa, TileShape
+from shohin.kernels.layers import COLUMN_MULTIPLE
+from shohin.kernels.weights import FLOAT_TYPES, Blocks, Bytes, Coding, Layout, Weight
+
+CACHE_LINE = 64
+FACTOR_BYTES = 12  # for each group of activations: their scale, their sum's start, and their scaled sum
+_LARGEST_GROUP = 128
+
+
+@dataclass(frozen=True)
+class Activations:
+    """The form in which a matmul wants its input. Each token has its values, then each group's factors."""
+
+    group: int = 0  # columns that share an int8 scale; 0 keeps float32
+    fields: int = 1  # codes in a byte of the matrix, which decides the order of the values
+    zero: int = 0  # subtracted from each code, by starting the sum at -zero * sum(values)
+    tables: bool = False  # for 1-bit weights: the 16 signed sums of each four columns
+
+    def value_bytes(self, columns: int) -> int:
+        return columns * (1 if self.group and not self.tables else 4)
+
+    def row_bytes(self, columns: int) -> int:
+        factors = columns // self.group * FACTOR_BYTES if self.group else 0
+        return row_stride(self.value_bytes(columns) + factors)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    layout: Layout
+    isa: Isa
+
+    @property
+    def shape(self) -> TileShape:
+        return self.isa.low_bit_tile if self.layout.bits <= 2 and not self.layout.group else self.isa.tile
+
+    @property
+    def block(self) -> int:
+        return self.layout.block or COLUMN_MULTIPLE
+
+    @property
+    def group(self) -> int:
+        return self.layout.group or min(self.block, _LARGEST_GROUP)
+
+    @property
+    def zero(self) -> int:
+        return 128 if self.layout.coding is Coding.NONLINEAR else self.layout.zero
+
+    @property
+    def signed(self) -> bool:
+        """Only VNNI multiplies whole unsigned bytes without overflow; elsewhere they become signed."""
+        whole_bytes = self.layout.bits == 8 or self.layout.coding is Coding.NONLINEAR
+        return whole_bytes and not {"avx512vnni", "avxvnni"} & set(self.isa.features)
+
+    @property
+    def activations(self) -> Activations:
+        layout = self.layout
+        if layout.coding in FLOAT_TYPES:
+            return Activations()
+        if (layout.bits, layout.step, layout.zero) == (1, 2, 1) and "avx512vbmi" in self.isa.features:
+            return Activations(self.group, tables=True)
+        return Activations(self.group, 8 // layout.planes[0], self.zero - 128 * self.signed)
+
+    @cached_property
+    def record(self) -> np.dtype[np.void]:
+        """One block of one strip. Every field is (items, lanes)."""
+        layout, lanes = self.layout, self.shape.lanes
+        fields: list[tuple[str, Any, tuple[int, int]]] = []
+        for name in ("scales", "offsets")[: bool(layout.block) + layout.has_offsets]:
+            fields.append((name, FLOAT_TYPES[layout.scale_type], (1, lanes)))
+            if layout.group:
+                fields.append((f"sub_{name}", np.int8, (self.block // layout.group, lanes)))
+        for name, width in zip(("low", "high"), layout.planes, strict=False):
+            unit = layout.bits // 8 if layout.coding in FLOAT_TYPES else 4
+            fields.append((name, f"<u{unit}", (self.block * width // 8 // unit, lanes)))
+        return np.dtype(fields)
+
+    def place(self, field: str) -> int:
+        """Where a field starts in a block, or 0 if this layout lacks it."""
+        fields = self.record.fields or {}
+        return int(fields[field][1]) if field in fields else 0
+
+    def strips(self, weight: Weight) -> int:
+        return -(-weight.rows // self.shape.lanes)
+
+    def strip_bytes(self, weight: Weight) -> int:
+        return weight.columns // self.block * self.record.itemsize
+
+    def pack(self, weight: Weight, memory: Bytes) -> None:
+        """Tile `weight` into zeroed memory; the rows that pad the last strip stay zero."""
+        lanes = self.shape.lanes
+        strips = memory.view(self.record).reshape(self.strips(weight), -1)
+        for start, blocks in weight.pieces(lanes):
+            for name, rows in self._fields(blocks).items():
+                target = strips[name][start // lanes :].transpose(0, 3, 1, 2)  # strip, lane, block, item
+                rows = rows.reshape(len(rows), *target.shape[2:])
+                whole, rest = divmod(len(rows), lanes)
+                target[:whole] = rows[: whole * lanes].reshape(whole, *target.shape[1:])
+                if rest:
+                    target[whole, :rest] = rows[whole * lanes :]
+
+    def _fields(self, blocks: Blocks) -> dict[str, NDArray[Any]]:
+        fields = {name: part for name, part in blocks._asdict().items() if isinstance(part, np.ndarray)}
+        fields["low"] = np.ascontiguousarray(blocks.planes[0]).view(self.record["low"].base)
+        if len(blocks.planes) > 1:
+            halves = np.ascontiguousarray(blocks.planes[1]).view("<u2")
+            first, second = _high_plane_tables(*self.layout.planes)
+            fields["high"] = first[halves[:, ::2]] | second[halves[:, 1::2]]
+        return fields
+
+
+def step_column(step: int, byte: int, fields: int) -> int:
+    """The column that a step holds in one of its four bytes."""
+    return step // fields * 4 * fields + byte * fields + step % fields
+
+
+def row_stride(size: int) -> int:
+    """An odd number of cache lines, so that the rows of a tile fall into different cache sets."""
+    return (-(-size // CACHE_LINE) | 1) * CACHE_LINE
+
+
+@cache
+def _high_plane_tables(low: int, high: int) -> NDArray[np.uint32]:
+    """For each half of a word of high bits: where its bits go, to follow the steps of the low plane."""
+    words = np.arange(1 << 16, dtype=np.uint32) << np.array([[0], [16]], np.uint32)
+    moved = np.zeros_like(words)
+    for step, byte in np.ndindex(8 // high, 4):
+        field = words >> step_column(step, byte, 8 // low) * high & 2**high - 1
+        moved |= field << 8 * byte + step * high
+    return moved

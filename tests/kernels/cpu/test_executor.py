@@ -1,0 +1,196 @@
+"""The CPU back end against the NumPy reference, and against itself in other batches."""
+
+import gc
+import threading
+
+import numpy as np
+import psutil
+import pytest
+
+from shohin.errors import BackendError, ModelError
+from shohin.kernels.batch import Draw, Sampler, Span
+from shohin.kernels.cpu import CpuBackend
+from shohin.kernels.formats import FORMATS
+from shohin.kernels.kv import KvPrecision, page_reference
+from shohin.kernels.layers import Linear
+from shohin.kernels.reference import ReferenceBackend
+from shohin.kernels.weights import FLOAT_TYPES, Coding, Layout
+from shohin.models.decoder import Decoder
+from tests.support.networks import LIMITS, random_weight, tiny_decoder
+
+GREEDY = Draw(Sampler())
+QUICK = ("F32", "Q8_0", "Q1_0", "Q2_0", "Q6_K")
+LAYOUTS = {name: each.layout for name, each in FORMATS.items()} | {
+    "MLX_1": Layout(Coding.INTEGER, 1, block=128, has_offsets=True),
+    "MLX_4": Layout(Coding.INTEGER, 4, block=64, has_offsets=True, scale_type=Coding.BF16),
+    "MLX_8": Layout(Coding.INTEGER, 8, block=64, has_offsets=True),
+}
+EVERY_LAYOUT = [
+    pytest.param(layout, id=name, marks=() if name in QUICK else pytest.mark.slow)
+    for name, layout in LAYOUTS.items()
+]
+
+
+@pytest.fixture
+def load():
+    executors = []
+
+    def load(network, backend=None):
+        executors.append((backend or CpuBackend(threads=2)).load(network, LIMITS))
+        return executors[-1]
+
+    yield load
+    for executor in executors:
+        executor.close()
+
+
+def pages(network, first, count=8):
+    return [index * network.kv_shape.page_bytes for index in range(first + count - 1, first - 1, -1)]
+
+
+def prompt(length, seed=0):
+    return np.random.default_rng(seed).integers(0, 301, length).tolist()
+
+
+def logits_of(executor, tokens, table, start=0, step=LIMITS.tokens):
+    rows = []
+    for first in range(0, len(tokens), step):
+        part = tokens[first : first + step]
+        executor.run([Span(part, start + first, table, [GREEDY] * len(part))])
+        rows += [executor.logits(index) for index in range(len(part))]
+    return np.array(rows)
+
+
+def error(actual, expected):
+    return (np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()
+
+
+class OneMatrix:
+    """Looks rows up in one table and multiplies them by another, so that errors do not compound."""
+
+    vocab_size = 301
+    kv_shape = tiny_decoder().kv_shape
+
+    def __init__(self, layout):
+        rng = np.random.default_rng(1)
+        self.table, self.layer = (
+            random_weight(rng, layout, 301, 768),
+            Linear((random_weight(rng, layout, 301, 768),)),
+        )
+
+    def forward(self, ops):
+        return ops.linear(ops.keep_drawn(ops.embed(self.table)), self.layer)
+
+
+@pytest.mark.parametrize("layout", EVERY_LAYOUT)
+def test_a_product_matches_the_reference_and_is_the_same_in_any_batch(load, layout):
+    network, tokens = OneMatrix(layout), [300, 0, *prompt(88)]
+    executor = load(network)
+    whole = logits_of(executor, tokens, pages(network, 0))
+    expected = logits_of(load(network, ReferenceBackend()), tokens, pages(network, 0))
+    assert error(whole, expected) < (1e-5 if layout.coding in FLOAT_TYPES else 0.012)  # int8 activations
+    for step in (1, 2, 3, 5, 8, 9, 33):
+        assert np.array_equal(logits_of(executor, tokens, pages(network, 0), step=step), whole)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"biases": True, "head_norms": True},
+        {"heads": 9, "kv_heads": 3, "hidden": 96, "ffn": 160, "tied": False},
+        {"heads": 34, "kv_heads": 1, "layers": 1},
+        pytest.param({"heads": 2, "kv_heads": 1, "head_size": 80, "biases": True}, marks=pytest.mark.slow),
+        pytest.param({"heads": 2, "kv_heads": 2, "head_size": 128}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_a_decoder_matches_the_reference(load, shape):
+    network, tokens = tiny_decoder(**shape), prompt(150)
+    expected = logits_of(load(network, ReferenceBackend()), tokens, pages(network, 0))
+    assert (
+        error(logits_of(load(network), tokens, pages(network, 3)), expected) < 5e-4
+    )  # halves may round apart
+
+
+def test_one_layer_may_mix_layouts(load):
+    network = tiny_decoder([LAYOUTS[name] for name in QUICK], biases=True)
+    expected = logits_of(load(network, ReferenceBackend()), prompt(40), pages(network, 0))
+    assert error(logits_of(load(network), prompt(40), pages(network, 0)), expected) < 0.04
+
+
+@pytest.mark.parametrize("name", ["F32", "Q1_0", "Q8_0"])
+def test_logits_do_not_depend_on_chunks_neighbours_or_threads(load, name):
+    network, tokens = tiny_decoder(LAYOUTS[name], head_norms=True), prompt(100)
+    alone = logits_of(load(network, CpuBackend(threads=1)), tokens, pages(network, 0))
+    executor, rng, done = load(network, CpuBackend(threads=3)), np.random.default_rng(2), 0
+    while done < len(tokens):
+        part, other = tokens[done : done + rng.integers(1, 20)], prompt(rng.integers(1, 40), done)
+        spans = [Span(other, 0, pages(network, 0)), Span(part, done, pages(network, 8), [GREEDY] * len(part))]
+        executor.run(spans)
+        assert np.array_equal([executor.logits(i) for i in range(len(part))], alone[done : done + len(part)])
+        done += len(part)
+
+
+@pytest.mark.parametrize(
+    "route", [[KvPrecision.F16], [KvPrecision.Q8], [KvPrecision.Q4], list(KvPrecision)], ids=str
+)
+@pytest.mark.parametrize("step", [1, 2, 30])
+def test_attention_reads_moved_pages_as_the_reference_does(load, route, step):
+    network, tokens = tiny_decoder(biases=True, layers=1), prompt(160)
+
+    def continued(executor):
+        table, spare = pages(network, 0), pages(network, 8, 12)
+        logits_of(executor, tokens[:130], table)
+        for index in (1, 3):
+            for precision in route:
+                moved = page_reference(spare.pop(), precision)
+                executor.move_pages([(table[index], moved)])
+                table[index] = moved
+        return logits_of(executor, tokens[130:], table, start=130, step=step)
+
+    assert error(continued(load(network)), continued(load(network, ReferenceBackend()))) < 2e-3
+
+
+def test_what_a_recycled_page_held_does_not_matter(load):
+    network, tokens = tiny_decoder(), prompt(70)
+    executor, table = load(network), pages(network, 0)
+    clean = logits_of(executor, tokens, table)
+    for stale in range(8, 16):  # codes read as halves are full of NaNs
+        executor.move_pages([(table[0], page_reference(pages(network, stale, 1)[0], KvPrecision.Q8))])
+    assert np.array_equal(logits_of(executor, tokens, pages(network, 8), step=3), clean)
+
+
+@pytest.mark.parametrize(
+    "span",
+    [
+        Span([301], 0, [0]),
+        Span([-1], 0, [0]),
+        Span([1], 32, [0]),
+        Span([1], 0, [1 << 40]),
+        Span([1], 700, [0] * 30),
+    ],
+)
+def test_an_index_out_of_range_never_reaches_a_kernel(load, span):
+    with pytest.raises(ValueError, match=r"range|vocabulary|page"):
+        load(tiny_decoder()).run([span])
+
+
+def test_layers_that_do_not_fit_together_are_refused(load):
+    narrow, wide = tiny_decoder(hidden=128), tiny_decoder()
+    with pytest.raises(ModelError, match="expects 256 columns and gets 128"):
+        load(Decoder(narrow.embedding, wide.blocks, wide.head))
+
+
+def test_closing_ends_the_threads_and_returns_the_memory():
+    network, backend, threads = tiny_decoder(), CpuBackend(threads=3), threading.active_count()
+    target, draft = backend.load(network, LIMITS), backend.load(network, LIMITS)
+    assert threading.active_count() == threads + 2
+    gc.collect()
+    reserved = psutil.Process().memory_info().vms
+    target.close()
+    assert len(draft.run([Span([1], 0, [0], [GREEDY])])) == 1
+    draft.close()
+    assert threading.active_count() == threads
+    assert psutil.Process().memory_info().vms < reserved - 2 * LIMITS.kv_bytes
+    with pytest.raises(BackendError, match="closed"):
+        target.run([Span([1], 0, [0])])
