@@ -25,7 +25,7 @@ def parse_fields(
     given = {name: value for name, value in values.items() if value is not None}
     try:
         return msgspec.convert(given, kind, str_keys=True)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeEncodeError) as error:
         if found := _LOCATED.fullmatch(str(error)):
             problem = found["problem"].replace("`", "").replace(" | null", "")
             raise refusal(f"{found['name']}: {problem[0].lower()}{problem[1:]}", found["name"]) from None

@@ -41,7 +41,7 @@ class RequestRateTracker:
         self._gaps: deque[float] = deque(maxlen=window)
         self._admitted = self._latest = clock()
         self._queue_wait: float | None = None
-        self._tokens = 0
+        self.tokens_emitted = 0
         self._rate = 0.0
 
     def record_tokens(self, count: int = 1) -> float:
@@ -50,7 +50,7 @@ class RequestRateTracker:
             raise ValueError("count must be at least 1")
         now = self._clock()
         waited, self._latest = now - self._latest, now
-        self._tokens += count
+        self.tokens_emitted += count
         if self._queue_wait is None:
             self._queue_wait = waited
             return waited
@@ -62,7 +62,7 @@ class RequestRateTracker:
 
     def snapshot(self) -> RequestRates:
         return RequestRates(
-            self._tokens,
+            self.tokens_emitted,
             self._rate,
             _quantile(self._gaps, 0.5),
             _quantile(self._gaps, 0.95),

@@ -6,6 +6,8 @@ from uuid import UUID, uuid4
 
 import msgspec
 
+TRACE_FIELDS = ("trace_id", "parent_id")
+
 _ID = re.compile(r"[0-9a-f]{32}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE | re.ASCII)
 _TRACEPARENT = re.compile(
     r"(?!ff)(?P<version>[0-9a-f]{2})-(?!0{32})(?P<trace_id>[0-9a-f]{32})"
@@ -54,4 +56,4 @@ def trace_fields(traceparent: str | None) -> dict[str, str]:
     found = _TRACEPARENT.fullmatch((traceparent or "").strip())
     if not found or (found["version"] == "00" and found["rest"]):
         return {}
-    return {"trace_id": found["trace_id"], "parent_id": found["parent_id"]}
+    return {name: found[name] for name in TRACE_FIELDS}

@@ -1,0 +1,86 @@
+"""The device thread. Loading, every step and unloading all happen on it, as some back ends require."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from shohin import host
+from shohin.actors.messages import Stage, Step
+from shohin.actors.target import Target
+from shohin.actors.worker import Worker
+from shohin.errors import EngineError
+from shohin.kernels.backend import Progress
+from shohin.kernels.registry import open_backend
+from shohin.models import load_model
+from shohin.runtime.language import Language
+from shohin.runtime.logs import get_log
+from shohin.runtime.settings import EngineSettings
+from shohin.runtime.sizing import Capacity, choose_capacity
+
+Notify = Callable[[str], None]
+
+_log = get_log("shohin.engine")
+
+
+class Device:
+    def __init__(self) -> None:
+        self.worker = Worker("shohin-device")
+        self._target: Target | None = None
+        self._closing = False
+
+    async def load(
+        self, settings: EngineSettings, progress: Progress, notify: Notify | None
+    ) -> tuple[Language, Capacity]:
+        def report(task: str, done: int, total: int) -> None:
+            if self._closing:  # so that cancelling does not wait for a whole download
+                raise EngineError("the engine was closed while it was loading")
+            progress(task, done, total)
+
+        return await self.worker.run(self._load, settings, report, notify or _log.warning)
+
+    def stage(self, next_stage: Stage) -> Stage:
+        """The device's part of the ring. Its actors call one another, and return to the loop only once."""
+        back_on_loop = partial(self.worker.call_on_loop, next_stage)
+
+        def compute(step: Step) -> None:
+            assert self._target is not None
+            self._target.compute(step, back_on_loop)
+
+        return partial(self.worker.submit, compute)
+
+    async def close(self) -> None:
+        self._closing = True
+        await self.worker.close(self._unload)
+
+    def _load(
+        self, settings: EngineSettings, progress: Progress, notify: Notify
+    ) -> tuple[Language, Capacity]:
+        started = time.perf_counter()
+        backend = open_backend(settings.backend, settings.threads)
+        model = load_model(
+            settings.model,
+            tokenizer=settings.tokenizer,
+            quantize=settings.quantize,
+            progress=progress,
+            notify=notify,
+        )
+        capacity = choose_capacity(settings, model, backend)
+        if capacity.context < (settings.context_length or model.context_length):
+            notify(f"The KV cache limits the context to {capacity.context} of {model.context_length} tokens.")
+        self._target = Target(model, backend, capacity.limits, progress)
+        _log.info(
+            "engine ready",
+            model=model.name,
+            backend=backend.name,
+            device=backend.description,
+            threads=settings.threads or host.usable_cores(),
+            kv_bytes=capacity.kv_bytes,
+            context_length=capacity.context,
+            load_seconds=round(time.perf_counter() - started, 3),
+        )
+        return Language.of(model), capacity
+
+    def _unload(self) -> None:
+        target, self._target = self._target, None
+        if target:
+            target.close()

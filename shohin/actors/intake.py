@@ -1,0 +1,54 @@
+"""The actor that validates, renders, tokenizes and admits requests."""
+
+from shohin.actors.mailbox import Mailbox
+from shohin.actors.messages import Admit, Submit
+from shohin.actors.scheduler import Scheduler
+from shohin.actors.worker import Worker
+from shohin.errors import EngineError, OverloadedError, ShohinError
+from shohin.runtime.admission import Admission
+from shohin.runtime.sequence import Request
+
+
+class Intake:
+    def __init__(self, admission: Admission, worker: Worker, scheduler: Scheduler, capacity: int) -> None:
+        self.mailbox: Mailbox[Submit] = Mailbox(capacity)
+        self._admission = admission
+        self._worker = worker
+        self._scheduler = scheduler
+
+    def send(self, message: Submit) -> None:
+        if self.mailbox.full:
+            raise OverloadedError(f"the queue is full: {len(self.mailbox)} requests are waiting")
+        self.mailbox.put(message)
+
+    async def run(self) -> None:
+        while True:
+            await self.mailbox.wait()
+            while self.mailbox:
+                await self._handle(self.mailbox.take())
+
+    async def _handle(self, message: Submit) -> None:
+        if message.outbox.abandoned:
+            return
+        try:
+            request = await self._prepare(message)
+        except ShohinError as refusal:
+            message.admitted.give(refusal)
+        except Exception as error:  # whatever one prompt sets off, it ends that request alone
+            message.log.exception("preparing a request failed")
+            message.admitted.give(EngineError(f"the request could not be prepared: {error!r}"))
+        else:
+            if not message.outbox.abandoned:
+                request.log.info(
+                    "request admitted", prompt_tokens=len(request.prompt), max_tokens=request.max_tokens
+                )
+                self._scheduler.mailbox.put(Admit(request, message.outbox))
+                message.admitted.give(request)
+
+    async def _prepare(self, message: Submit) -> Request:
+        self._admission.check_room(self._scheduler.backlog)  # before the work of tokenizing
+        request = await self._worker.run(
+            self._admission.prepare, message.prompt, message.options, message.log
+        )
+        self._admission.check_room(self._scheduler.backlog, len(request.prompt))
+        return request

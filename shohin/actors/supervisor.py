@@ -1,0 +1,139 @@
+"""Starts an engine's actors, wires them together, and ends them together."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+
+import anyio
+
+from shohin.actors.device import Device, Notify
+from shohin.actors.intake import Intake
+from shohin.actors.mailbox import Reply
+from shohin.actors.messages import Ended, Outcome, Submit
+from shohin.actors.metrics import Metrics
+from shohin.actors.outbox import Outbox
+from shohin.actors.scheduler import Scheduler
+from shohin.actors.worker import Worker
+from shohin.errors import EngineError, OverloadedError, RequestError
+from shohin.kernels.backend import Progress
+from shohin.runtime.admission import Admission, Prompt
+from shohin.runtime.language import Language
+from shohin.runtime.logs import Log, get_log
+from shohin.runtime.options import GenerationOptions
+from shohin.runtime.planner import Planner
+from shohin.runtime.sequence import Request
+from shohin.runtime.settings import EngineSettings
+from shohin.runtime.sizing import Capacity
+
+_log = get_log("shohin.engine")
+
+_REFUSALS: dict[type[BaseException], Outcome] = {
+    RequestError: "invalid",
+    OverloadedError: "overloaded",
+    Exception: "error",
+    BaseException: "cancelled",
+}
+
+
+class Supervisor:
+    """If any actor dies, the rest are stopped and every open request ends with an error."""
+
+    def __init__(
+        self, settings: EngineSettings, language: Language, capacity: Capacity, device: Device, reader: Worker
+    ) -> None:
+        self.model_name = language.model_name
+        self.context_length = capacity.context
+        self.failure: str | None = None  # why no more requests are taken
+        self._open: set[Submit] = set()
+        self._actors = anyio.CancelScope()
+
+        planner = Planner(capacity, prefix_cache=settings.prefix_cache)
+        self.metrics = Metrics(settings.metrics_prefix, planner)
+        self._scheduler = Scheduler(planner, settings, self.metrics.report)
+        admission = Admission(language, settings, capacity.context)
+        self._intake = Intake(
+            admission, reader, self._scheduler, settings.max_queued_requests + capacity.sequences
+        )
+        self.metrics.watched |= {
+            "intake": self._intake.mailbox,
+            "scheduler": self._scheduler.mailbox,
+            "target": device.worker,
+        }
+        self._first_stage = device.stage(self._scheduler.take_back)  # the ring, built from its end
+
+    async def run(self) -> None:
+        bodies: dict[str, Callable[[], Awaitable[None]]] = {
+            "intake": self._intake.run,
+            "scheduler": partial(self._scheduler.run, self._first_stage),
+            "metrics": self.metrics.run,
+        }
+        try:
+            with self._actors:
+                async with anyio.create_task_group() as actors:
+                    for name, body in bodies.items():
+                        actors.start_soon(self._watch, name, body)
+        finally:
+            self.stop()
+
+    def stop(self, reason: str = "the engine is closed") -> None:
+        self.failure = self.failure or reason
+        self._actors.cancel()
+        for message in self._open:
+            message.admitted.give(EngineError(self.failure))
+            message.outbox.close(EngineError(self.failure))
+
+    @asynccontextmanager
+    async def submit(
+        self, prompt: Prompt, values: dict[str, object], log: Log
+    ) -> AsyncIterator[tuple[Request, Outbox]]:
+        """Entering validates and admits the request, and leaving cancels whatever remains of it."""
+        if self.failure:
+            raise EngineError(self.failure)
+        try:
+            options = GenerationOptions.parse(values)
+        except RequestError as error:
+            self._count_refusal(error, log)
+            raise
+        message = Submit(prompt, options, log, self._scheduler.open_outbox(options.n), Reply())
+        self._open.add(message)
+        try:
+            self._intake.send(message)
+            yield await message.admitted.wait(), message.outbox
+        except BaseException as error:
+            if not message.admitted.succeeded:  # from then on, the scheduler does the counting
+                self._count_refusal(error, log)
+            raise
+        finally:
+            self._open.remove(message)
+            message.outbox.abandon(EngineError("the stream was closed before its end"))
+
+    def _count_refusal(self, error: BaseException, log: Log) -> None:
+        outcome = next(outcome for kind, outcome in _REFUSALS.items() if isinstance(error, kind))
+        # The error's own words stay out of the log, since a template's may quote the prompt.
+        log.info("request not admitted", outcome=outcome, param=getattr(error, "param", None))
+        self.metrics.report(Ended(outcome))
+
+    async def _watch(self, name: str, actor: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await actor()
+        except Exception as error:
+            _log.exception("engine failed", actor=name)
+            self.stop(f"the engine failed: {error}")
+
+
+@asynccontextmanager
+async def open_supervisor(
+    settings: EngineSettings, progress: Progress, notify: Notify | None
+) -> AsyncIterator[Supervisor]:
+    async with AsyncExitStack() as stack:
+        device, reader = Device(), Worker("shohin-intake")
+        stack.push_async_callback(device.close)
+        stack.push_async_callback(reader.close)
+        language, capacity = await device.load(settings, progress, notify)
+        supervisor = Supervisor(settings, language, capacity, device, reader)
+        tasks = await anyio.create_task_group().__aenter__()
+        # The group is not shown the caller's exception, which it would wrap in an ExceptionGroup.
+        stack.push_async_callback(tasks.__aexit__, None, None, None)
+        stack.callback(supervisor.stop)
+        tasks.start_soon(supervisor.run)
+        yield supervisor

@@ -1,0 +1,142 @@
+"""A model, served to any number of concurrent callers on asyncio or trio."""
+
+import os
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from typing import Any, Self
+from uuid import UUID
+
+from prometheus_client import CollectorRegistry
+from structlog.contextvars import get_contextvars
+
+from shohin.actors.supervisor import Supervisor, open_supervisor
+from shohin.api.stream import Stream
+from shohin.errors import EngineError, RequestError
+from shohin.kernels.backend import Progress, no_progress
+from shohin.runtime.admission import Conversation, Prompt
+from shohin.runtime.logs import get_log
+from shohin.runtime.request_id import TRACE_FIELDS, RequestId, trace_fields
+from shohin.runtime.results import Result, WorkloadStats
+from shohin.runtime.settings import EngineSettings
+
+__all__ = ["Engine", "Stream"]
+
+_log = get_log("shohin.request")
+
+
+class Engine:
+    """`async with Engine(model, **settings)` loads the model, and leaving the block releases everything.
+
+    `settings` are the fields of `EngineSettings`. While the model loads, `progress(task, done, total)` and
+    `notify(line)` are called from another thread. Use an engine from the event loop that opened it.
+
+    Each request takes the fields of `GenerationOptions` by name, and a `request_id` and a W3C `traceparent`
+    for its logs. It raises RequestError if it is invalid, OverloadedError if the queue is full, and
+    EngineError if the engine has failed or been closed.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        *,
+        progress: Progress = no_progress,
+        notify: Callable[[str], None] | None = None,
+        **settings: Any,
+    ) -> None:
+        values = {"model": model, **settings}
+        self.settings = EngineSettings.parse(
+            {
+                name: os.fspath(value) if isinstance(value, os.PathLike) else value
+                for name, value in values.items()
+            }
+        )
+        self._progress = progress
+        self._notify = notify
+        self._exit: AsyncExitStack | None = None
+        self._supervisor: Supervisor | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._exit is not None:
+            raise EngineError("the engine is already open")
+        self._exit = AsyncExitStack()
+        try:
+            opening = open_supervisor(self.settings, self._progress, self._notify)
+            self._supervisor = await self._exit.enter_async_context(opening)
+        except BaseException:
+            self._exit = None
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        stack, self._exit, self._supervisor = self._exit, None, None
+        if stack is not None:
+            await stack.aclose()
+
+    @property
+    def healthy(self) -> bool:
+        """Whether the engine is open and all its actors are alive."""
+        return self._supervisor is not None and self._supervisor.failure is None
+
+    @property
+    def model_name(self) -> str:
+        return self._opened().model_name
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens that a prompt and its answer may have together."""
+        return self._opened().context_length
+
+    @property
+    def metrics_registry(self) -> CollectorRegistry:
+        return self._opened().metrics.registry
+
+    def workload_stats(self) -> WorkloadStats:
+        return self._opened().metrics.workload()
+
+    async def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Result:
+        """The whole of `stream_chat`."""
+        async with self.stream_chat(messages, **options) as stream:
+            return await stream.result()
+
+    async def complete(self, prompt: str | Sequence[int], **options: Any) -> Result:
+        """The whole of `stream_complete`."""
+        async with self.stream_complete(prompt, **options) as stream:
+            return await stream.result()
+
+    def stream_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> AbstractAsyncContextManager[Stream]:
+        """Answer a conversation. Entering validates and admits the request, and leaving cancels it."""
+        return self._stream(Conversation(messages, tools, chat_template_kwargs), options)
+
+    def stream_complete(
+        self, prompt: str | Sequence[int], **options: Any
+    ) -> AbstractAsyncContextManager[Stream]:
+        """Continue text or token ids. Entering validates and admits the request, and leaving cancels it."""
+        return self._stream(prompt, options)
+
+    @asynccontextmanager
+    async def _stream(self, prompt: Prompt, options: dict[str, Any]) -> AsyncIterator[Stream]:
+        request_id = _as_request_id(options.pop("request_id", None))
+        inherited = {name: value for name, value in get_contextvars().items() if name in TRACE_FIELDS}
+        trace = trace_fields(options.pop("traceparent", None)) or inherited
+        log = _log.bind(request_id=str(request_id), **trace)
+        async with self._opened().submit(prompt, options, log) as (request, outbox):
+            yield Stream(request_id, request, outbox)
+
+    def _opened(self) -> Supervisor:
+        if self._supervisor is None:
+            raise EngineError("the engine is not open; use it inside `async with`")
+        return self._supervisor
+
+
+def _as_request_id(given: RequestId | UUID | str | None) -> RequestId:
+    try:
+        return RequestId.new() if given is None else RequestId(str(given))
+    except ValueError as error:
+        raise RequestError(f"request_id: {error}", param="request_id") from None

@@ -1,0 +1,61 @@
+"""The reading end of one request."""
+
+from typing import Self
+
+from shohin.actors.outbox import Outbox
+from shohin.runtime.rates import RequestRates
+from shohin.runtime.request_id import RequestId
+from shohin.runtime.results import Choice, Delta, Result, Usage
+from shohin.runtime.sequence import Request
+
+
+class Stream:
+    """An async iterator of deltas. Reading raises EngineError if the request could not be finished."""
+
+    def __init__(self, request_id: RequestId, request: Request, outbox: Outbox) -> None:
+        self.request_id = request_id
+        self._request = request
+        self._outbox = outbox
+
+    @property
+    def usage(self) -> Usage:
+        """The tokens so far, whether read or not."""
+        return self._request.usage
+
+    @property
+    def rates(self) -> RequestRates:
+        return self._request.final_rates or self._request.rates.snapshot()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Delta:
+        if deltas := await self._outbox.receive(just_one=True):
+            return deltas[0]
+        raise StopAsyncIteration
+
+    async def receive(self) -> list[Delta]:
+        """Wait for a delta, and return all that have arrived. The list is empty only at the end."""
+        return await self._outbox.receive()
+
+    async def result(self) -> Result:
+        """Read to the end, and join the deltas that had not been read yet."""
+        choices: dict[int, list[Delta]] = {}
+        for delta in await self._outbox.receive_rest():
+            choices.setdefault(delta.index, []).append(delta)
+        joined = tuple(_join(choices[index]) for index in sorted(choices))
+        return Result(joined, self.usage, self.request_id, self.rates)
+
+
+def _join(deltas: list[Delta]) -> Choice:
+    last = deltas[-1]
+    assert last.finish_reason is not None
+    logprobs = tuple(logprob for delta in deltas for logprob in delta.logprobs or ())
+    return Choice(
+        index=last.index,
+        text="".join(delta.text for delta in deltas),
+        tokens=tuple(token for delta in deltas for token in delta.tokens),
+        logprobs=None if last.logprobs is None else logprobs,
+        finish_reason=last.finish_reason,
+        stop_reason=last.stop_reason,
+    )

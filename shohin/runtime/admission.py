@@ -1,0 +1,120 @@
+"""From what a caller sent to a request that the planner can run, or to the reason why not."""
+
+import operator
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from shohin.errors import OverloadedError, RequestError
+from shohin.runtime.language import Language
+from shohin.runtime.logs import Log
+from shohin.runtime.options import GenerationOptions
+from shohin.runtime.sequence import Request
+from shohin.runtime.settings import EngineSettings
+from shohin.runtime.text import StopString
+
+
+class Conversation(msgspec.Struct, frozen=True):
+    messages: Sequence[Mapping[str, Any]]
+    tools: Sequence[Mapping[str, Any]] | None = None
+    variables: Mapping[str, Any] | None = None
+
+
+Prompt = str | Sequence[int] | Conversation
+
+
+class Backlog(msgspec.Struct, frozen=True):
+    """The requests that have yet to run, and their prompt tokens."""
+
+    requests: int = 0
+    tokens: int = 0
+
+
+class Admission:
+    def __init__(self, language: Language, settings: EngineSettings, context: int) -> None:
+        self._language = language
+        self._settings = settings
+        self._context = context
+
+    def check_room(self, backlog: Backlog, tokens: int = 0) -> None:
+        """An empty queue takes any prompt, since one that it refused could never succeed."""
+        if backlog.requests >= self._settings.max_queued_requests:
+            raise OverloadedError(f"the queue is full: {backlog.requests} requests are waiting")
+        if backlog.requests and backlog.tokens + tokens > self._settings.max_queued_tokens:
+            raise OverloadedError(f"the queue is full: {backlog.tokens} prompt tokens are waiting")
+
+    def prepare(self, prompt: Prompt, options: GenerationOptions, log: Log) -> Request:
+        """Render, tokenize and check. This can take a while, and is safe on any thread."""
+        self._check_ids(options.logit_bias or (), "logit_bias")
+        param = "messages" if isinstance(prompt, Conversation) else "prompt"
+        try:
+            tokens = self._encode(prompt)
+        except UnicodeEncodeError:
+            raise RequestError(f"{param}: a lone surrogate is not valid text", param=param) from None
+        if not tokens:
+            raise RequestError("the prompt is empty", param=param)
+        room = self._context - len(tokens)
+        if room < (options.max_tokens != 0):
+            raise self._too_long(str(len(tokens)), param)
+        ceilings = room, options.max_tokens, self._settings.max_tokens
+        return Request(
+            language=self._language,
+            prompt=tokens,
+            echo=self._as_text(prompt, tokens) if options.echo else "",
+            options=options,
+            max_tokens=min(ceiling for ceiling in ceilings if ceiling is not None),
+            seed=secrets.randbits(64) if options.seed is None else options.seed,
+            stops=[StopString(stop) for stop in options.stop],
+            # Without the cache, a salt that equals no other still lets the choices share their prompt.
+            salt=options.cache_salt if self._settings.prefix_cache else object(),
+            log=log,
+        )
+
+    def _encode(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, Conversation):
+            if self._language.template is None:
+                raise RequestError(f"{self._language.model_name} has no chat template", param="messages")
+            return self._language.template.encode(
+                prompt.messages, tools=prompt.tools, variables=prompt.variables
+            )
+        if isinstance(prompt, str):
+            if (fewest := len(prompt.encode()) // self._longest_token) > self._context:
+                raise self._too_long(f"at least {fewest}", "prompt")
+            return self._language.tokenizer.encode(prompt, add_bos=True, parse_control=True)
+        try:
+            if len(prompt) > self._context:
+                raise self._too_long(str(len(prompt)), "prompt")
+            tokens = [operator.index(token) for token in prompt]
+        except TypeError:
+            raise RequestError("prompt: expected text or a list of token ids", param="prompt") from None
+        self._check_ids(tokens, "prompt")
+        return tokens
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self._language.tokenizer.token_bytes))
+
+    def _as_text(self, prompt: Prompt, tokens: list[int]) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        return b"".join(self._language.tokenizer.token_bytes[token] for token in tokens).decode(
+            errors="replace"
+        )
+
+    def _check_ids(self, tokens: Iterable[int], param: str) -> None:
+        size = self._language.tokenizer.vocab_size
+        for token in tokens:
+            if not 0 <= token < size:
+                raise RequestError(f"{param}: token {token} is outside the vocabulary of {size}", param=param)
+
+    def _too_long(self, count: str, param: str) -> RequestError:
+        # Clients such as LiteLLM recognise this error by its first words.
+        return RequestError(
+            f"This model's maximum context length is {self._context} tokens. However, the prompt has "
+            f"{count} tokens, which leaves no room for an answer.",
+            param=param,
+            code="context_length_exceeded",
+        )

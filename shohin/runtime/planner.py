@@ -1,0 +1,212 @@
+"""Deciding what each step computes, and taking in its results.
+
+Call `plan`, run the plan, then call `apply`. While a plan is out, only `add` and `set_paused` may be
+called, since they free no page.
+"""
+
+import itertools
+import time
+from bisect import insort
+from collections.abc import Iterable
+from operator import attrgetter
+
+from shohin.runtime.admission import Backlog
+from shohin.runtime.pages import PageAllocator, PagePool
+from shohin.runtime.plan import Plan, Tally
+from shohin.runtime.results import Delta, TokenLogprob
+from shohin.runtime.sequence import Request, Sequence
+from shohin.runtime.sizing import Capacity
+
+_RANK = attrgetter("rank")
+
+
+class Planner:
+    """Sequences start in order of arrival and the newest gives way first, so none of them starves."""
+
+    def __init__(self, capacity: Capacity, *, prefix_cache: bool = True) -> None:
+        allocator = PageAllocator(capacity.kv_bytes, capacity.page_bytes)
+        self.pool = PagePool(allocator, keep_released=prefix_cache)
+        self.running: list[Sequence] = []  # by rank; these hold pages
+        self.waiting: list[Sequence] = []  # by rank; these hold none
+        self.backlog = Backlog()
+        self._capacity = capacity
+        self._tally = Tally()
+        self._arrivals = itertools.count()
+        self._may_start = False  # whether anything has changed since a start was last refused
+        self._short_prompts_first = False
+
+    def add(self, request: Request) -> None:
+        request.arrival = next(self._arrivals)
+        self.backlog = Backlog(self.backlog.requests + 1, self.backlog.tokens + len(request.prompt))
+        self._enqueue(request, [0])
+        if len(self.waiting) == 1:  # a request with room to run takes no place in the queue
+            self._start(self.waiting[0])
+
+    def set_paused(self, request: Request, paused: bool) -> None:
+        """A paused request computes nothing, and keeps its place and pages only while nobody needs them."""
+        request.paused = paused
+        self._may_start = True
+
+    def remove(self, request: Request) -> None:
+        self._leave_queue(request)
+        for sequence in request.sequences.copy():
+            self._retire(sequence)
+
+    def plan(self) -> Plan | None:
+        """A token for every sequence that is decoding, then a share of the prompts. None if idle."""
+        self._make_room_to_decode()
+        if self._may_start:
+            self._start_waiting()
+        plan, prompts = Plan(), []
+        for sequence in self.running:
+            if sequence.request.paused:
+                continue
+            if sequence.lag == 1:
+                plan.add(sequence, 1)
+            else:
+                prompts.append(sequence)
+        if prompts:
+            self._add_prompts(plan, prompts)
+        return plan if plan.spans else None
+
+    def apply(
+        self, plan: Plan, tokens: Iterable[int], logprobs: Iterable[TokenLogprob]
+    ) -> dict[Request, list[Delta]]:
+        """Take a token for each draw and a logprob for each probe. A finished request has no sequences."""
+        drawn, scored = iter(tokens), iter(logprobs)
+        output: dict[Request, list[Delta]] = {}
+        for sequence, span in zip(plan.sequences, plan.spans, strict=True):
+            sequence.computed += len(span.tokens)
+            self.pool.seal(sequence.table, sequence.tokens, sequence.computed)
+            for position in range(sequence.computed - len(span.draws) + 1, sequence.computed + 1):
+                token, logprob = next(drawn), next(scored) if sequence.wants_logprobs else None
+                if position == len(sequence.tokens):
+                    self._extend(sequence, token, logprob, output.setdefault(sequence.request, []))
+                elif logprob:
+                    sequence.request.prompt_logprobs.append(logprob)
+        for request in output:
+            self._time_tokens(request)
+        return output
+
+    def take_tally(self) -> Tally:
+        tally, self._tally = self._tally, Tally()
+        return tally
+
+    def audit(self) -> None:
+        """Assert that the pool's accounts agree with the sequences."""
+        assert not any(sequence.table.pages for sequence in self.waiting), "a waiting sequence holds pages"
+        self.pool.audit(sequence.table for sequence in self.running)
+
+    def _make_room_to_decode(self) -> None:
+        for sequence in self.running.copy():
+            table = sequence.table
+            while (
+                table.pages
+                and not sequence.request.paused
+                and not self.pool.grow(table, len(sequence.tokens))
+            ):
+                self._preempt(self._newest_paused() or self.running[-1])
+
+    def _start_waiting(self) -> None:
+        for sequence in self.waiting.copy():
+            while not sequence.request.paused and not self._start(sequence):
+                if not (paused := self._newest_paused()):
+                    self._may_start = False
+                    return  # nothing overtakes it, however small
+                self._preempt(paused)
+        self._may_start = False
+
+    def _start(self, sequence: Sequence) -> bool:
+        if len(self.running) == self._capacity.sequences:
+            return False
+        reused = self.pool.reuse(sequence.table, sequence.tokens, sequence.first_drawn)
+        # A page is left for each of the others, or their next tokens would preempt this one again.
+        if not self.pool.grow(sequence.table, len(sequence.tokens), spare=len(self.running)):
+            self.pool.release(sequence.table)
+            return False
+        self._skip_to(sequence, reused)
+        self.waiting.remove(sequence)
+        insort(self.running, sequence, key=_RANK)
+        if (request := sequence.request).queued:
+            self._leave_queue(request)
+            waited = time.perf_counter() - request.admitted_at
+            self._tally.queue_seconds.append(waited)
+            self._tally.prompt_tokens += len(request.prompt)
+            request.log.debug("prefill started", queue_seconds=round(waited, 6), cached_tokens=reused)
+        return True
+
+    def _add_prompts(self, plan: Plan, prompts: list[Sequence]) -> None:
+        capacity = self._capacity
+        budget = capacity.streaming_step_tokens if plan.spans else capacity.step_tokens
+        # Short prompts lead every other step: they get past a long one, and cannot starve it.
+        if self._short_prompts_first:
+            prompts.sort(key=lambda sequence: sequence.lag > capacity.step_tokens)
+        self._short_prompts_first = not self._short_prompts_first
+        for sequence in prompts:
+            # Another sequence may have computed more of the same prefix since this one started.
+            self._skip_to(sequence, self.pool.reuse(sequence.table, sequence.tokens, sequence.first_drawn))
+            budget -= plan.add(sequence, budget)
+            if not budget:
+                break
+
+    def _skip_to(self, sequence: Sequence, position: int) -> None:
+        if (skipped := position - sequence.computed) > 0:
+            sequence.computed = position
+            if sequence.index == 0 and not sequence.was_preempted:
+                sequence.request.cached_tokens += skipped
+                self._tally.cached_tokens += skipped
+
+    def _extend(
+        self, sequence: Sequence, token: int, logprob: TokenLogprob | None, deltas: list[Delta]
+    ) -> None:
+        request = sequence.request
+        if not sequence.generated:
+            if sequence.index == 0:  # the other choices begin now, when the prompt's pages can be shared
+                self._enqueue(request, range(1, request.options.n))
+            if request.options.echo:
+                deltas.append(sequence.echo())
+        deltas.append(delta := sequence.append(token, logprob))
+        if delta.finish_reason:
+            self._retire(sequence)
+
+    def _time_tokens(self, request: Request) -> None:
+        timed = request.rates.tokens_emitted
+        if count := request.completion_tokens - timed:
+            self._tally.generated_tokens += count
+            seconds = request.rates.record_tokens(count)
+            if timed:
+                self._tally.token_gap_seconds.append(seconds)
+            else:
+                self._tally.first_token_seconds.append(seconds)
+                request.log.debug("first token", first_token_seconds=round(seconds, 6))
+
+    def _enqueue(self, request: Request, choices: Iterable[int]) -> None:
+        for index in choices:
+            request.sequences.append(Sequence(request, index))
+            insort(self.waiting, request.sequences[-1], key=_RANK)
+            self._may_start = True
+
+    def _leave_queue(self, request: Request) -> None:
+        if request.queued:
+            request.queued = False
+            self.backlog = Backlog(self.backlog.requests - 1, self.backlog.tokens - len(request.prompt))
+
+    def _newest_paused(self) -> Sequence | None:
+        return next((sequence for sequence in reversed(self.running) if sequence.request.paused), None)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """Give up its pages. On its next turn it computes again whatever the cache has not kept."""
+        self._withdraw(sequence)
+        sequence.computed, sequence.was_preempted = 0, True
+        insort(self.waiting, sequence, key=_RANK)
+        self._tally.preemptions += 1
+        sequence.request.log.debug("preempted", choice=sequence.index, tokens=len(sequence.tokens))
+
+    def _retire(self, sequence: Sequence) -> None:
+        self._withdraw(sequence)
+        sequence.request.sequences.remove(sequence)
+
+    def _withdraw(self, sequence: Sequence) -> None:
+        (self.running if sequence.table.pages else self.waiting).remove(sequence)
+        self.pool.release(sequence.table)
+        self._may_start = True

@@ -1,0 +1,123 @@
+"""An admitted request, and the sequence of tokens behind each of its choices."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from shohin.runtime.language import Language
+from shohin.runtime.logs import Log
+from shohin.runtime.options import GenerationOptions
+from shohin.runtime.pages import PageTable
+from shohin.runtime.rates import RequestRates, RequestRateTracker
+from shohin.runtime.results import Delta, FinishReason, TokenLogprob, Usage
+from shohin.runtime.sampling import Draws, make_sampler
+from shohin.runtime.text import OutputText, StopString
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    language: Language
+    prompt: list[int]
+    echo: str  # the prompt as text, if it is to be echoed
+    options: GenerationOptions
+    max_tokens: int  # within every ceiling, and the context
+    seed: int
+    stops: list[StopString]
+    salt: Hashable
+    log: Log
+    admitted_at: float = field(default_factory=time.perf_counter)
+    rates: RequestRateTracker = field(default_factory=RequestRateTracker)
+
+    # The planner keeps the rest.
+    arrival: int = 0
+    queued: bool = True  # until it first runs
+    paused: bool = False
+    sequences: list[Sequence] = field(default_factory=list)  # the unfinished ones
+    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    final_rates: RequestRates | None = None
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(len(self.prompt), self.completion_tokens, self.cached_tokens)
+
+    def finish(self, outcome: str) -> RequestRates:
+        """Stop the clock and log the end."""
+        rates = self.final_rates = self.rates.snapshot()
+        self.log.info(
+            "request ended",
+            outcome=outcome,
+            prompt_tokens=len(self.prompt),
+            cached_tokens=self.cached_tokens,
+            completion_tokens=self.completion_tokens,
+            first_token_seconds=rates.queue_wait_seconds and round(rates.queue_wait_seconds, 6),
+            tokens_per_second=round(rates.tokens_per_second, 1),
+            seconds=round(rates.elapsed_seconds, 6),
+        )
+        return rates
+
+
+class Sequence:
+    """Some tokens, of which the first `computed` have their keys and values in `table`'s pages."""
+
+    def __init__(self, request: Request, index: int) -> None:
+        options, language = request.options, request.language
+        self.request = request
+        self.index = index
+        self.rank = request.arrival, index  # the lowest runs first and is preempted last
+        self.tokens = request.prompt.copy()
+        self.computed = 0
+        self.table = PageTable(request.salt)
+        self.was_preempted = False
+        sampler = make_sampler(options, request.seed, index, language.tokenizer.vocab_size)
+        self.draws = Draws(sampler, options, request.prompt)
+        self.wants_logprobs = options.wants_logprobs
+        self._tokenizer = language.tokenizer
+        self._stop_tokens = frozenset() if options.ignore_eos else language.stop_tokens
+        self._text = OutputText(request.stops)
+        if options.echo and self.wants_logprobs and not request.prompt_logprobs:
+            first = self.tokens[0]
+            request.prompt_logprobs.append(TokenLogprob(first, self._tokenizer.token_bytes[first], None))
+
+    @property
+    def lag(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def first_drawn(self) -> int:
+        """The first position whose logits are still needed, so that no cache can stand in for it."""
+        scored = len(self.request.prompt_logprobs)
+        return (scored if 0 < scored < len(self.request.prompt) else len(self.tokens)) - 1
+
+    def echo(self) -> Delta:
+        request = self.request
+        logprobs = tuple(request.prompt_logprobs) if self.wants_logprobs else None
+        return Delta(self.index, request.echo, tuple(request.prompt), logprobs)
+
+    def append(self, token: int, logprob: TokenLogprob | None) -> Delta:
+        """Take the token that was drawn after the last one."""
+        request = self.request
+        if not request.max_tokens:
+            return self._end("length")
+        request.completion_tokens += 1
+        if token in self._stop_tokens:
+            return self._end("stop")
+        self.tokens.append(token)
+        self.draws.record(token)
+        last = self.generated == request.max_tokens
+        hidden = token in self._tokenizer.control_tokens
+        text = self._text.feed(b"" if hidden else self._tokenizer.token_bytes[token], last=last)
+        stop = self._text.stopped_by
+        reason: FinishReason | None = "stop" if stop else "length" if last else None
+        return Delta(self.index, text, (token,), (logprob,) if logprob else None, reason, stop)
+
+    def _end(self, reason: FinishReason) -> Delta:
+        text = self._text.feed(b"", last=True)
+        return Delta(self.index, text, (), () if self.wants_logprobs else None, reason, self._text.stopped_by)

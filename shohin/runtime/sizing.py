@@ -1,0 +1,75 @@
+"""How much an engine takes on, given its settings, its model and its device."""
+
+from dataclasses import dataclass
+
+from shohin.errors import BackendError, SettingsError
+from shohin.kernels.backend import Backend
+from shohin.kernels.batch import Limits
+from shohin.kernels.kv import PAGE_TOKENS, pages_for
+from shohin.models import Model
+from shohin.runtime.settings import EngineSettings
+
+SCORING_DRAWS = 32  # prompt tokens scored in a step; each needs a row of logits
+
+
+@dataclass(frozen=True)
+class Capacity:
+    context: int
+    sequences: int
+    step_tokens: int
+    streaming_step_tokens: int
+    kv_bytes: int
+    page_bytes: int
+
+    @property
+    def limits(self) -> Limits:
+        tokens = max(self.step_tokens, self.streaming_step_tokens + self.sequences)
+        draws = min(tokens, self.sequences + SCORING_DRAWS)
+        return Limits(tokens, self.sequences, draws, self.context, self.kv_bytes)
+
+
+def choose_capacity(settings: EngineSettings, model: Model, backend: Backend) -> Capacity:
+    """The pool always holds one whole context, so the oldest sequence can always go on."""
+    on_cpu = backend.name in ("cpu", "reference")
+    context = settings.context_length or model.context_length
+    if context > model.context_length:
+        raise SettingsError(f"context_length: {context} is more than the model's {model.context_length}")
+
+    page_bytes = model.network.kv_shape.page_bytes
+    context_bytes = pages_for(context) * page_bytes
+    free = backend.free_memory()
+    if (kv_bytes := settings.kv_bytes) is None:
+        spare = free - model.weight_bytes
+        share = spare // 2 if on_cpu else spare * 4 // 5  # main memory has other users
+        kv_bytes = min(share, settings.max_sequences * context_bytes)
+        if settings.context_length and context_bytes <= spare:
+            kv_bytes = max(kv_bytes, context_bytes)
+        if kv_bytes < page_bytes:
+            raise BackendError(
+                f"{model.name} needs {_mib(model.weight_bytes)} for its weights and more for its KV cache, "
+                f"but {_mib(free)} is free; set kv_memory to try anyway"
+            )
+    elif kv_bytes > free:
+        raise SettingsError(f"kv_memory: {_mib(kv_bytes)} is more than the {_mib(free)} that is free")
+    elif kv_bytes < page_bytes:
+        raise SettingsError(f"kv_memory: one page of this model's KV cache takes {page_bytes} bytes")
+
+    pages = kv_bytes // page_bytes
+    if settings.context_length and kv_bytes < context_bytes:
+        raise SettingsError(
+            f"context_length: {context} tokens need {_mib(context_bytes)} of KV memory, "
+            f"but there is {_mib(kv_bytes)}"
+        )
+    step_tokens = settings.step_tokens or (256 if on_cpu else 2048)
+    return Capacity(
+        context=min(context, pages * PAGE_TOKENS),
+        sequences=settings.max_sequences,
+        step_tokens=step_tokens,
+        streaming_step_tokens=settings.streaming_step_tokens or max(1, step_tokens // 4),
+        kv_bytes=pages * page_bytes,
+        page_bytes=page_bytes,
+    )
+
+
+def _mib(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB"

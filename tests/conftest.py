@@ -1,0 +1,23 @@
+import pytest
+from hypothesis import settings
+
+from tests.support.toy_model import ToyBackend, toy_model
+
+# The same examples on every run, and no deadline for a busy machine to miss.
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture(params=["asyncio", "trio"])
+def anyio_backend(request):
+    """Every test marked `anyio` runs on both event loops."""
+    return request.param
+
+
+@pytest.fixture
+def toy(monkeypatch):
+    """Engines opened in this test run the toy model on the back end that is returned."""
+    backend = ToyBackend()
+    monkeypatch.setattr("shohin.actors.device.open_backend", lambda *_: backend)
+    monkeypatch.setattr("shohin.actors.device.load_model", lambda *_, **__: toy_model())
+    return backend

@@ -1,0 +1,60 @@
+import pytest
+
+from shohin import BackendError, EngineSettings, SettingsError
+from shohin.runtime.sizing import choose_capacity
+from tests.support.toy_model import KV_SHAPE, ToyBackend, toy_model
+
+PAGE = KV_SHAPE.page_bytes
+MODEL = toy_model(context_length=1024)  # 32 pages
+
+
+def capacity(spare_pages=10**6, backend="cpu", **settings):
+    device = ToyBackend(free=MODEL.weight_bytes + spare_pages * PAGE)
+    device.name = backend
+    return choose_capacity(EngineSettings.parse(settings), MODEL, device)
+
+
+def test_the_default_pool_is_a_share_of_what_the_weights_leave():
+    assert capacity(100).kv_bytes == 50 * PAGE
+    assert capacity(100, "cuda").kv_bytes == 80 * PAGE
+
+
+def test_the_default_pool_is_no_larger_than_a_full_batch_needs():
+    assert capacity(max_sequences=3).kv_bytes == 3 * 32 * PAGE
+
+
+def test_the_default_context_shrinks_to_the_pool_but_not_for_concurrency():
+    assert capacity(kv_memory=str(10 * PAGE + 5)).context == 320
+    assert capacity(kv_memory=str(32 * PAGE), max_sequences=64).context == 1024
+
+
+def test_the_default_pool_grows_to_a_context_that_was_asked_for():
+    assert capacity(40, context_length=1024).kv_bytes == 32 * PAGE
+
+
+def test_steps_are_shorter_on_a_cpu_and_while_streaming():
+    chosen = capacity(), capacity(backend="cuda"), capacity(step_tokens=1000)
+    assert [(each.step_tokens, each.streaming_step_tokens) for each in chosen] == [
+        (256, 64),
+        (2048, 512),
+        (1000, 250),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"context_length": 1025}, "1025 is more than the model's 1024"),
+        ({"context_length": 1024, "kv_memory": str(31 * PAGE)}, "1024 tokens need"),
+        ({"kv_memory": "1"}, "one page"),
+        ({"kv_memory": "1TiB"}, "is free"),
+    ],
+)
+def test_settings_that_cannot_be_met_are_refused(settings, message):
+    with pytest.raises(SettingsError, match=message):
+        capacity(**settings)
+
+
+def test_a_model_that_does_not_fit_is_refused():
+    with pytest.raises(BackendError, match=r"toy needs 1\.0 MiB"):
+        capacity(-1)

@@ -1,0 +1,133 @@
+"""A model with no weights, for testing what lies above the kernels.
+
+Its executor stores token ids where keys and values would go, and derives the logits from what it reads back
+through a span's pages. A page that is wrongly shared, freed or skipped therefore changes the answer.
+"""
+
+import threading
+import zlib
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import anyio
+import numpy as np
+
+from shohin.kernels.batch import check_batch
+from shohin.kernels.kv import PAGE_TOKENS, KvShape, pages_for
+from shohin.kernels.reference.sampling import sample
+
+END, CONTROL, VOCAB_SIZE = 256, 257, 258
+KV_SHAPE = KvShape(1, 1, 16)
+
+
+class ByteTokenizer:
+    vocab_size = VOCAB_SIZE
+    token_bytes = (*(bytes([byte]) for byte in range(256)), b"<end>", b"<control>")
+    control_tokens = frozenset({END, CONTROL})
+
+    def encode(self, text, *, add_bos=False, parse_control=False):
+        return list(text.encode())
+
+
+def toy_model(context_length=1024):
+    return SimpleNamespace(
+        name="toy",
+        network=SimpleNamespace(vocab_size=VOCAB_SIZE, kv_shape=KV_SHAPE),
+        context_length=context_length,
+        tokenizer=ByteTokenizer(),
+        template=None,
+        stop_tokens=frozenset({END}),
+        weight_bytes=1 << 20,
+    )
+
+
+def babble(context):
+    """Logits that depend on every token of `context`, and never end the turn."""
+    logits = np.random.default_rng(zlib.crc32(repr(context).encode())).normal(0, 2, VOCAB_SIZE)
+    logits[END] = -50
+    return logits.astype(np.float32)
+
+
+def recite(prompt_length, tokens):
+    """Logits that say `tokens` after the prompt, and then end the turn."""
+
+    def logits(context):
+        said = len(context) - prompt_length
+        return np.eye(VOCAB_SIZE, dtype=np.float32)[tokens[said] if said < len(tokens) else END] * 100
+
+    return logits
+
+
+async def until(condition):
+    with anyio.fail_after(60):
+        while not condition():  # noqa: ASYNC110 - it is another thread that makes it true
+            await anyio.sleep(0.001)
+
+
+class ToyBackend:
+    """A back end and its executor in one."""
+
+    name = "cpu"
+    description = "toy"
+
+    def __init__(self, logits=babble, free=1 << 30):
+        self.model_logits = logits
+        self.free = free
+        self.steps = []  # for each step, the (start, length) of its spans
+        self.threads = set()
+        self.closed = False
+        self._pages = {}
+        self._permits = None
+
+    @contextmanager
+    def held(self):
+        """Each step waits until it is allowed, or the block ends."""
+        self._permits = permits = threading.Semaphore(0)
+        try:
+            yield permits.release
+        finally:
+            self._permits = None
+            permits.release()
+
+    @property
+    def computed_tokens(self):
+        return sum(length for step in self.steps for _, length in step)
+
+    def free_memory(self):
+        return self.free
+
+    def load(self, network, limits, progress=None):
+        self.threads.add(threading.current_thread())
+        self.limits = limits
+        return self
+
+    def run(self, spans):
+        self.threads.add(threading.current_thread())
+        permits = self._permits
+        self.steps.append([(span.start, len(span.tokens)) for span in spans])
+        if permits:
+            assert permits.acquire(timeout=60), "a held step was never allowed"
+        check_batch(spans, self.limits, KV_SHAPE, VOCAB_SIZE)
+        tokens, self._logits = [], []
+        for span in spans:
+            end = span.start + len(span.tokens)
+            pages = [
+                self._pages.setdefault(page, [None] * PAGE_TOKENS) for page in span.pages[: pages_for(end)]
+            ]
+            for position, token in enumerate(span.tokens, span.start):
+                page = span.pages[position // PAGE_TOKENS]
+                assert sum(page in other.pages for other in spans) == 1, "a shared page was written"
+                pages[position // PAGE_TOKENS][position % PAGE_TOKENS] = token
+            context = [token for page in pages for token in page]
+            for position, draw in enumerate(span.draws, end - len(span.draws) + 1):
+                self._logits.append(self.model_logits(context[:position]))
+                tokens.append(sample(self._logits[-1], draw, position))
+        return tokens
+
+    def logits(self, draw):
+        self.threads.add(threading.current_thread())
+        return self._logits[draw]
+
+    def close(self):
+        self.threads.add(threading.current_thread())
+        self.closed = True
