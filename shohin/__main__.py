@@ -1,0 +1,6 @@
+"""`python -m shohin`."""
+
+from shohin.api.cli import main
+
+if __name__ == "__main__":
+    main()

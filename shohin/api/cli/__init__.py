@@ -1,0 +1,29 @@
+"""The `shohin` command. Each subcommand has a file, and imports what is slow only when it runs."""
+
+import sys
+
+import typer
+
+from shohin.api.cli import bench, chat, info, run, serve
+from shohin.api.cli.flags import with_settings_flags
+from shohin.api.cli.terminal import say
+from shohin.errors import ShohinError
+
+app = typer.Typer(
+    help="Run and serve language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for command in (serve.serve, run.run, chat.chat, info.info, bench.bench):
+    app.command()(with_settings_flags(command))
+
+
+def main() -> None:
+    try:
+        app(prog_name="shohin")
+    except ShohinError as error:
+        say(f"shohin: error: {error}")
+        sys.exit(1)

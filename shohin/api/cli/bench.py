@@ -1,0 +1,84 @@
+"""`shohin bench`."""
+
+import json
+import random
+import time
+from statistics import median
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+import typer
+
+from shohin.api.cli.flags import SERVING_ONLY, Omit
+from shohin.api.cli.info import AsJson
+from shohin.api.cli.terminal import show, show_table
+from shohin.errors import SettingsError
+from shohin.runtime.settings import EngineSettings
+
+if TYPE_CHECKING:
+    from shohin.api.engine import Engine
+
+
+class Speeds(msgspec.Struct):
+    model: str
+    device: str
+    prompt_tokens: int
+    decode_tokens: int
+    prefill_tokens_per_second: float
+    decode_tokens_per_second: float
+    weight_bytes: int
+    bandwidth_bytes_per_second: float
+    bandwidth_share: float
+
+
+def bench(
+    settings: Annotated[EngineSettings, Omit(SERVING_ONLY | {"prefix_cache"})],
+    prompt_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The prompt's length.")] = 256,
+    decode_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="Tokens after the first.")] = 128,
+    repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Runs to take the median of.")] = 3,
+    as_json: AsJson = False,
+) -> None:
+    """Measure prefill, decode, and decode's share of the memory bandwidth."""
+    from shohin.api.cli.session import open_engine, run_session
+    from shohin.kernels.registry import open_backend
+    from shohin.models import load_model
+
+    async def measure() -> Speeds:
+        async with open_engine(msgspec.structs.replace(settings, prefix_cache=False)) as engine:
+            if (needed := prompt_tokens + decode_tokens + 1) > engine.context_length:
+                raise SettingsError(f"the run needs {needed} tokens; the context has {engine.context_length}")
+            model = load_model(settings.model, tokenizer=settings.tokenizer, quantize=settings.quantize)
+            prompt = random.Random(0).choices(range(model.tokenizer.vocab_size), k=prompt_tokens)
+            _warm_up, *runs = [await _time(engine, prompt, decode_tokens) for _ in range(1 + repeats)]
+        prefill, decode = map(median, zip(*runs, strict=True))
+        backend = open_backend(settings.backend, settings.threads)
+        bandwidth = backend.bandwidth()
+        sizes, share = (prompt_tokens, decode_tokens), model.weight_bytes * decode / bandwidth
+        return Speeds(
+            model.name, backend.description, *sizes, prefill, decode, model.weight_bytes, bandwidth, share
+        )
+
+    speeds = run_session(measure)
+    if as_json:
+        show(json.dumps(msgspec.structs.asdict(speeds), indent=2) + "\n")
+    else:
+        show_table(_rows(speeds))
+
+
+async def _time(engine: "Engine", prompt: list[int], decode_tokens: int) -> tuple[float, float]:
+    """Tokens a second, in prefill and in decode."""
+    options = {"max_tokens": 1 + decode_tokens, "temperature": 0, "ignore_eos": True}
+    began = time.perf_counter()
+    async with engine.stream_complete(prompt, **options) as stream:
+        arrivals = [time.perf_counter() async for _ in stream]
+    return len(prompt) / (arrivals[0] - began), decode_tokens / (arrivals[-1] - arrivals[0])
+
+
+def _rows(speeds: Speeds) -> dict[str, str]:
+    return {
+        "model": speeds.model,
+        "device": speeds.device,
+        "prefill": f"{speeds.prefill_tokens_per_second:,.1f} tokens/s over {speeds.prompt_tokens} tokens",
+        "decode": f"{speeds.decode_tokens_per_second:,.1f} tokens/s over {speeds.decode_tokens} tokens",
+        "bandwidth": f"{speeds.bandwidth_share:.0%} of {speeds.bandwidth_bytes_per_second / 1e9:.1f} GB/s",
+    }

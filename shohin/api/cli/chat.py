@@ -1,0 +1,19 @@
+"""`shohin chat`."""
+
+from shohin.api.cli.flags import SoloOptions, SoloSettings
+from shohin.api.cli.run import System, opening_messages
+
+
+def chat(settings: SoloSettings, options: SoloOptions, system: System = None) -> None:
+    """Talk with a model in the terminal.
+
+    Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D or /exit leaves.
+    """
+    from shohin.api.cli.conversation import Conversation
+    from shohin.api.cli.session import open_engine, run_session
+
+    async def talk() -> None:
+        async with open_engine(settings) as engine:
+            await Conversation(engine, options, opening_messages(system)).run()
+
+    run_session(talk)

@@ -1,0 +1,121 @@
+"""Settings from flags, then SHOHIN_* variables, then a TOML file."""
+
+import json
+import os
+import tomllib
+from collections.abc import Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from shohin.api.http.settings import ServerSettings
+from shohin.errors import SettingsError
+from shohin.runtime.options import GenerationOptions
+from shohin.runtime.settings import EngineSettings
+
+Settings = TypeVar("Settings", bound=msgspec.Struct)
+
+# Options that belong to one request, and that no command has a use for.
+PER_REQUEST = frozenset({"n", "logprobs", "top_logprobs", "echo", "cache_salt"})
+
+_KEYS = {
+    name for kind in (EngineSettings, ServerSettings, GenerationOptions) for name in kind.__struct_fields__
+} - PER_REQUEST
+_SWITCHES = {"true": True, "yes": True, "on": True, "1": True}
+_SWITCHES |= {"false": False, "no": False, "off": False, "0": False}
+
+
+def decode_text(raw: bytes, source: str) -> str:
+    """UTF-8, or whatever a byte order mark says."""
+    encoding = "utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+    try:
+        return raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise SettingsError(f"{source} is not UTF-8 text: {error.reason} at byte {error.start}") from None
+
+
+def read_config(path: str) -> dict[str, Any]:
+    """The file's settings. One file serves every command, so a key is unknown only if none takes it."""
+    try:
+        table = tomllib.loads(decode_text(Path(path).expanduser().read_bytes(), path))
+    except OSError as error:
+        raise SettingsError(f"cannot read {path}: {error.strerror}") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise SettingsError(f"{path} is not valid TOML: {error}") from None
+    values: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key.lower().replace("-", "_")
+        if name in values:
+            raise SettingsError(f"{path}: {name} is set twice")
+        if name not in _KEYS:
+            nearest = get_close_matches(name, _KEYS)
+            hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
+            hint = "; settings go at the top, under no [heading]" if isinstance(value, dict) else hint
+            raise SettingsError(f"{path}: unknown key {key!r}{hint}")
+        values[name] = value
+    return values
+
+
+def resolve(
+    kind: type[Settings], fields: list[inspect.Field], flags: Mapping[str, Any], config: Mapping[str, Any]
+) -> Settings:
+    """Build `kind`, taking each of `fields` from the first source that has it."""
+    values = {}
+    for field in fields:
+        name, variable = field.name, f"SHOHIN_{field.name.upper()}"
+        sources = {
+            flag_name(name): flags.get(name),
+            variable: os.environ.get(variable) or None,
+            f"{name} in the config file": config.get(name),
+        }
+        for source, value in sources.items():
+            if value is not None:
+                values[name] = _convert(kind, field, value, source)
+                break
+    return kind(**values)
+
+
+def flag_name(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def plain_type(kind: inspect.Type) -> inspect.Type:
+    """The type without its description, and without `| None`."""
+    if isinstance(kind, inspect.Metadata):
+        return plain_type(kind.type)
+    if isinstance(kind, inspect.UnionType):
+        return plain_type(next(each for each in kind.types if not isinstance(each, inspect.NoneType)))
+    return kind
+
+
+def _convert(kind: type[msgspec.Struct], field: inspect.Field, value: Any, source: str) -> Any:
+    plain = plain_type(field.type)
+    try:
+        value = _from_text(plain, value) if isinstance(value, str) else value
+        return getattr(msgspec.convert({field.name: value}, kind, strict=False, str_keys=True), field.name)
+    except (ValueError, RecursionError) as error:
+        problem = str(error).partition(" - at ")[0].replace("`", "").replace(" | null", "")
+        if isinstance(plain, inspect.LiteralType):
+            problem = "choose from " + ", ".join(map(str, plain.values))
+        raise SettingsError(f"{source}: {problem[0].lower()}{problem[1:]}") from None
+
+
+def _from_text(plain: inspect.Type, text: str) -> Any:
+    """What a person means by `text`, for a field of this type."""
+    match plain:
+        case inspect.IntType():
+            return int(text) if text.strip().removeprefix("-").isdecimal() else text
+        case inspect.FloatType():
+            return float(text)
+        case inspect.BoolType():
+            return _SWITCHES.get(text.strip().lower(), text)
+        case inspect.LiteralType():
+            return text.strip().lower()
+        case inspect.CollectionType():
+            return json.loads(text) if text.startswith('["') else [text]
+        case inspect.DictType():
+            return json.loads(text)
+    return text

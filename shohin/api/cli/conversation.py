@@ -1,0 +1,67 @@
+"""The turns of `shohin chat`."""
+
+import signal
+import sys
+from collections.abc import AsyncIterator
+
+import anyio
+import msgspec
+from prompt_toolkit import PromptSession
+
+from shohin.api.cli.config import decode_text
+from shohin.api.cli.signals import on_signals
+from shohin.api.cli.terminal import say, show
+from shohin.api.engine import Engine
+from shohin.errors import RequestError
+from shohin.runtime.options import GenerationOptions
+
+
+class Conversation:
+    def __init__(self, engine: Engine, options: GenerationOptions, opening: list[dict[str, str]]) -> None:
+        self._engine = engine
+        self._options = msgspec.structs.asdict(options)
+        self._opening = opening
+        self._turns: list[dict[str, str]] = []
+
+    async def run(self) -> None:
+        say(f"{self._engine.model_name}: Ctrl-C stops a reply, /clear starts again, Ctrl-D leaves.")
+        async for line in _typed_lines() if sys.stdin.isatty() else _piped_lines():
+            command = line.strip().lower()
+            if command in ("/exit", "/quit"):
+                return
+            if command == "/clear":
+                self._turns.clear()
+            elif command:
+                try:
+                    await self._answer(line)
+                except RequestError as error:
+                    say(f"{error} (/clear forgets the conversation)")
+
+    async def _answer(self, line: str) -> None:
+        """What was said before a Ctrl-C stays in the conversation."""
+        turns = [*self._turns, {"role": "user", "content": line}]
+        pieces = []
+        with anyio.CancelScope() as scope, on_signals(scope.cancel, signal.SIGINT):
+            async with self._engine.stream_chat([*self._opening, *turns], **self._options) as stream:
+                async for delta in stream:
+                    pieces.append(delta.text)
+                    show(delta.text)
+        show("\n\n")
+        if pieces:
+            self._turns = [*turns, {"role": "assistant", "content": "".join(pieces)}]
+
+
+async def _typed_lines() -> AsyncIterator[str]:
+    session: PromptSession[str] = PromptSession("> ")
+    while True:
+        try:
+            yield await session.prompt_async()
+        except KeyboardInterrupt:
+            continue
+        except EOFError:
+            return
+
+
+async def _piped_lines() -> AsyncIterator[str]:
+    while line := await anyio.to_thread.run_sync(sys.stdin.buffer.readline, abandon_on_cancel=True):
+        yield decode_text(line, "stdin").rstrip("\r\n")

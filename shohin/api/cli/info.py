@@ -1,0 +1,51 @@
+"""`shohin info`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from shohin.api.cli.flags import Omit
+from shohin.api.cli.terminal import say, show, show_table
+from shohin.runtime.settings import EngineSettings
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_UNUSED = set(EngineSettings.__struct_fields__) - {"model", "tokenizer", "quantize", "backend", "threads"}
+
+
+def info(settings: Annotated[EngineSettings, Omit(_UNUSED)], as_json: AsJson = False) -> None:
+    """Describe a model, and the back end that would run it."""
+    from shohin.api.cli.progress import show_progress
+    from shohin.kernels.registry import open_backend
+    from shohin.models import load_model
+
+    with show_progress(say) as progress:
+        model = load_model(
+            settings.model,
+            tokenizer=settings.tokenizer,
+            quantize=settings.quantize,
+            progress=progress,
+            notify=say,
+        )
+    backend = open_backend(settings.backend, settings.threads)
+    facts = {**model.describe(), "backend": backend.name, "device": backend.description}
+    if as_json:
+        show(json.dumps(facts, indent=2) + "\n")  # in ASCII, so that no control character gets through
+    else:
+        show_table({name.replace("_", " "): _readable(value) for name, value in facts.items()})
+
+
+def _readable(value: object) -> str:
+    match value:
+        case None | [] | "":
+            return "none"
+        case bool():
+            return "yes" if value else "no"
+        case int():
+            return f"{value:,}"
+        case dict():
+            return ", ".join(f"{key}: {_readable(each)}" for key, each in value.items())
+        case list() | tuple():
+            return ", ".join(map(str, value))
+    return str(value)

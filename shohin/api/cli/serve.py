@@ -1,0 +1,39 @@
+"""`shohin serve`."""
+
+import signal
+from typing import Annotated
+
+import msgspec
+
+from shohin.api.cli.config import PER_REQUEST
+from shohin.api.cli.flags import Omit
+from shohin.api.http.settings import ServerSettings
+from shohin.runtime.options import GenerationOptions
+from shohin.runtime.settings import EngineSettings
+
+
+def serve(
+    engine: EngineSettings,
+    server: ServerSettings,
+    defaults: Annotated[GenerationOptions, Omit(PER_REQUEST | {"max_tokens"})],
+) -> None:
+    """Serve a model over an OpenAI-compatible HTTP API.
+
+    Sampling flags set the defaults for requests that leave those fields out.
+    """
+    import anyio
+
+    from shohin.api.cli.logs import configure_logging
+
+    configure_logging(server.log_level, server.log_format)
+    anyio.run(_serve, engine, server, defaults, backend=server.loop)
+
+
+async def _serve(engine: EngineSettings, settings: ServerSettings, defaults: GenerationOptions) -> None:
+    from shohin.api.cli.session import open_engine
+    from shohin.api.cli.signals import on_signals
+    from shohin.api.http.server import Server, log
+
+    server = Server(settings, msgspec.structs.asdict(defaults), engine.reader_timeout)
+    with on_signals(server.stop, signal.SIGINT, signal.SIGTERM):
+        await server.run(open_engine(engine, say=log.info, bars=settings.log_format == "console"))

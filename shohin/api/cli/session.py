@@ -1,0 +1,46 @@
+"""What the commands that run a model share."""
+
+import asyncio
+import os
+import signal
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from typing import Any, TypeVar
+
+import msgspec
+
+from shohin.api.cli.logs import configure_logging
+from shohin.api.cli.progress import show_progress
+from shohin.api.cli.signals import on_signals
+from shohin.api.cli.terminal import say
+from shohin.api.engine import Engine
+from shohin.runtime.settings import EngineSettings
+
+INTERRUPTED = 130
+
+Outcome = TypeVar("Outcome")
+
+
+def run_session(session: Callable[[], Coroutine[Any, Any, Outcome]]) -> Outcome:
+    configure_logging()
+    return asyncio.run(session())
+
+
+@asynccontextmanager
+async def open_engine(
+    settings: EngineSettings, *, say: Callable[[str], None] = say, bars: bool = True
+) -> AsyncIterator[Engine]:
+    """Load with progress in view."""
+    async with AsyncExitStack() as running:
+        with ExitStack() as loading:
+
+            def abandon() -> None:
+                # A download or a compiler cannot be interrupted, and there is nothing yet to save.
+                loading.close()
+                os._exit(INTERRUPTED)
+
+            progress = loading.enter_context(show_progress(say, bars=bars))
+            loading.enter_context(on_signals(abandon, signal.SIGINT, signal.SIGTERM))
+            values: dict[str, Any] = msgspec.structs.asdict(settings)
+            engine = await running.enter_async_context(Engine(progress=progress, notify=say, **values))
+        yield engine

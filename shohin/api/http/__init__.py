@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server. Only `settings` is light enough to import before it is needed."""

@@ -1,0 +1,66 @@
+"""The Quart application, for either event loop."""
+
+from functools import partial
+from typing import Any
+
+import msgspec
+from quart import Quart, Response, current_app, request
+
+from shohin.api.http import openapi
+from shohin.api.http.access import cors_headers, require_key
+from shohin.api.http.body import read_fields
+from shohin.api.http.errors import HttpError, as_http_error
+from shohin.api.http.events import event
+from shohin.api.http.exchange import Exchanges, current_exchange
+from shohin.api.http.routes import ROUTES, Route
+from shohin.api.http.service import Service
+from shohin.runtime.logs import get_log
+
+log = get_log(__name__)
+
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+def create_app(framework: type[Quart], service: Service) -> Exchanges:
+    settings = service.settings
+    app = framework(__name__, static_folder=None)
+    app.config.update(RESPONSE_TIMEOUT=None, MAX_CONTENT_LENGTH=None)  # `read_fields` has the limit
+    public = {route.path for route in ROUTES if route.public}
+
+    @app.before_request
+    async def guard() -> None:
+        current_exchange.get().headers |= cors_headers(settings.cors_origins)
+        # A browser sends no key with a preflight, and Quart answers that without calling a view.
+        if settings.api_key and request.path not in public and request.method != "OPTIONS":
+            require_key(settings.api_key)
+
+    @app.get("/openapi.json")
+    async def description() -> Response:
+        return _response(openapi.describe(ROUTES, keyed=settings.api_key is not None))
+
+    for route in ROUTES:
+        app.add_url_rule(route.path, route.path, partial(_serve, route, service), methods=[route.method])
+    app.register_error_handler(Exception, _refuse)
+    return Exchanges(app)
+
+
+async def _serve(route: Route, service: Service, /, **path_fields: str) -> Response:
+    fields = await read_fields(service.settings.max_body_bytes) if route.request else path_fields
+    answer = await route.view(service, fields)
+    return _response(*answer) if isinstance(answer, tuple) else _response(answer)
+
+
+async def _refuse(error: Exception) -> Response:
+    if (failure := as_http_error(error)) is None:
+        log.error("unexpected error", exc_info=error)
+        failure = HttpError(500, "internal error; the server's log has the details", code="internal_error")
+    if current_exchange.get().started:
+        return _response(event(failure.reply))
+    return _response(failure.reply, failure.status, failure.headers)
+
+
+def _response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    """Bytes end a stream, text is metrics, and anything else is JSON."""
+    data = body if isinstance(body, bytes | str) else msgspec.json.encode(body)
+    content_type = _METRICS_TYPE if isinstance(body, str) else "application/json"
+    return current_app.response_class(data, status, headers, content_type=content_type)

@@ -1,0 +1,108 @@
+"""POST /v1/completions."""
+
+import codecs
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from shohin.api.engine import Engine, Stream
+from shohin.api.http.body import Fields
+from shohin.api.http.generation import Generation, GenerationRequest
+from shohin.api.http.service import Service
+from shohin.errors import RequestError
+from shohin.runtime.results import Choice, Delta, FinishReason, TokenLogprob
+
+MAX_CHOICES = 128
+
+
+class CompletionRequest(GenerationRequest, kw_only=True):
+    prompt: Annotated[
+        str | Annotated[list[int | str | list[int]], Meta(min_length=1)],
+        Meta(description="Text or token ids, or a list of several such prompts."),
+    ]
+    logprobs: Annotated[
+        Annotated[int, Meta(ge=0, le=20)] | None,
+        Meta(description="Report each token's log-probability, and this many likeliest tokens."),
+    ] = None
+
+
+class CompletionLogprobs(msgspec.Struct):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float | None] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(msgspec.Struct):
+    index: int
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: FinishReason | None
+
+
+class CompletionGeneration(Generation[CompletionRequest]):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, fields: Fields, service: Service) -> None:
+        super().__init__(CompletionRequest, fields, service)
+        self._offsets: defaultdict[int, _TextOffsets] = defaultdict(_TextOffsets)
+
+    def renamed_options(self) -> Mapping[str, object]:
+        count = self.request.logprobs
+        return {} if count is None else {"logprobs": True, "top_logprobs": count}
+
+    def streams(self, engine: Engine, options: Fields) -> Sequence[AbstractAsyncContextManager[Stream]]:
+        prompt = self.request.prompt
+        kinds = {str} if isinstance(prompt, str) else set(map(type, prompt))
+        if len(kinds) > 1:
+            raise RequestError("prompt: a list must hold items of one kind", param="prompt")
+        prompts: Sequence[Any] = [prompt] if isinstance(prompt, str) or kinds == {int} else prompt
+        if len(prompts) * self.options.n > MAX_CHOICES:
+            message = f"prompt: {len(prompts)} prompts times n make more than {MAX_CHOICES} choices"
+            raise RequestError(message, param="prompt")
+        return [engine.stream_complete(each, **options) for each in prompts]
+
+    def whole_choice(self, index: int, choice: Choice | Delta) -> CompletionChoice:
+        logprobs = None if choice.logprobs is None else _logprobs(choice.logprobs, self._offsets[index])
+        return CompletionChoice(index, choice.text, logprobs, choice.finish_reason)
+
+    def chunk_choice(self, index: int, delta: Delta) -> CompletionChoice:
+        return self.whole_choice(index, delta)
+
+
+class _TextOffsets:
+    """Counts the characters before each token of one choice."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._count = 0
+
+    def advance(self, token: TokenLogprob) -> int:
+        offset = self._count
+        self._count += len(self._decoder.decode(token.bytes))
+        return offset
+
+
+def _logprobs(scored: Sequence[TokenLogprob], offsets: _TextOffsets) -> CompletionLogprobs:
+    return CompletionLogprobs(
+        [_name(token) for token in scored],
+        [token.logprob for token in scored],
+        [
+            None if token.logprob is None else {_name(each): each.logprob for each in (*token.top, token)}
+            for token in scored
+        ],
+        [offsets.advance(token) for token in scored],
+    )
+
+
+def _name(token: TokenLogprob) -> str:
+    """Part of a character is spelt out, since tokens are the keys of an object and must not collide."""
+    try:
+        return token.bytes.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.bytes)

@@ -1,0 +1,67 @@
+"""Every failure, in the shape of OpenAI's error object."""
+
+import msgspec
+from werkzeug.exceptions import HTTPException, MethodNotAllowed
+
+from shohin.errors import EngineError, OverloadedError, RequestError, ShohinError
+
+_RETRY_SOON = {"Retry-After": "1"}
+
+
+class ErrorDetail(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorReply(msgspec.Struct):
+    error: ErrorDetail
+
+
+class HttpError(ShohinError):
+    """A failure with its status. A caller's mistake is never a 5xx, which clients would retry."""
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        code: str | None = None,
+        param: str | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        self.status = status
+        self.headers = headers or {}
+        self.reply = ErrorReply(
+            ErrorDetail(message, "rate_limit_error" if status == 429 else kind, param, code)
+        )
+
+
+def unavailable(reason: str, code: str) -> HttpError:
+    return HttpError(503, reason, code=code, headers=_RETRY_SOON)
+
+
+def as_http_error(error: BaseException) -> HttpError | None:
+    """What the client is told of `error`, or None if it is a bug."""
+    match error:
+        case BaseExceptionGroup():
+            return as_http_error(error.exceptions[0])
+        case HttpError():
+            return error
+        case RequestError():
+            return HttpError(400, str(error), code=error.code, param=error.param)
+        case OverloadedError():
+            return HttpError(429, str(error), code="queue_full", headers=_RETRY_SOON)
+        case EngineError():
+            return HttpError(500, str(error), code="engine_error")
+        case MethodNotAllowed():
+            allowed = ", ".join(sorted(error.valid_methods or ()))
+            message = f"this route takes only {allowed}"
+            return HttpError(405, message, code="method_not_allowed", headers={"Allow": allowed})
+        case HTTPException(code=int(status)):
+            hint = "no such route; /openapi.json lists them" if status == 404 else error.name.lower()
+            return HttpError(status, hint, code=error.name.lower().replace(" ", "_"))
+    return None

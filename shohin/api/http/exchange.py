@@ -1,0 +1,84 @@
+"""One request and its reply, seen from outside Quart, so that it spans the whole of a stream."""
+
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from typing import Any
+
+from structlog.contextvars import bound_contextvars
+
+from shohin.runtime.logs import get_log
+from shohin.runtime.request_id import RequestId, trace_fields
+
+log = get_log(__name__)
+
+Message = dict[str, Any]
+Send = Callable[[Message], Awaitable[None]]
+Receive = Callable[[], Awaitable[Message]]
+AsgiApp = Callable[[Any, Any, Any], Awaitable[None]]
+
+current_exchange: ContextVar["Exchange"] = ContextVar("current_exchange")
+
+
+class Exchange:
+    """A view may `start` the reply and `write` to it; whatever it then returns is the end of the body.
+
+    A stream is thus written inside the `async with` that owns it, and no disconnect can skip its cleanup.
+    """
+
+    def __init__(self, request_id: RequestId, send: Send) -> None:
+        self.request_id = request_id
+        self.headers = {"x-request-id": str(request_id)}  # added to the reply, whatever it is
+        self.status: int | None = None
+        self.finished = False
+        self._send = send
+
+    @property
+    def started(self) -> bool:
+        return self.status is not None
+
+    async def start(self, headers: dict[str, str]) -> None:
+        self.headers |= headers
+        await self.send({"type": "http.response.start", "status": 200, "headers": []})
+
+    async def write(self, data: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def send(self, message: Message) -> None:
+        if message["type"] != "http.response.start":
+            self.finished = not message.get("more_body")
+            await self._send(message)
+        elif not self.started:
+            self.status = message["status"]
+            added = [(name.encode(), value.encode("latin-1")) for name, value in self.headers.items()]
+            await self._send({**message, "headers": [*message["headers"], *added]})
+
+
+class Exchanges:
+    """ASGI middleware that gives each request an `Exchange`, its ids in every log line, and a last line."""
+
+    def __init__(self, app: AsgiApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers = {name: value.decode("latin-1") for name, value in scope["headers"]}
+        exchange = Exchange(RequestId.from_header(headers.get(b"x-request-id")), send)
+        current_exchange.set(exchange)
+        began = time.perf_counter()
+        trace = trace_fields(headers.get(b"traceparent"))
+        with bound_contextvars(request_id=str(exchange.request_id), **trace):
+            try:
+                await self._app(scope, receive, exchange.send)
+            finally:
+                is_probe = scope["method"] != "POST" and exchange.status in (200, 503)
+                log.log(
+                    logging.DEBUG if is_probe else logging.INFO,
+                    "replied" if exchange.finished else "disconnected",
+                    method=scope["method"],
+                    path=scope["path"][:200],
+                    status=exchange.status,
+                    seconds=round(time.perf_counter() - began, 4),
+                )

@@ -1,0 +1,53 @@
+"""The listening socket and its connections."""
+
+import contextlib
+import ipaddress
+import os
+import socket
+
+import psutil
+
+from shohin.errors import SettingsError
+
+BACKLOG = 2048
+
+_UNSENT_BYTES = 64 << 10
+
+
+def listen(host: str, port: int, stall_seconds: float) -> socket.socket:
+    """Bind at once, so that a taken port is reported before a model is loaded."""
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        listener = socket.create_server(address, family=family, backlog=BACKLOG)
+    except (OSError, UnicodeError) as error:
+        reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise SettingsError(f"cannot listen on {host} port {port}: {reason}") from None
+    # Connections inherit these. The last two, where the system has them, keep a stalled reader from
+    # holding megabytes of the kernel's memory, and from holding its connection for ever.
+    options = {
+        "TCP_NODELAY": 1,
+        "TCP_NOTSENT_LOWAT": _UNSENT_BYTES,
+        "TCP_USER_TIMEOUT": int(stall_seconds * 1000),
+    }
+    for name, value in options.items():
+        with contextlib.suppress(AttributeError, OSError):
+            listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def cut_connections(port: int) -> None:
+    """Break this process's connections on `port`: Hypercorn never gives up on a write that is blocked."""
+    for connection in psutil.Process().net_connections("tcp"):
+        if connection.raddr and connection.laddr[1:] == (port,) and connection.fd >= 0:
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as stalled:
+                stalled.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,96 @@
+"""The table of routes, from which both the application and its OpenAPI description are made."""
+
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import prometheus_client
+
+from shohin.api.http import tokens
+from shohin.api.http.body import Fields
+from shohin.api.http.chat import ChatChoice, ChatGeneration, ChatRequest
+from shohin.api.http.completions import CompletionChoice, CompletionGeneration, CompletionRequest
+from shohin.api.http.generation import Reply
+from shohin.api.http.service import Service, Status
+from shohin.runtime.results import WorkloadStats
+
+
+@dataclass(frozen=True)
+class Route:
+    path: str
+    summary: str
+    view: Callable[[Service, Fields], Awaitable[Any]]  # gives a body, or a body and a status
+    reply: Any  # the type of the body: JSON, unless it is `str`
+    request: type[msgspec.Struct] | None = None  # a route that takes one is a POST
+    public: bool = False  # needs no API key
+
+    @property
+    def method(self) -> str:
+        return "POST" if self.request else "GET"
+
+
+class Health(msgspec.Struct):
+    status: Status
+
+
+class ModelCard(msgspec.Struct):
+    id: str
+    max_model_len: int
+    created: int = int(time.time())
+    object: str = "model"
+    owned_by: str = "shohin"
+
+
+class ModelList(msgspec.Struct):
+    data: list[ModelCard]
+    object: str = "list"
+
+
+async def chat(service: Service, fields: Fields) -> Reply[ChatChoice] | bytes:
+    return await ChatGeneration(fields, service).respond()
+
+
+async def complete(service: Service, fields: Fields) -> Reply[CompletionChoice] | bytes:
+    return await CompletionGeneration(fields, service).respond()
+
+
+async def model(service: Service, _: Fields) -> ModelCard:
+    return ModelCard(service.engine.model_name, service.engine.context_length)
+
+
+async def models(service: Service, fields: Fields) -> ModelList:
+    return ModelList([await model(service, fields)])
+
+
+async def readiness(service: Service, _: Fields) -> tuple[Health, int]:
+    return Health(service.status), 200 if service.status == "ok" else 503
+
+
+async def liveness(service: Service, _: Fields) -> tuple[Health, int]:
+    return Health(service.status), 503 if service.status == "failed" else 200
+
+
+async def metrics(service: Service, _: Fields) -> str:
+    return prometheus_client.generate_latest(service.engine.metrics_registry).decode()
+
+
+async def workload_stats(service: Service, _: Fields) -> Fields:
+    return {"status": service.status, **msgspec.structs.asdict(service.engine.workload_stats())}
+
+
+ROUTES = (
+    Route("/v1/chat/completions", "Answer a conversation", chat, Reply[ChatChoice], ChatRequest),
+    Route("/v1/completions", "Continue a prompt", complete, Reply[CompletionChoice], CompletionRequest),
+    Route("/v1/models", "List the model", models, ModelList),
+    Route("/v1/models/<path:name>", "Describe the model, by any name", model, ModelCard),
+    Route("/tokenize", "Text to ids", tokens.tokenize, tokens.TokenizeReply, tokens.TokenizeRequest),
+    Route("/detokenize", "Ids to text", tokens.detokenize, tokens.DetokenizeReply, tokens.DetokenizeRequest),
+    Route("/", "Readiness", readiness, Health, public=True),
+    Route("/health", "Readiness", readiness, Health, public=True),
+    Route("/health/ready", "Readiness", readiness, Health, public=True),
+    Route("/health/live", "Liveness", liveness, Health, public=True),
+    Route("/metrics", "Prometheus metrics", metrics, str),
+    Route("/admin/workload-stats", "Load and recent rates", workload_stats, WorkloadStats),
+)

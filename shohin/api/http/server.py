@@ -1,0 +1,106 @@
+"""A server's life: listen, load, serve, drain, close."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+import anyio
+from hypercorn.config import Config
+
+from shohin.api.engine import Engine
+from shohin.api.http.app import create_app
+from shohin.api.http.listener import BACKLOG, cut_connections, is_loopback, listen, url_of
+from shohin.api.http.service import Service
+from shohin.api.http.settings import ServerSettings
+from shohin.errors import EngineError, ShohinError
+from shohin.runtime.logs import get_log
+
+log = get_log(__name__)
+
+_IDLE_CONNECTION_SECONDS = 75  # longer than clients and balancers keep one, so they never reuse a closed one
+_LAST_WRITES_SECONDS = 1.0
+_HEALTH_POLL_SECONDS = 0.5
+
+
+class Server:
+    """Make it on the loop that `settings` names. It listens from then on, and answers once it runs."""
+
+    def __init__(
+        self, settings: ServerSettings, defaults: Mapping[str, object], reader_timeout: float
+    ) -> None:
+        # The engine gives up on a stalled reader first, so that one who wakes is told why.
+        self._listener = listen(settings.host, settings.port, stall_seconds=2 * reader_timeout + 30)
+        self.url = url_of(self._listener)
+        self._port: int = self._listener.getsockname()[1]
+        self._service = Service(settings, defaults)
+        self._stopping = anyio.Event()
+        self._closing = anyio.Event()
+
+    def stop(self) -> None:
+        """Begin to drain. A second call ends the open requests at once."""
+        if self._stopping.is_set():
+            self._service.end_requests()
+        self._stopping.set()
+
+    async def run(self, opening: AbstractAsyncContextManager[Engine]) -> None:
+        """Serve the engine until `stop`. Raise if it cannot be loaded, or dies."""
+        log.info("listening", url=self.url)
+        if not is_loopback(self._listener) and not self._service.settings.api_key:
+            log.warning("anyone who can reach this address can use the model; set --api-key", url=self.url)
+        failure = None
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._answer_connections)
+            try:
+                async with opening as engine:
+                    await self._serve(engine)
+            except ShohinError as error:
+                failure = error  # raised below, once the streams that it ended have said so
+            self._closing.set()
+        if failure:
+            raise failure
+        log.info("stopped")
+
+    async def _serve(self, engine: Engine) -> None:
+        self._service.open(engine)
+        log.info("ready", url=self.url, model=engine.model_name, context_length=engine.context_length)
+        while engine.healthy and not self._stopping.is_set():
+            with anyio.move_on_after(_HEALTH_POLL_SECONDS):
+                await self._stopping.wait()
+        if engine.healthy:
+            log.info("draining", seconds=self._service.settings.drain_timeout)
+            await self._service.drain()
+        if not engine.healthy:
+            raise EngineError("the engine has failed; the log above says why")
+
+    async def _answer_connections(self) -> None:
+        framework, serve = _stack_for(self._service.settings.loop)
+        config = Config()
+        config.bind = [f"fd://{self._listener.detach()}"]
+        config.backlog = BACKLOG
+        config.keep_alive_timeout = _IDLE_CONNECTION_SECONDS
+        config.include_server_header = False
+        config.errorlog = logging.getLogger("hypercorn.error")
+        app = create_app(framework, self._service)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._cut_stalled_connections)
+            await serve(app, config, shutdown_trigger=self._closing.wait, mode="asgi")
+            tasks.cancel_scope.cancel()
+
+    async def _cut_stalled_connections(self) -> None:
+        await self._closing.wait()
+        await anyio.sleep(_LAST_WRITES_SECONDS)
+        cut_connections(self._port)
+
+
+def _stack_for(loop: str) -> tuple[Any, Any]:
+    """The application's class, and Hypercorn's `serve`."""
+    if loop == "trio":
+        import hypercorn.trio
+        import quart_trio
+
+        return quart_trio.QuartTrio, hypercorn.trio.serve
+    import hypercorn.asyncio
+    import quart
+
+    return quart.Quart, hypercorn.asyncio.serve

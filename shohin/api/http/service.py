@@ -1,0 +1,91 @@
+"""What the routes share: the settings, the engine once it has loaded, and the requests that are open."""
+
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from typing import Literal
+
+import anyio
+
+from shohin.api.engine import Engine
+from shohin.api.http.errors import HttpError, unavailable
+from shohin.api.http.settings import ServerSettings
+from shohin.models import Tokenizer, load_model
+
+Status = Literal["loading", "ok", "draining", "failed"]
+
+_REASONS: dict[Status, str] = {
+    "loading": "the model is still loading",
+    "draining": "the server is shutting down",
+    "failed": "the engine has failed",
+}
+
+
+class Service:
+    def __init__(self, settings: ServerSettings, defaults: Mapping[str, object]) -> None:
+        self.settings = settings
+        self.defaults = defaults  # generation options, for requests that leave them out
+        self._engine: Engine | None = None
+        self._draining = False
+        self._open: set[anyio.CancelScope] = set()
+        self._drained = anyio.Event()
+        self._tokenizer: Tokenizer | None = None
+        self._tokenizing = anyio.Lock()
+
+    @property
+    def status(self) -> Status:
+        if self._draining:
+            return "draining"
+        if self._engine is None:
+            return "loading"
+        return "ok" if self._engine.healthy else "failed"
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise self._refusal()
+        return self._engine
+
+    def open(self, engine: Engine) -> None:
+        self._engine = engine
+
+    @asynccontextmanager
+    async def borrow_tokenizer(self) -> AsyncIterator[Tokenizer]:
+        """One caller at a time. It is a second copy, read on first use, since the engine shares none."""
+        settings = self.engine.settings
+        async with self._tokenizing:
+            if self._tokenizer is None:
+                self._tokenizer = await anyio.to_thread.run_sync(
+                    lambda: load_model(settings.model, tokenizer=settings.tokenizer).tokenizer
+                )
+            yield self._tokenizer
+
+    @contextmanager
+    def admit(self) -> Iterator[Engine]:
+        """Hold a drain back for the length of the block, which raises if the drain gives up on it."""
+        if self.status != "ok":
+            raise self._refusal()
+        with anyio.CancelScope() as scope:
+            self._open.add(scope)
+            try:
+                yield self.engine
+            finally:
+                self._open.remove(scope)
+                if self._draining and not self._open:
+                    self._drained.set()
+        if scope.cancelled_caught:
+            raise self._refusal()
+
+    async def drain(self) -> None:
+        """Refuse new requests, and end those that are still open at the deadline."""
+        self._draining = True
+        if self._open:
+            with anyio.move_on_after(self.settings.drain_timeout):
+                await self._drained.wait()
+        self.end_requests()
+
+    def end_requests(self) -> None:
+        for scope in self._open:
+            scope.cancel()
+
+    def _refusal(self) -> HttpError:
+        return unavailable(_REASONS[self.status], self.status)

@@ -1,0 +1,36 @@
+"""The one definition of the server's settings."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+Seconds = Annotated[float, Meta(ge=0, le=86400)]
+Origin = Annotated[str, Meta(pattern=r"^(\*|[A-Za-z][\w+.-]*://[^/\s,]+/?)\Z")]
+
+
+class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
+    host: Annotated[str, Meta(min_length=1, description="The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535, description="The port to listen on; 0 takes a free one.")] = (
+        8080
+    )
+    loop: Annotated[Literal["asyncio", "trio"], Meta(description="The event loop.")] = "asyncio"
+    api_key: Annotated[
+        Annotated[str, Meta(pattern=r"^[!-~]+\Z")] | None,
+        Meta(description="Require this bearer token on every route but the health checks."),
+    ] = None
+    cors_origins: Annotated[
+        tuple[Origin, ...], Meta(description="Let pages from this origin call the server; * allows all.")
+    ] = ()
+    keep_alive: Annotated[
+        Seconds, Meta(description="The longest silence in a stream, in seconds; 0 sends no comments.")
+    ] = 15.0
+    drain_timeout: Annotated[
+        Seconds, Meta(description="Seconds that open requests get to finish after SIGTERM or Ctrl-C.")
+    ] = 25.0
+    max_body_bytes: Annotated[int, Meta(ge=1, description="The largest request body.")] = 8 << 20
+    max_messages: Annotated[int, Meta(ge=1, description="The most messages in a chat request.")] = 4096
+    log_format: Annotated[Literal["console", "json"], Meta(description="How log lines look.")] = "console"
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], Meta(description="The least severe lines to log.")
+    ] = "info"

@@ -1,0 +1,53 @@
+"""POST /tokenize and /detokenize."""
+
+from typing import Annotated
+
+import anyio
+import msgspec
+from msgspec import Meta
+
+from shohin.api.http.body import Fields, parse
+from shohin.api.http.service import Service
+from shohin.errors import RequestError
+
+
+class TokenizeRequest(msgspec.Struct):
+    prompt: Annotated[str, Meta(description="Tokenized as /v1/completions would tokenize it.")]
+    model: str = ""
+
+
+class TokenizeReply(msgspec.Struct):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+
+
+class DetokenizeRequest(msgspec.Struct):
+    tokens: list[Annotated[int, Meta(ge=0)]]
+    model: str = ""
+
+
+class DetokenizeReply(msgspec.Struct):
+    prompt: str
+
+
+async def tokenize(service: Service, fields: Fields) -> TokenizeReply:
+    text = parse(TokenizeRequest, fields).prompt
+    async with service.borrow_tokenizer() as tokenizer:
+        tokens = await anyio.to_thread.run_sync(
+            lambda: tokenizer.encode(text, add_bos=True, parse_control=True)
+        )
+    return TokenizeReply(tokens, len(tokens), service.engine.context_length)
+
+
+async def detokenize(service: Service, fields: Fields) -> DetokenizeReply:
+    tokens = parse(DetokenizeRequest, fields).tokens
+    if len(tokens) > (most := service.engine.context_length):
+        raise RequestError(f"tokens: {len(tokens)} are more than the context's {most}", param="tokens")
+    async with service.borrow_tokenizer() as tokenizer:
+        if (highest := max(tokens, default=0)) >= tokenizer.vocab_size:
+            message = f"tokens: token {highest} is outside the vocabulary of {tokenizer.vocab_size}"
+            raise RequestError(message, param="tokens")
+        return DetokenizeReply(
+            b"".join(tokenizer.token_bytes[token] for token in tokens).decode(errors="replace")
+        )
