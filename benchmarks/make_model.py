@@ -43,12 +43,16 @@ KV_HEADS, HEAD_SIZE, YARN_FACTOR = 8, 128, 4
 VOCAB_SIZE, ORDINARY_TOKENS = 151669, 151643
 CONTROL_TOKENS = {151643: "<|endoftext|>", 151644: "<|im_start|>", 151645: "<|im_end|>"}
 TAG_TOKENS = {
-    **{151657: "<tool_call>", 151658: "</tool_call>", 151665: "<tool_response>"},
-    **{151666: "</tool_response>", 151667: "<think>", 151668: "</think>"},
+    151657: "<tool_call>",
+    151658: "</tool_call>",
+    151665: "<tool_response>",
+    151666: "</tool_response>",
+    151667: "<think>",
+    151668: "</think>",
 }
 CHATML = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 ROWS_PER_PIECE = 4096
 TERNARY_BYTES = np.array([b for b in range(256) if not b & b >> 1 & 0x55], np.uint8)  # no code is 3
@@ -72,10 +76,17 @@ def random_rows(form: Format, rows: int, columns: int, seed: list[int]) -> Itera
 def tensors(shape: Shape, form: Format, seed: int) -> Iterator[TensorSource]:
     hidden, queries, keys = shape.hidden, shape.heads * HEAD_SIZE, KV_HEADS * HEAD_SIZE
     block = {
-        **{"attn_norm": (hidden,), "attn_q_norm": (HEAD_SIZE,), "attn_k_norm": (HEAD_SIZE,)},
-        **{"attn_q": (queries, hidden), "attn_k": (keys, hidden), "attn_v": (keys, hidden)},
-        **{"attn_output": (hidden, queries), "ffn_norm": (hidden,), "ffn_down": (hidden, shape.inner)},
-        **{"ffn_gate": (shape.inner, hidden), "ffn_up": (shape.inner, hidden)},
+        "attn_norm": (hidden,),
+        "attn_q_norm": (HEAD_SIZE,),
+        "attn_k_norm": (HEAD_SIZE,),
+        "attn_q": (queries, hidden),
+        "attn_k": (keys, hidden),
+        "attn_v": (keys, hidden),
+        "attn_output": (hidden, queries),
+        "ffn_norm": (hidden,),
+        "ffn_down": (hidden, shape.inner),
+        "ffn_gate": (shape.inner, hidden),
+        "ffn_up": (shape.inner, hidden),
     }
     sizes: dict[str, tuple[int, ...]] = {"token_embd": (VOCAB_SIZE, hidden), "output_norm": (hidden,)}
     sizes |= {} if shape.tied else {"output": (VOCAB_SIZE, hidden)}

@@ -46,7 +46,7 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """The prompt for the assistant's next turn. `variables` are the template's, such as enable_thinking."""
+        """The prompt for the assistant's next turn. `variables`, like enable_thinking, go to Jinja."""
         if not messages:
             raise RequestError("there must be at least one message", param="messages")
         try:

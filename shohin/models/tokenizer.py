@@ -18,6 +18,7 @@ from shohin.models.vocabulary import Vocabulary
 # Put after the first character of an added token, this makes it plain text; `encode` takes it out again.
 # Digits pass unchanged through whatever a chat template does to a string, and no text holds these by chance.
 PLAIN_MARK = f"{secrets.randbits(96):029}"
+_MAX_ADDED_LENGTH = 256
 
 
 class Tokenizer:
@@ -29,6 +30,8 @@ class Tokenizer:
             raise ModelError(
                 f"the tokenizer has {len(vocabulary.token_bytes):,} tokens but the model only {vocab_size:,}"
             )
+        if any(len(token.content) > _MAX_ADDED_LENGTH for token in vocabulary.added):
+            raise ModelError(f"an added token is longer than {_MAX_ADDED_LENGTH} characters")
         padding = [b""] * (vocab_size - len(vocabulary.token_bytes))
         self.vocab_size = vocab_size
         self.token_bytes: Sequence[bytes] = vocabulary.token_bytes[:vocab_size] + padding
@@ -80,7 +83,7 @@ class Tokenizer:
 def any_of(texts: Iterable[str]) -> str:
     """A pattern for the longest of `texts` that matches.
 
-    It branches as a trie does, so a place in the text costs no more to test for a thousand texts than for ten.
+    It branches as a trie does, so that trying a thousand texts costs little more than trying ten.
     """
     branches: dict[str, list[str]] = {}
     for text in texts:
@@ -103,7 +106,7 @@ def _compile(pipeline: str) -> Callable[[str], list[int]]:
     try:
         engine = package.Tokenizer.from_str(pipeline)
         if hasattr(engine, "compile"):
-            # Version 1 spreads a long text over a pool, sized for the host unless told; 0.x pools only batches.
+            # Version 1 spreads a long text over a pool that it sizes for the host; 0.x pools only batches.
             package.set_max_threads(min(package.get_max_threads(), usable_cores()))
             engine = engine.compile()
     except Exception as error:  # 0.x raises nothing narrower

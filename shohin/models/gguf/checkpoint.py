@@ -91,7 +91,7 @@ def _rope(values: dict[str, Any], keys: _Keys) -> RopeConfig:
 
 
 def _split_pairs(tensor: Tensor, head_size: int) -> Tensor:
-    """Undo llama.cpp's interleaving of each head's two halves. Whole rows move, so packed data stays packed."""
+    """Undo llama.cpp's interleaving of each head's two halves. Whole rows move, and stay packed."""
     source = tensor.weight
     if head_size < 2 or head_size % 2 or tensor.shape[0] % head_size:
         raise ModelError(f"tensor {tensor.name!r} does not divide into heads of size {head_size}")

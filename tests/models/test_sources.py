@@ -1,0 +1,81 @@
+import shutil
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+
+from shohin.errors import ModelError, SettingsError
+from shohin.models import DEFAULT_MODEL, load_model
+from shohin.models.model import FALLBACK_MODEL
+from tests.support.model_files import write_tiny_folder, write_tiny_model
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A folder of repositories that stands in for the hub, with an empty cache."""
+    root, cache = tmp_path / "hub", tmp_path / "cache"
+
+    def model_info(repo, timeout):
+        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=p.name) for p in (root / repo).iterdir()])
+
+    def download(repo, name, tqdm_class):
+        home = cache / f"models--{repo.replace('/', '--')}"
+        for folder in ("refs", "snapshots/abc"):
+            (home / folder).mkdir(parents=True, exist_ok=True)
+        (home / "refs/main").write_text("abc")
+        with tqdm_class(total=10) as bar:
+            shutil.copy(root / repo / name, home / "snapshots/abc")
+            bar.update(10)
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("selector", "chosen"),
+    [
+        ("", "m-PQ2_0"),
+        (":q2_0", "m-Q2_0"),
+        (":Q2_0_g64", "m-Q2_0_g64"),
+        (":f16", "m-F16"),
+        (":m-BF16.gguf", "m-BF16"),
+    ],
+)
+def test_a_file_is_chosen_downloaded_and_then_found_offline(hub, selector, chosen):
+    (hub / "a/b").mkdir(parents=True)
+    for name in ("m-PQ2_0", "m-Q2_0", "m-Q2_0_g64", "m-F16", "m-BF16", "mmproj-F16"):
+        write_tiny_model(hub / "a/b" / f"{name}.gguf", layers=1)
+    reports = []
+    assert load_model(f"a/b{selector}", progress=lambda *report: reports.append(report)).path.stem == chosen
+    assert reports[-1] == (f"Downloading {chosen}.gguf", 10, 10)
+    with pytest.raises(ModelError, match=r"no GGUF file fits 'q5_k'.*m-F16"):
+        load_model("a/b:q5_k")
+    shutil.rmtree(hub)
+    assert load_model(f"a/b{selector}").path.stem == chosen
+
+
+def test_the_default_falls_back_in_one_line(hub):
+    write_tiny_folder(hub / FALLBACK_MODEL, shards=2)
+    lines = []
+    model = load_model(None, notify=lines.append)
+    assert model.name == FALLBACK_MODEL and "Q8_0" in model.describe()["formats"]
+    assert len(lines) == 1 and DEFAULT_MODEL in lines[0] and FALLBACK_MODEL in lines[0]
+
+
+def test_another_tokenizer_brings_its_template(tmp_path):
+    folder = write_tiny_folder(tmp_path / "other", template="hello")
+    model = load_model(write_tiny_model(tmp_path / "model.gguf"), tokenizer=str(folder))
+    assert model.template.source == "hello"
+
+
+@pytest.mark.parametrize("source", ["", "models/missing.gguf", "no such thing", "x" * 5000], ids=len)
+def test_a_missing_source_is_named(source):
+    with pytest.raises(ModelError, match="is not a file, a folder or a hub id"):
+        load_model(source)
+
+
+def test_an_unknown_quantization_is_refused_before_any_download(hub):
+    with pytest.raises(SettingsError, match="q8_0"):
+        load_model("a/b", quantize="q3")

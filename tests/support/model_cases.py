@@ -1,0 +1,96 @@
+"""The inputs that tests/golden/make_model_goldens.py gives the oracles and the tests give Shohin."""
+
+from pathlib import Path
+
+import numpy as np
+
+from shohin.kernels.batch import Draw, Limits, Sampler, Span
+from shohin.kernels.formats import FORMATS
+from shohin.kernels.kv import pages_for
+from shohin.kernels.registry import open_backend
+from shohin.models.gguf.writer import TensorSource
+
+GOLDEN = Path(__file__).parent.parent / "golden"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = [(37 * position + 11) % 256 for position in range(70)]
+DRAWS = 3  # the last positions, whose logits are compared
+SMOLLM2_STRIDE = 64  # only every so many of its logits are kept
+
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+FOLDERS = {
+    "llama3": {"architecture": "llama", "config": {"rope_scaling": _LLAMA3_ROPE}},
+    "linear": {"architecture": "llama", "config": {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}},
+    "qwen2": {"architecture": "qwen2", "tied": True, "shards": 3},
+    "qwen3": {"architecture": "qwen3", "yarn": True, "head_size": 64, "context_length": 256},
+}
+
+
+def _with_divisors_and_biases(tensors):
+    sizes = {
+        "rope_freqs.weight": 16,
+        "blk.0.attn_q.bias": 128,
+        "blk.0.attn_k.bias": 64,
+        "blk.0.attn_v.bias": 64,
+    }
+    values = {name: np.linspace(0.1, 2, size, dtype=np.float32) for name, size in sizes.items()}
+    return tensors + [TensorSource.from_floats(name, each, FORMATS["F32"]) for name, each in values.items()]
+
+
+_BONSAI = {"tied": True, "yarn": True, "context_length": 256, "head_size": 64}
+GGUFS = {
+    "q1_0": {"format": "Q1_0", **_BONSAI},
+    "q2_0": {"format": "Q2_0", **_BONSAI},
+    "llama": {"architecture": "llama", "edit": _with_divisors_and_biases},
+}
+
+TEXTS = [
+    "Hello, world! It's 2026; I'LL pay $1234567.89, won't I?",
+    "小品盆栽は手のひらに載る。 Привет, мир! مرحبا بالعالم नमस्ते दुनिया สวัสดี 안녕하세요",
+    "def add(a, b):\r\n\treturn a+b  # sum\n\n\n    print(f'{x!r:>10}')   \n",
+    "👩‍👩‍👧 🇯🇵 👍🏽 ½ x² cafe\u0301 café \u00a0\u200b",
+    "  leading and trailing  12  ",
+]
+TEMPLATE = """\
+{% for tool in tools or [] %}
+    {{ tool | tojson }} {{ tool.function | tojson(indent=1) }}
+{% endfor %}
+{% for message in messages %}
+    {% if message.role == 'system' %}{% continue %}{% endif %}
+<|im_start|>{{ message.role }}
+    {% generation %}{{ message.content | trim }}{% endgeneration %}
+    {% for call in message.tool_calls %}<tool_call>{{ call.function.arguments | tojson }}{% endfor %}
+<|im_end|>
+{% endfor %}
+{{ strftime_now('%%') ~ eos_token ~ add_generation_prompt }}
+"""
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "<b>'天気'</b> & more"}}]
+CALL = {"function": {"name": "weather", "arguments": {"z": "東京", "a": 1}}}
+MESSAGES = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": " hello the a < b <"},
+    {"role": "assistant", "content": "<think>hm</think>ok", "tool_calls": [CALL]},
+    {"role": "tool", "content": TEXTS[1]},
+]
+
+
+def logits_of(model, backend="reference"):
+    page_bytes, pages = model.network.kv_shape.page_bytes, pages_for(len(PROMPT))
+    limits = Limits(
+        tokens=len(PROMPT), spans=1, draws=DRAWS, context=len(PROMPT), kv_bytes=pages * page_bytes
+    )
+    executor = open_backend(backend).load(model.network, limits)
+    try:
+        executor.run([Span(PROMPT, 0, [n * page_bytes for n in range(pages)], [Draw(Sampler())] * DRAWS)])
+        return np.array([executor.logits(draw).copy() for draw in range(DRAWS)])
+    finally:
+        executor.close()
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
