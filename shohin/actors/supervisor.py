@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 import anyio
+from anyio.abc import TaskGroup
 
 from shohin.actors.device import Device, Notify
 from shohin.actors.intake import Intake
@@ -45,7 +46,7 @@ class Supervisor:
         self.context_length = capacity.context
         self.failure: str | None = None  # why no more requests are taken
         self._open: set[Submit] = set()
-        self._actors = anyio.CancelScope()
+        self._scopes: list[anyio.CancelScope] = []
 
         planner = Planner(capacity, prefix_cache=settings.prefix_cache)
         self.metrics = Metrics(settings.metrics_prefix, planner)
@@ -61,23 +62,20 @@ class Supervisor:
         }
         self._first_stage = device.stage(self._scheduler.take_back)  # the ring, built from its end
 
-    async def run(self) -> None:
+    def start(self, tasks: TaskGroup) -> None:
         bodies: dict[str, Callable[[], Awaitable[None]]] = {
             "intake": self._intake.run,
             "scheduler": partial(self._scheduler.run, self._first_stage),
             "metrics": self.metrics.run,
         }
-        try:
-            with self._actors:
-                async with anyio.create_task_group() as actors:
-                    for name, body in bodies.items():
-                        actors.start_soon(self._watch, name, body)
-        finally:
-            self.stop()
+        for name, body in bodies.items():
+            self._scopes.append(anyio.CancelScope())
+            tasks.start_soon(self._watch, name, body, self._scopes[-1])
 
     def stop(self, reason: str = "the engine is closed") -> None:
         self.failure = self.failure or reason
-        self._actors.cancel()
+        for scope in self._scopes:
+            scope.cancel()
         for message in self._open:
             message.admitted.give(EngineError(self.failure))
             message.outbox.close(EngineError(self.failure))
@@ -113,12 +111,15 @@ class Supervisor:
         log.info("request not admitted", outcome=outcome, param=getattr(error, "param", None))
         self.metrics.report(Ended(outcome))
 
-    async def _watch(self, name: str, actor: Callable[[], Awaitable[None]]) -> None:
+    async def _watch(self, name: str, body: Callable[[], Awaitable[None]], scope: anyio.CancelScope) -> None:
         try:
-            await actor()
+            with scope:  # an asyncio task that ends cancelled keeps its frames until the collector runs
+                await body()
         except Exception as error:
             _log.exception("engine failed", actor=name)
             self.stop(f"the engine failed: {error}")
+        finally:
+            self.stop()
 
 
 @asynccontextmanager
@@ -135,5 +136,5 @@ async def open_supervisor(
         # The group is not shown the caller's exception, which it would wrap in an ExceptionGroup.
         stack.push_async_callback(tasks.__aexit__, None, None, None)
         stack.callback(supervisor.stop)
-        tasks.start_soon(supervisor.run)
+        supervisor.start(tasks)
         yield supervisor

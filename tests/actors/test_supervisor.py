@@ -46,7 +46,6 @@ async def test_closing_frees_the_model_without_waiting_for_the_collector(toy, mo
     try:
         async with Engine() as engine:
             await engine.complete("a", max_tokens=2)
-        await anyio.wait_all_tasks_blocked()
         assert tokenizers[0]() is None
     finally:
         gc.enable()

@@ -8,9 +8,9 @@ from pathlib import Path
 import anyio
 import psutil
 import pytest
-from tests.support.model_files import write_tiny_model
 
 from shohin import Engine
+from tests.support.model_files import write_tiny_model
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("embed_*.py"))
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -39,16 +39,16 @@ async def test_a_streamed_chat_adds_up_to_the_whole_one(model, backend):
 async def test_a_seeded_answer_is_the_same_alone_cached_batched_and_preempted(model):
     async def ask(engine, seed):
         prompt = "Tell me about small trees. " * 3 + "and more " * seed
-        options = {"max_tokens": 70, "ignore_eos": True, "top_p": 0.9, "repetition_penalty": 1.1}
+        options = {"max_tokens": 200, "ignore_eos": True, "top_p": 0.9, "repetition_penalty": 1.1}
         (choice,) = (await engine.complete(prompt, seed=seed, **options)).choices
         answers.setdefault(seed, set()).add(choice.tokens)
 
     answers = {}
-    async with Engine(model, backend="cpu", context_length=256, max_sequences=1) as engine:
+    async with Engine(model, backend="cpu", context_length=384, max_sequences=1) as engine:
         for seed in [*range(8), 7]:
             await ask(engine, seed)
         one_context = engine.workload_stats().kv_cache.capacity_bytes
-    async with Engine(model, backend="cpu", kv_memory=str(2 * one_context), step_tokens=50) as engine:
+    async with Engine(model, backend="cpu", kv_memory=str(one_context), step_tokens=50) as engine:
         async with anyio.create_task_group() as tasks:
             for seed in range(8):
                 tasks.start_soon(ask, engine, seed)
