@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any
 
+import anyio
 from structlog.contextvars import bound_contextvars
 
 from shohin.runtime.logs import get_log
@@ -48,7 +49,10 @@ class Exchange:
     async def send(self, message: Message) -> None:
         if message["type"] != "http.response.start":
             self.finished = not message.get("more_body")
-            await self._send(message)
+            # Quart takes the end of a reply for a disconnect. On trio that would cancel Hypercorn
+            # before it had closed the connection, or started its idle timer.
+            with anyio.CancelScope(shield=self.finished):
+                await self._send(message)
         elif not self.started:
             self.status = message["status"]
             added = [(name.encode(), value.encode("latin-1")) for name, value in self.headers.items()]

@@ -1,0 +1,119 @@
+"""The commands that signals end, each in a process of its own."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import httpx
+import pytest
+
+from shohin.models import load_model
+from tests.support.server import CHAT, HELLO, LOOPS, PATIENCE, events_in
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and terminals")
+
+SHOHIN = (sys.executable, "-m", "shohin")
+REQUEST_ID, TRACE_ID = "ab" * 16, "cd" * 16
+
+
+@contextmanager
+def started(*command, **streams):
+    with subprocess.Popen(command, **(streams or {"stderr": subprocess.PIPE, "text": True})) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def with_patch(patch):
+    """The command, in a process whose reference back end has been changed."""
+    imports = "from shohin.api.cli import main; from shohin.kernels.reference import ReferenceBackend"
+    return sys.executable, "-c", f"{imports}; import time, types; {patch}; main()"
+
+
+def wait_for_line(process, event):
+    return next(line for line in map(json.loads, process.stderr) if line["event"] == event)
+
+
+@pytest.fixture
+def serving(on_tiny_model):
+    return ["serve", *on_tiny_model, "--port", "0", "--log-format", "json"]
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_sigterm_drains_and_the_log_follows_the_request(serving, loop):
+    headers = {"X-Request-ID": REQUEST_ID, "traceparent": f"00-{TRACE_ID}-{'e' * 16}-01"}
+    body = {"messages": HELLO, "stream": True, "max_tokens": 100}
+    with started(*SHOHIN, *serving, "--loop", loop, "--ignore-eos") as process:
+        url = wait_for_line(process, "ready")["url"]
+        with httpx.stream("POST", url + CHAT, json=body, headers=headers, trust_env=False) as response:
+            process.send_signal(signal.SIGTERM)
+            *_, last, done = events_in(response.read().decode())
+        log = process.stderr.read()
+        assert process.wait(PATIENCE) == 0
+    assert (last["choices"][0]["finish_reason"], done) == ("length", "[DONE]")
+    lines = [json.loads(line) for line in log.splitlines()]
+    traced = {line["event"]: line for line in lines if line.get("request_id") == REQUEST_ID}
+    assert {"request admitted", "replied"} <= set(traced)
+    assert {line["trace_id"] for line in traced.values()} == {TRACE_ID}
+    assert lines[-1]["event"] == "stopped" and "Hello" not in log
+
+
+def test_a_dead_engine_ends_the_process_with_a_failure(serving):
+    patch = (
+        "ReferenceBackend.load = lambda *_: types.SimpleNamespace(run=lambda _: 1 / 0, close=lambda: None)"
+    )
+    with started(*with_patch(patch), *serving) as process:
+        url = wait_for_line(process, "ready")["url"]
+        assert httpx.post(url + CHAT, json={"messages": HELLO}, trust_env=False).status_code == 500
+        assert "the engine has failed" in process.stderr.readlines()[-1]
+        assert process.wait(PATIENCE) == 1
+
+
+def test_a_signal_does_not_wait_for_loading(serving):
+    patch = "ReferenceBackend.load = lambda *given: (given[-1]('Compiling', 0, 1), time.sleep(3600))"
+    with started(*with_patch(patch), *serving) as process:
+        wait_for_line(process, "Compiling")
+        process.send_signal(signal.SIGINT)
+        assert process.wait(PATIENCE) == 130
+
+
+def test_a_taken_port_is_reported_before_the_model_is_looked_for(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        command = [*SHOHIN, "serve", "--port", str(port), "--model", tmp_path / "missing.gguf"]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+    [line] = done.stderr.splitlines()
+    assert done.returncode == 1 and line.startswith(
+        f"shohin: error: cannot listen on 127.0.0.1 port {port}: "
+    )
+
+
+def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(on_tiny_model, tiny_model, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("PROMPT_TOOLKIT_NO_CPR", "1")
+    [letter] = load_model(tiny_model).tokenizer.encode("z")
+    keyboard, terminal = os.openpty()
+
+    def read_until(text):
+        screen = b""
+        while text not in screen:
+            screen += os.read(keyboard, 4096)
+        return screen
+
+    command = [*SHOHIN, "chat", *on_tiny_model, "--logit-bias", json.dumps({letter: 100})]
+    with started(*command, stdin=terminal, stdout=terminal, stderr=terminal) as process:
+        os.close(terminal)
+        read_until(b">")
+        for _ in range(2):
+            os.write(keyboard, b"go\r")
+            read_until(b"zzz")
+            process.send_signal(signal.SIGINT)
+            assert read_until(b">").count(b"z") < 4000
+        os.write(keyboard, b"\x04")
+        assert process.wait(PATIENCE) == 0
+    os.close(keyboard)

@@ -1,0 +1,129 @@
+"""The smaller routes, access, and request ids."""
+
+from uuid import UUID
+
+import jsonschema
+import openai
+import pytest
+
+from shohin.api.http.routes import ROUTES
+from tests.support.server import CHAT, COMPLETIONS, HELLO
+
+PAGE = "https://app.example"
+PREFLIGHT = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+
+
+def test_models(server):
+    [card] = server.client.models.list()
+    assert (card.id, card.max_model_len) == (server.model.name, 256)
+    assert server.client.models.retrieve("owner/any-name") == card
+
+
+def test_tokenize_counts_as_completions_do_and_detokenize_undoes_it(server):
+    text = "héllo 🦜<|im_end|>"
+    counted = server.http.post("/tokenize", json={"prompt": text}).json()
+    assert (
+        counted["count"] == len(counted["tokens"]) == server.complete(text, max_tokens=1).usage.prompt_tokens
+    )
+    assert server.http.post("/detokenize", json={"tokens": counted["tokens"]}).json()["prompt"].endswith(text)
+    for tokens in ([-1], [10**9], "text"):
+        refused = server.http.post("/detokenize", json={"tokens": tokens})
+        assert (refused.status_code, refused.json()["error"]["param"]) == (400, "tokens")
+
+
+def test_workload_stats_and_metrics_count_a_request(server):
+    def completed():
+        stats = server.http.get("/admin/workload-stats").json()
+        assert stats["status"] == "ok"
+        return stats["request_rate"]["completed_requests"], server.metric("generated_tokens_total")
+
+    requests, tokens = completed()
+    server.will_say("abc")
+    server.chat()
+    assert completed() == (requests + 1, tokens + 4)
+
+
+def test_the_openapi_description_fits_real_requests_and_replies(server):
+    described = server.http.get("/openapi.json").json()
+    bodies = {
+        CHAT: {"messages": HELLO, "max_tokens": 2, "top_logprobs": 1, "stop": "x", "user": "ada"},
+        COMPLETIONS: {"prompt": [5, 6], "max_tokens": 2, "logprobs": 1, "echo": True, "stop": ["x"]},
+        "/tokenize": {"prompt": "a"},
+        "/detokenize": {"tokens": [5]},
+    }
+
+    def fits(value, content):
+        schema = content["content"]["application/json"]["schema"] | {"components": described["components"]}
+        return jsonschema.Draft202012Validator(schema).is_valid(value)
+
+    assert len(described["paths"]) == len(ROUTES)
+    for path, operations in described["paths"].items():
+        [(method, operation)] = operations.items()
+        response = server.http.request(method, path, json=bodies.get(path))
+        assert response.status_code == 200
+        assert path == "/metrics" or fits(response.json(), operation["responses"]["200"])
+        assert path not in bodies or fits(bodies[path], operation["requestBody"])
+    assert not fits({"messages": HELLO, "top_p": 2}, described["paths"][CHAT]["post"]["requestBody"])
+
+
+@pytest.mark.parametrize(
+    "given", ["0123456789ABCDEF0123456789abcdef", "01234567-89AB-cdef-0123-456789abcdef"]
+)
+def test_a_request_id_is_echoed_on_every_kind_of_reply(server, given):
+    headers, body = {"X-Request-ID": given}, {"messages": HELLO, "max_tokens": 1}
+    for path, fields in ((CHAT, body), (CHAT, {**body, "stream": True}), (CHAT, {}), ("/nowhere", {})):
+        assert server.http.post(path, json=fields, headers=headers).headers["x-request-id"] == given
+
+
+@pytest.mark.parametrize("headers", [{}, {"X-Request-ID": "not an id"}, {"X-Request-ID": b"\xff" * 32}])
+def test_a_missing_or_malformed_request_id_is_replaced(server, headers):
+    first, second = (UUID(server.http.get("/", headers=headers).headers["x-request-id"]) for _ in range(2))
+    assert first != second
+
+
+def test_a_key_guards_all_but_health(start):
+    server = start(api_key="sesame")
+    answers = {route.path: server.http.request(route.method, route.path).status_code for route in ROUTES}
+    assert {path for path, status in answers.items() if status != 401} == {
+        "/",
+        "/health",
+        "/health/live",
+        "/health/ready",
+    }
+    assert server.http.get("/openapi.json").status_code == 401
+    with pytest.raises(openai.AuthenticationError):
+        server.chat()
+    for offered, status in (("bearer sesame", 200), ("Basic sesame", 401), (b"Bearer s\xe9same", 401)):
+        assert server.http.get("/v1/models", headers={"Authorization": offered}).status_code == status
+    assert server.client.with_options(api_key="sesame").models.list().data
+
+
+def test_cors_is_off_by_default(server):
+    response = server.http.options(CHAT, headers={"Origin": PAGE, **PREFLIGHT})
+    assert not [name for name in response.headers if name.startswith("access-control")]
+
+
+def test_cors_admits_only_the_named_origin(start):
+    server = start(cors_origins=(f"{PAGE}/",), api_key="sesame")
+    preflight = server.http.options(CHAT, headers={"Origin": PAGE, **PREFLIGHT})
+    assert (preflight.status_code, preflight.headers["access-control-allow-headers"]) == (
+        200,
+        "authorization",
+    )
+    body = {"messages": HELLO, "max_tokens": 1, "stream": True}
+    for origin, key, allowed in (
+        (PAGE, "sesame", PAGE),
+        (PAGE, "wrong", PAGE),
+        (f"{PAGE}.org", "sesame", None),
+    ):
+        response = server.http.post(
+            CHAT, json=body, headers={"Origin": origin, "Authorization": f"Bearer {key}"}
+        )
+        assert response.headers.get("access-control-allow-origin") == allowed
+
+
+@pytest.mark.parametrize(("key", "warnings"), [(None, 1), ("sesame", 0)])
+def test_exposure_without_a_key_is_warned_of(start, monkeypatch, caplog, key, warnings):
+    monkeypatch.setattr("shohin.api.http.server.is_loopback", lambda _: False)
+    start(api_key=key)
+    assert caplog.text.count("set --api-key") == warnings

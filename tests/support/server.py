@@ -1,0 +1,166 @@
+"""A real server on a loopback port, in a thread, over a back end that a test can pace and script."""
+
+import json
+import socket
+import threading
+import time
+import warnings
+from collections import deque
+from concurrent.futures import Future
+from contextlib import contextmanager
+from unittest import mock
+
+import anyio.from_thread
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from shohin.api.engine import Engine
+from shohin.api.http.server import Server
+from shohin.api.http.settings import ServerSettings
+from shohin.kernels.reference import ReferenceBackend
+from shohin.models import load_model
+
+LOOPS = ("asyncio", "trio")
+PATIENCE = 60  # seconds after which a test is taken to hang
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (outcome := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
+    return outcome
+
+
+def events_in(text):
+    """The data of each server-sent event."""
+    lines = [line.removeprefix("data: ") for line in text.split("\n\n") if line.startswith("data: ")]
+    return [line if line == "[DONE]" else json.loads(line) for line in lines]
+
+
+class Device:
+    """Stands between the engine and the reference executor."""
+
+    def __init__(self):
+        self.script = deque()  # tokens to draw, or errors to raise, before the model has its own say
+        self.steps = []  # the spans of each step that has begun
+        self.waiting = False
+        self._allowed = float("inf")
+        self._turn = threading.Condition()
+
+    def allow(self, steps=float("inf")):
+        """Let this many more steps run, and hold the next. Loading counts as a step."""
+        with self._turn:
+            self._allowed = steps
+            self.waiting = self.waiting and not steps
+            self._turn.notify_all()
+
+    def wait_until_held(self):
+        eventually(lambda: self.waiting)
+
+    def load(self, *arguments):
+        self._take_turn()
+        self._executor = _real_load(ReferenceBackend(), *arguments)
+        return self
+
+    def run(self, spans):
+        self.steps.append(list(spans))
+        self._take_turn()
+        if self.script and isinstance(self.script[0], Exception):
+            raise self.script.popleft()
+        return [self.script.popleft() if self.script else token for token in self._executor.run(spans)]
+
+    def __getattr__(self, name):
+        return getattr(self.__dict__["_executor"], name)
+
+    def _take_turn(self):
+        with self._turn:
+            while not self._allowed:
+                self.waiting = True
+                self._turn.wait()
+            self._allowed -= 1
+
+
+_real_load = ReferenceBackend.load
+
+
+class LiveServer:
+    def __init__(self, url, model_path, device, outcome, stop):
+        self.url = url
+        self.device = device
+        self.outcome: Future = outcome  # of `Server.run`
+        self.stop = stop
+        self.model = load_model(model_path)
+        self.http = httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False, verify=False)
+        self.client = openai.OpenAI(
+            base_url=f"{url}/v1",
+            api_key="unused",
+            max_retries=0,
+            timeout=PATIENCE,
+            http_client=openai.DefaultHttpxClient(trust_env=False, verify=False),
+        )
+
+    def chat(self, messages=HELLO, **fields):
+        return self.client.chat.completions.create(model="any", messages=messages, **fields)
+
+    def complete(self, prompt="Hello", **fields):
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # OpenAI's, of the route
+            return self.client.completions.create(model="any", prompt=prompt, **fields)
+
+    def will_say(self, text, *, then_stop=True):
+        """Script the next answer, one byte to a token."""
+        tokens = list(self.model.tokenizer.token_bytes)
+        raw = text.encode() if isinstance(text, str) else text
+        self.device.script.clear()
+        self.device.script.extend(tokens.index(bytes([byte])) for byte in raw)
+        self.device.script.extend([min(self.model.stop_tokens)] if then_stop else [])
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples)
+        return next(each.value for each in samples if (each.name, each.labels) == (f"shohin_{name}", labels))
+
+    def send_raw(self, path, fields):
+        """Post on a bare socket with a small buffer, which the test reads or closes as it likes."""
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.settimeout(PATIENCE)
+        connection.connect(("127.0.0.1", httpx.URL(self.url).port))
+        body = json.dumps(fields).encode()
+        head = f"POST {path} HTTP/1.0\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+        connection.sendall(head.encode() + body)
+        return connection
+
+
+@contextmanager
+def live_server(model_path, loop="asyncio", *, loaded=True, defaults=None, **settings):
+    """`settings` are the server's and the engine's. Unless `loaded`, loading waits for `device.allow()`."""
+    own = {name: settings.pop(name) for name in ServerSettings.__struct_fields__ if name in settings}
+    engine = Engine(model_path, backend="reference", kv_memory="16MiB", **settings)
+    own = ServerSettings(port=0, loop=loop, **own)
+    device = Device()
+    device.allow(0)
+    with anyio.from_thread.start_blocking_portal(loop) as portal:
+        server = portal.call(Server, own, defaults or {}, engine.settings.reader_timeout)
+        with mock.patch.object(ReferenceBackend, "load", device.load):
+            outcome = portal.start_task_soon(server.run, engine)
+            eventually(lambda: device.waiting or (outcome.done() and outcome.result()))
+        live = LiveServer(server.url, model_path, device, outcome, lambda: portal.call(server.stop))
+        try:
+            if loaded:
+                device.allow()
+                eventually(lambda: live.http.get("/health").is_success)
+            yield live
+        finally:
+            device.allow()
+            live.http.close()
+            live.client.close()
+            if not outcome.done():
+                live.stop()
+                live.stop()
+                outcome.result(PATIENCE)
