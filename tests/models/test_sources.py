@@ -27,7 +27,7 @@ def hub(tmp_path, monkeypatch):
             shutil.copy(root / repo / name, home / "snapshots/abc")
             bar.update(10)
 
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache))
     monkeypatch.setattr(huggingface_hub, "model_info", model_info)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     return root

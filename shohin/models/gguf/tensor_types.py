@@ -77,7 +77,7 @@ def resolve_formats(header: Header, file: DataFile, entries: list[Entry]) -> dic
     """The format of each type id among `entries`, once each entry is known to lie within the file."""
     version = header.metadata.get("general.quantization_version")
     marker = version.upper() if isinstance(version, str) else None  # only OxiBonsai writes a string
-    readings = {entry.type_id: _readings(entry, marker) for entry in reversed(entries)}
+    readings = {entry.type_id: _readings(entry, marker) for entry in entries}
     choices = [dict(zip(readings, each, strict=True)) for each in itertools.product(*readings.values())]
     if contested := [entry for entry in entries if entry.type_id in _CONTESTED_IDS]:
         choices = [choice for choice in choices if _explains_offsets(header, contested, choice)]
