@@ -54,7 +54,7 @@ class Scheduler:
             self._stop("cancelled")
 
     def take_back(self, step: Step) -> None:
-        """The end of the ring, called on the loop. Waking `run` for this would double the device's wait."""
+        """The end of the ring, called on the loop. The device would stand idle while `run` was woken."""
         try:
             self._step_is_out = False
             self._turn(step)
