@@ -15,10 +15,9 @@ from numpy.typing import NDArray
 from shohin import host
 from shohin.errors import BackendError
 from shohin.kernels.backend import Progress
-from shohin.kernels.cuda.kernels import Kernel, Launch
+from shohin.kernels.cuda.kernels import OPTIONS, Kernel, Launch
 from shohin.kernels.weights import Bytes
 
-OPTIONS = ("--std=c++17",)
 _OLDEST_CAPABILITY = (7, 5)  # the first whose tensor cores take the shapes that the kernels use
 _OVERLAP_CAPABILITY, _OVERLAP_DRIVER = (9, 0), 12030  # for programmatic dependent launch inside a graph
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation

@@ -175,21 +175,20 @@ KERNEL(THREADS, RESIDENT_BLOCKS) matmul(const Matmul p) {
     walk.run();
     if (LATE == 2) let_next_kernel_start();
 
-    if constexpr (COLUMN_WARPS == 1) {
-        __syncthreads();
-        UNROLL for (int m = 0; m < ROW_TILES; m++) UNROLL for (int n = 0; n < TOKEN_TILES; n++)
-            finish.write(p, walk.sums[m][n], row_warp * ROW_TILES + m, n, tokens);
-    } else {
-        __shared__ float4 shares[ROW_WARPS][FRAGMENTS][COLUMN_WARPS][32];
-        UNROLL for (int f = 0; f < FRAGMENTS; f++) {
+    // Results pass through shared memory, a few fragments at a time, to be added up and dealt out to the warps.
+    constexpr int AT_A_TIME = FRAGMENTS * THREADS <= 2048 ? FRAGMENTS : 2048 / THREADS;
+    __shared__ float4 shares[ROW_WARPS][AT_A_TIME][COLUMN_WARPS][32];
+    UNROLL for (int first = 0; first < FRAGMENTS; first += AT_A_TIME) {
+        if (first) __syncthreads();
+        UNROLL for (int f = first; f < min(first + AT_A_TIME, FRAGMENTS); f++) {
             const float* sums = walk.sums[f / TOKEN_TILES][f % TOKEN_TILES];
-            shares[row_warp][f][column_warp][lane()] = {sums[0], sums[1], sums[2], sums[3]};
+            shares[row_warp][f - first][column_warp][lane()] = {sums[0], sums[1], sums[2], sums[3]};
         }
         __syncthreads();
-        for (int f = column_warp; f < FRAGMENTS; f += COLUMN_WARPS) {
+        _Pragma("unroll 1") for (int f = first + column_warp; f < min(first + AT_A_TIME, FRAGMENTS); f += COLUMN_WARPS) {
             float sums[4] = {};
             UNROLL for (int other = 0; other < COLUMN_WARPS; other++) {
-                float4 share = shares[row_warp][f][other][lane()];
+                float4 share = shares[row_warp][f - first][other][lane()];
                 sums[0] += share.x, sums[1] += share.y, sums[2] += share.z, sums[3] += share.w;
             }
             finish.write(p, sums, row_warp * ROW_TILES + f / TOKEN_TILES, f % TOKEN_TILES, tokens);

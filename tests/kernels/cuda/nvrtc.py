@@ -1,0 +1,42 @@
+"""Compiling kernels for any architecture with NVRTC, which needs no GPU."""
+
+import ctypes
+import re
+from functools import cache
+from typing import NamedTuple
+
+from cuda.pathfinder import load_nvidia_dynamic_lib
+
+from shohin.kernels.cuda.kernels import OPTIONS
+
+
+class Usage(NamedTuple):
+    registers: int
+    stack_bytes: int  # spills, and arrays that did not stay in registers
+    shared_bytes: int
+
+
+@cache
+def library():
+    return ctypes.CDLL(load_nvidia_dynamic_lib("nvrtc").abs_path)
+
+
+def compile_for(architecture, kernel):
+    nvrtc, program, size = library(), ctypes.c_void_p(), ctypes.c_size_t()
+    # CuPy adds -ftz. Without --no-cache, NVRTC may answer from its own cache, and then reports nothing.
+    options = [*OPTIONS, "-ftz=true", f"-arch={architecture}", "--ptxas-options=-v", "--no-cache"]
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), kernel.source().encode(), kernel.name.encode(), 0, None, None)
+    status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*map(str.encode, options)))
+    nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
+    buffer = ctypes.create_string_buffer(size.value)
+    nvrtc.nvrtcGetProgramLog(program, buffer)
+    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    log = buffer.value.decode()
+    assert status == 0, log
+
+    def largest(pattern):
+        return max(map(int, re.findall(pattern, log)), default=0)
+
+    usage = Usage(largest(r"Used (\d+) registers"), largest(r"(\d+) bytes stack frame"), largest(r"(\d+) bytes smem"))
+    assert usage.registers, log
+    return usage
