@@ -17,6 +17,7 @@ from shohin.runtime.settings import EngineSettings
 
 if TYPE_CHECKING:
     from shohin.api.engine import Engine
+    from shohin.models import Model
 
 
 class Speeds(msgspec.Struct):
@@ -26,7 +27,7 @@ class Speeds(msgspec.Struct):
     decode_tokens: int
     prefill_tokens_per_second: float
     decode_tokens_per_second: float
-    weight_bytes: int
+    bytes_per_token: int
     bandwidth_bytes_per_second: float
     bandwidth_share: float
 
@@ -53,9 +54,16 @@ def bench(
         prefill, decode = map(median, zip(*runs, strict=True))
         backend = open_backend(settings.backend, settings.threads)
         bandwidth = backend.bandwidth()
-        sizes, share = (prompt_tokens, decode_tokens), model.weight_bytes * decode / bandwidth
+        sizes, read = (prompt_tokens, decode_tokens), _bytes_per_token(model)
         return Speeds(
-            model.name, backend.description, *sizes, prefill, decode, model.weight_bytes, bandwidth, share
+            model.name,
+            backend.description,
+            *sizes,
+            prefill,
+            decode,
+            read,
+            bandwidth,
+            read * decode / bandwidth,
         )
 
     speeds = run_session(measure)
@@ -72,6 +80,12 @@ async def _time(engine: "Engine", prompt: list[int], decode_tokens: int) -> tupl
     async with engine.stream_complete(prompt, **options) as stream:
         arrivals = [time.perf_counter() async for _ in stream]
     return len(prompt) / (arrivals[0] - began), decode_tokens / (arrivals[-1] - arrivals[0])
+
+
+def _bytes_per_token(model: "Model") -> int:
+    """A step reads every weight, but only one row of an embedding table that is not also the head."""
+    tensors = model.checkpoint.tensors
+    return model.weight_bytes - (tensors["token_embd.weight"].nbytes if "output.weight" in tensors else 0)
 
 
 def _rows(speeds: Speeds) -> dict[str, str]:

@@ -1,6 +1,9 @@
 """`shohin serve`."""
 
+import gc
 import signal
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Annotated
 
 import msgspec
@@ -32,8 +35,17 @@ def serve(
 async def _serve(engine: EngineSettings, settings: ServerSettings, defaults: GenerationOptions) -> None:
     from shohin.api.cli.session import open_engine
     from shohin.api.cli.signals import on_signals
+    from shohin.api.engine import Engine
     from shohin.api.http.server import Server, log
+
+    @asynccontextmanager
+    async def opening() -> AsyncIterator[Engine]:
+        async with open_engine(engine, say=log.info, bars=settings.log_format == "console") as opened:
+            # What loading left behind stays for good; a collection that walked it would stall every stream.
+            gc.collect()
+            gc.freeze()
+            yield opened
 
     server = Server(settings, msgspec.structs.asdict(defaults), engine.reader_timeout)
     with on_signals(server.stop, signal.SIGINT, signal.SIGTERM):
-        await server.run(open_engine(engine, say=log.info, bars=settings.log_format == "console"))
+        await server.run(opening())

@@ -43,8 +43,8 @@ class Exchange:
         self.headers |= headers
         await self.send({"type": "http.response.start", "status": 200, "headers": []})
 
-    async def write(self, data: bytes) -> None:
-        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+    def write(self, data: bytes) -> Awaitable[None]:
+        return self._send({"type": "http.response.body", "body": data, "more_body": True})
 
     async def send(self, message: Message) -> None:
         if message["type"] != "http.response.start":
@@ -66,7 +66,9 @@ class Exchanges:
         self._app = app
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] == "websocket":
+            return await send({"type": "websocket.close"})  # before a handshake, this is a 403
+        if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         headers = {name: value.decode("latin-1") for name, value in scope["headers"]}
         exchange = Exchange(RequestId.from_header(headers.get(b"x-request-id")), send)

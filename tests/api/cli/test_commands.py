@@ -96,7 +96,8 @@ def test_bench_relates_decode_to_the_bandwidth(shohin, on_tiny_model, tiny_model
     monkeypatch.setattr("shohin.kernels.reference.ReferenceBackend.bandwidth", lambda _: 2e9)
     flags = ["bench", *on_tiny_model, "--prompt-tokens", 8, "--decode-tokens", 4, "--repeats", 1]
     speeds = json.loads(shohin(*flags, "--json")[1])
-    read = speeds["decode_tokens_per_second"] * load_model(tiny_model).weight_bytes
+    assert 0 < speeds["bytes_per_token"] <= load_model(tiny_model).weight_bytes
+    read = speeds["decode_tokens_per_second"] * speeds["bytes_per_token"]
     assert speeds["bandwidth_share"] == pytest.approx(read / 2e9)
     assert "% of 2.0 GB/s" in shohin(*flags)[1]
 

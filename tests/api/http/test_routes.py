@@ -98,6 +98,12 @@ def test_a_key_guards_all_but_health(start):
     assert server.client.with_options(api_key="sesame").models.list().data
 
 
+def test_a_websocket_is_refused(server):
+    upgrade = {"Connection": "upgrade", "Upgrade": "websocket"}
+    upgrade |= {"Sec-WebSocket-Key": "A" * 22 + "==", "Sec-WebSocket-Version": "13"}
+    assert server.http.get("/v1/models", headers=upgrade).status_code == 403
+
+
 def test_cors_is_off_by_default(server):
     response = server.http.options(CHAT, headers={"Origin": PAGE, **PREFLIGHT})
     assert not [name for name in response.headers if name.startswith("access-control")]
