@@ -114,7 +114,8 @@ class _Parser:
                 group = self._alternatives(depth + 1)
                 self._take("close", "a closing parenthesis")
                 return group
-        self._fail(token, f"unexpected {token.text!r}")
+            case _:
+                self._fail(token, f"unexpected {token.text!r}")
 
     def _count(self, token: _Token) -> tuple[int, int | None]:
         if token.text in _COUNTS:
@@ -177,7 +178,7 @@ class _Parser:
         return token
 
     def _read(self) -> _Token:
-        spend(2)
+        spend(3)
         if (found := next(self._tokens, None)) is None or (kind := found.lastgroup) is None:
             return _Token("end", "", len(self._text))
         token = _Token(kind, found[kind], found.start(kind))
@@ -227,5 +228,8 @@ def _group_regular_parts(expr: Expr) -> Expr:
         return expr
     parts: list[Expr] = []
     for regular, run in itertools.groupby(expr.parts, lambda part: part.regular):
-        parts += [rebuild(expr, run)] if regular else map(_group_regular_parts, run)
+        if regular:
+            parts.append(rebuild(expr, run))
+        else:
+            parts += map(_group_regular_parts, run)
     return rebuild(expr, parts)

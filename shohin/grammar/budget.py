@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_YIELD_EVERY = 256
+_YIELD_EVERY = 512
 
 
 class TooComplex(Exception):
@@ -23,14 +23,18 @@ _current: ContextVar[_Budget | None] = ContextVar("grammar_budget", default=None
 
 @contextmanager
 def budget(steps: int) -> Iterator[None]:
-    """Allow `steps` inside the block; a step is a microsecond or two. Outer budgets are not charged."""
-    token = _current.set(_Budget(steps))
+    """Allow `steps` inside the block; a step is a microsecond or two. An outer budget pays for them too."""
+    outer = _current.get()
+    steps = steps if outer is None else min(steps, outer.left)
+    token = _current.set(inner := _Budget(steps))
     try:
         yield
     except RecursionError:
         raise TooComplex("it is nested too deeply") from None
     finally:
         _current.reset(token)
+        if outer is not None:
+            outer.left -= steps - inner.left
 
 
 def spend(steps: int = 1) -> None:

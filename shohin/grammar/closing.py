@@ -14,7 +14,8 @@ from shohin.grammar.vocabulary import Mask, Vocabulary
 
 NEVER = 2**30  # the cost of an ending that does not exist or that the vocabulary cannot spell
 
-_STEPS = 2_000_000  # for one token or one mask
+_TOKEN_STEPS = 2_000_000
+_MASK_STEPS = 1_000_000
 _MAX_REMEMBERED = 30_000
 _MAX_COST_TABLES = 4
 _UNKNOWN = -1
@@ -39,7 +40,7 @@ class Closer:
         self.slack = slack.fixed + int(self.weights.max())
 
     def advance(self, state: State, token: int) -> State:
-        with self._lock, budget(_STEPS):
+        with self._lock, budget(_TOKEN_STEPS):
             if max(len(self._parser), len(self._states), len(self._suffixes) // 8) > _MAX_REMEMBERED:
                 self._forget()
             return self._parser.feed(state, self._vocabulary.texts[token])
@@ -51,7 +52,7 @@ class Closer:
                 return None
             tokens = self._vocabulary.tokens_in(allowed)
             try:
-                with budget(_STEPS):
+                with budget(_MASK_STEPS):
                     costs = self._costs_after(state, tokens)
             except TooComplex:
                 return self._vocabulary.mask_of(self._next_in_ending(state))
@@ -85,7 +86,8 @@ class Closer:
             costs = np.zeros(len(self._states), np.int32)
             for index in np.flatnonzero(np.bincount(reached)).tolist():
                 costs[index] = self._cost(self._states[index])
-            self._recent[state], self._peaks[state] = costs[reached], int(costs.max())
+            self._recent[state] = costs[reached]
+            self._peaks[state] = int(self._recent[state].max(initial=-1))
             if len(self._recent) > _MAX_COST_TABLES:
                 self._recent.popitem(last=False)
         self._recent.move_to_end(state)

@@ -85,7 +85,7 @@ class Compiler:
             raise _too_few_tokens("the shortest valid output found takes", fewest + closing, limit)
 
         last_thought = max_tokens
-        if close_on_length and (language or constraints):
+        if close_on_length and (language or constraints or allowed):
             # The shortest answer is seldom a useful one, so thinking leaves it a share of the budget.
             share = min(max_tokens // 4, _MAX_RESERVED_FOR_ANSWER, max_answer)
             longest = max(map(len, allowed), default=0)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shohin.grammar.language import Language, compiling
+from shohin.grammar.language import Language, blaming
 from shohin.grammar.parser import State
 from shohin.grammar.vocabulary import Mask, Vocabulary
 from shohin.kernels.batch import mask_words
@@ -59,7 +59,7 @@ class Cursor:
             del self._tokens[length:], self._slacks[length + 1 :], self._states[length + 1 :]
 
     def _state(self) -> State:
-        with compiling(self._language.param):
+        with blaming(self._language.param):
             for token in self._tokens[len(self._states) - 1 :]:
                 self._states.append(self._closer.advance(self._states[-1], token))
         return self._states[-1]

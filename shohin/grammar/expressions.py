@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from functools import cached_property, reduce
-from operator import or_
+from operator import and_, or_
 from typing import Any, TypeVar, cast
 
 from shohin.grammar.budget import TooComplex, spend
@@ -146,9 +146,11 @@ class Both(Expr):
     def __init__(self, *parts: Expr) -> None:
         super().__init__(*parts)
         self.nullable = all(part.nullable for part in parts)
+        self.first = reduce(and_, (part.first for part in parts))
         self.longest_ending: int | None = None  # spares slack.py a search, where the author knows a bound
 
     def _derive(self, symbol: int | Rule) -> Expr:
+        spend(len(self.parts))
         return both(*(part.derive(symbol) for part in self.parts))
 
 
@@ -171,11 +173,12 @@ _interning = threading.RLock()
 
 def intern(kind: type[_E], *arguments: Any) -> _E:
     # Keys hold serials, since a key that held expressions would keep their cycles alive for ever.
-    key = (kind, *[each.serial if isinstance(each, Expr) else each for each in arguments])
+    key: tuple[Any, ...] = (kind, *[each.serial if isinstance(each, Expr) else each for each in arguments])
     spend(4 + len(arguments) // 2)
-    with _interning:
-        if (found := _interned.get(key)) is None:
-            found = _interned[key] = kind(*arguments)
+    if (found := _interned.get(key)) is None:
+        spend(8 + len(arguments) // 2)
+        with _interning:
+            found = _interned.setdefault(key, kind(*arguments))
     return cast(_E, found)
 
 
@@ -284,14 +287,20 @@ def reachable(expr: Expr) -> list[Expr]:
     return states
 
 
-def called_rules(expr: Expr) -> list[Rule]:
+def pieces(expr: Expr) -> list[Expr]:
+    """`expr` and its parts, down to calls and to parts with no calls in them."""
     found, seen = [expr], {expr}
     for each in found:
         spend()
-        fresh = [part for part in dict.fromkeys(each.parts) if not part.regular and part not in seen]
-        seen.update(fresh)
-        found += fresh
-    return [each.rule for each in found if isinstance(each, Call)]
+        if not each.regular:
+            fresh = [part for part in dict.fromkeys(each.parts) if part not in seen]
+            seen.update(fresh)
+            found += fresh
+    return found
+
+
+def _callees(rule: Rule) -> Iterator[Rule]:
+    return (each.rule for each in pieces(rule.body) if isinstance(each, Call))
 
 
 def order_rules(start: Rule) -> tuple[list[Rule], set[Rule]]:
@@ -299,14 +308,14 @@ def order_rules(start: Rule) -> tuple[list[Rule], set[Rule]]:
     order: list[Rule] = []
     recursive: set[Rule] = set()
     done = {start: False}
-    stack = [(start, iter(called_rules(start.body)))]
+    stack = [(start, _callees(start))]
     while stack:
         if (callee := next(stack[-1][1], None)) is None:
             order.append(stack.pop()[0])
             done[order[-1]] = True
         elif callee not in done:
             done[callee] = False
-            stack.append((callee, iter(called_rules(callee.body))))
+            stack.append((callee, _callees(callee)))
         elif not done[callee]:
             recursive.add(callee)
     return order, recursive

@@ -1,7 +1,9 @@
 """A set of texts: where it comes from, and its compiled form."""
 
 import json
+import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
@@ -20,14 +22,17 @@ from shohin.grammar.schema.writer import json_value
 from shohin.grammar.shortest import settle
 from shohin.grammar.vocabulary import Vocabulary
 
-COMPILE_STEPS = 600_000
+COMPILE_STEPS = 500_000
+MAX_CHOICE_CHARACTERS = 1_000_000
+_RULES_PER_MEGABYTE = 128
+_stack_size_lock = threading.Lock()
 
 # Single-byte lexemes make a row for every token of the vocabulary, far more than llguidance expects.
 _LIMITS = llguidance.LLParserLimits(
     max_items_in_row=20_000,
     step_max_items=20_000_000,
     step_lexer_fuel=2_000_000,
-    max_lexer_states=100_000,
+    max_lexer_states=250_000,
     verbose_errors=False,
 )
 
@@ -45,6 +50,8 @@ def from_regex(pattern: str) -> Source:
 
 
 def from_choice(choices: Sequence[str]) -> Source:
+    if sum(map(len, choices)) + len(choices) > MAX_CHOICE_CHARACTERS:
+        raise RequestError(f"choice: longer than {MAX_CHOICE_CHARACTERS:,} characters in all", param="choice")
     return Source("choice", tuple(choices), lambda: either(*map(literal, choices)))
 
 
@@ -64,11 +71,10 @@ def from_schema(schema: Mapping[str, Any] | bool | str) -> Source:
 
 
 @contextmanager
-def compiling(param: str) -> Iterator[None]:
-    """Bound the work inside, and turn its failures into errors about `param`."""
+def blaming(param: str) -> Iterator[None]:
+    """Turn the failures inside into errors about `param`."""
     try:
-        with budget(COMPILE_STEPS):
-            yield
+        yield
     except TooComplex as error:
         raise RequestError(
             f"{param}: too complex: {error}", param=param, code="constraint_too_complex"
@@ -92,13 +98,13 @@ class Language:
 
     def __init__(self, source: Source, vocabulary: Vocabulary) -> None:
         self.param = source.param
-        with compiling(self.param):
+        with blaming(self.param), budget(COMPILE_STEPS):
             start = start_rule(source)
             lark = to_lark(separate_lexemes(start))
             self.closer = Closer(start, vocabulary)
         if self.closer.fewest_tokens == NEVER:
             raise RequestError(f"{self.param}: this model's tokens cannot spell it", param=self.param)
-        self._pristine = llguidance.LLMatcher(vocabulary.engine, lark, log_level=0, limits=_LIMITS)
+        self._pristine = _load(lark, vocabulary.engine)
         self._pristine.compute_bitmask()
         if self._pristine.is_error():
             self.fail(self._pristine)
@@ -111,6 +117,19 @@ class Language:
         raise RequestError(
             f"{self.param}: too complex: {cause}", param=self.param, code="constraint_too_complex"
         )
+
+
+def _load(lark: str, tokenizer: llguidance.LLTokenizer) -> llguidance.LLMatcher:
+    # llguidance recurses from rule to rule, so a long chain of them would overflow an ordinary stack.
+    megabytes = 16 + lark.count("\n") // _RULES_PER_MEGABYTE
+    with ThreadPoolExecutor(1, "shohin-grammar") as pool:
+        with _stack_size_lock:
+            previous = threading.stack_size(megabytes << 20)
+            try:
+                loading = pool.submit(llguidance.LLMatcher, tokenizer, lark, log_level=0, limits=_LIMITS)
+            finally:
+                threading.stack_size(previous)
+        return loading.result()
 
 
 def _decode(text: str) -> Any:

@@ -8,7 +8,7 @@ that cannot overrun the end of another, and break up the rest until none can.
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, reduce
-from operator import or_
+from operator import and_, or_
 
 from shohin.grammar.budget import TooComplex, budget, spend
 from shohin.grammar.expressions import (
@@ -32,6 +32,7 @@ from shohin.grammar.expressions import (
     lowest_byte,
     one_of,
     order_rules,
+    pieces,
     reachable,
     rebuild,
     repeat,
@@ -39,7 +40,7 @@ from shohin.grammar.expressions import (
 )
 from shohin.grammar.shortest import settle, shortest
 
-_ANALYSIS_STEPS = 150_000
+_ANALYSIS_STEPS = 60_000
 _LARGE_COUNT = 40
 
 
@@ -84,12 +85,16 @@ def first_bytes(rules: list[Rule]) -> Callable[[Expr], int]:
 
 def separate_lexemes(start: Rule) -> Rule:
     """An equivalent grammar, with no dead ends, that is safe to lex greedily."""
-    start = _rewrite(start, lambda lexeme: lexeme)
+    rules = order_rules(start)[0]
+    if any(shortest(part) is None for rule in rules for part in pieces(rule.body)):
+        start = _rewrite(start, lambda lexeme: lexeme)
+        rules = order_rules(start)[0]
     try:
-        with budget(_ANALYSIS_STEPS):
+        with budget(_ANALYSIS_STEPS * (2 + len(rules) // 1000)):
             safe = start
-            while overrunning := _overrunning(order_rules(safe)[0]):
+            while overrunning := _overrunning(rules):
                 safe = _rewrite(safe, lambda each: _split(each, _wrap) if each in overrunning else each)
+                rules = order_rules(safe)[0]
             return safe
     except TooComplex:
         shatter: Callable[[Expr], Expr] = cache(lambda each: _wrap(_split(each, shatter)))
@@ -211,7 +216,7 @@ def _alphabet(expr: Expr, alphabet: Callable[[Expr], int]) -> int:
     if isinstance(expr, Literal):
         return sum(1 << byte for byte in set(expr.data))
     if isinstance(expr, Both):
-        return reduce(int.__and__, map(alphabet, expr.parts))
+        return reduce(and_, map(alphabet, expr.parts))
     if isinstance(expr, Complement):
         return ALL_BYTES
     return reduce(or_, map(alphabet, expr.parts), expr.first)

@@ -59,7 +59,7 @@ class Matcher:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._vocabulary = plan.vocabulary
-        self._cursor = plan.language and Cursor(plan.language, plan.vocabulary)
+        self._cursor = Cursor(plan.language, plan.vocabulary) if plan.language else None
         self._answer: list[int] = []
         self._steps = [_Step(_FIRST_PHASE[plan.reasoning], 0, False)]
         self._known: dict[int, _Options] = {}  # by position, for the last few

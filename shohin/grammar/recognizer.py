@@ -3,7 +3,16 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-from shohin.grammar.language import Source, compiling, from_grammar, from_regex, from_schema, start_rule
+from shohin.grammar.budget import budget
+from shohin.grammar.language import (
+    COMPILE_STEPS,
+    Source,
+    blaming,
+    from_grammar,
+    from_regex,
+    from_schema,
+    start_rule,
+)
 from shohin.grammar.parser import Parser
 
 _MAX_REMEMBERED = 100_000
@@ -14,7 +23,7 @@ class Recognizer:
 
     def __init__(self, grammar: str | Source) -> None:
         source = from_grammar(grammar) if isinstance(grammar, str) else grammar
-        with compiling(source.param):
+        with blaming(source.param), budget(COMPILE_STEPS):
             self._parser = Parser(start_rule(source))
         self._state = self._parser.start
 

@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -43,6 +44,7 @@ _NEWLINE = ranges_of("\n")
 _CHARACTERS = ("LITERAL", "NOT_LITERAL", "ANY", "IN")
 _REPEATS = ("MAX_REPEAT", "MIN_REPEAT")
 _ASSERTIONS = ("AT", "ASSERT", "ASSERT_NOT")
+_CATEGORY_NAMES = {"Letter": "L", "Mark": "M", "Number": "N", "Punctuation": "P", "Symbol": "S"}
 _UNSUPPORTED = {
     "GROUPREF": "backreferences",
     "GROUPREF_EXISTS": "conditional groups",
@@ -67,7 +69,7 @@ def search(pattern: str, spelling: Callable[[Ranges], Expr], *, generous: bool =
     Validators in JavaScript and in Python disagree on some characters, such as whether `é` is `\\w`.
     These match only if both would; or, if `generous`, if either would.
     """
-    tree = _parse(re.sub(r"(?<!\\)\(\?<(?=\w)", "(?P<", pattern))
+    tree = _parse(_from_javascript(pattern))
     translator = _Translator(spelling, generous)
     anything = translator.anything
     at_start = translator.sequence(tree, tree.state.flags, _START, anything)
@@ -75,6 +77,25 @@ def search(pattern: str, spelling: Callable[[Ranges], Expr], *, generous: bool =
     if at_start is later:
         return concat(anything, later)
     return either(at_start, concat(spelling(EVERY_CHARACTER), anything, later))
+
+
+def _from_javascript(pattern: str) -> str:
+    """Respell named groups and Unicode categories, which Python writes differently or lacks."""
+    in_set = False
+
+    def respell(found: re.Match[str]) -> str:
+        nonlocal in_set
+        spend()
+        if found["category"]:
+            ranges = _general_category(found["category"])
+            ranges = invert(ranges) if found[0][1] == "P" else ranges
+            spend(len(ranges))
+            listed = "".join(f"{re.escape(chr(low))}-{re.escape(chr(high))}" for low, high in ranges)
+            return listed if in_set else f"[{listed}]"
+        in_set = found[0] == "[" or (in_set and found[0] != "]")
+        return "(?P<" if found[0] == "(?<" and not in_set else found[0]
+
+    return re.sub(r"\\[pP]\{(?P<category>\w+)\}|\\.|[\[\]]|\(\?<(?=\w)", respell, pattern)
 
 
 def _parse(pattern: str) -> Any:
@@ -217,6 +238,7 @@ def _characters(item: _Item, flags: int, category: Callable[[str], Ranges], line
         return ranges
     # Case folding has many exceptions, so `re` itself is asked about every character that has a case.
     cased, uncased = _cased()
+    spend(1000 + sum(min(high, 0xFFFF) - low for low, high in listed if low < 0xFFFF) // 4)
     matcher = _compiler.compile(_parser.SubPattern(_parser.State(), [item]), flags)
     return merge(intersect(ranges, uncased) + ranges_of(matcher.findall(cased)))
 
@@ -230,6 +252,15 @@ def _category(letter: str, ascii_only: bool) -> Ranges:
     runs = re.finditer(rf"\{letter}+", _code_points(128 if ascii_only else LAST + 1))
     found = tuple((run.start(), run.end() - 1) for run in runs)
     return intersect(found, invert(((0x1C, 0x1F),))) if ascii_only else found
+
+
+@cache
+def _general_category(name: str) -> Ranges:
+    prefix = _CATEGORY_NAMES.get(name, name)
+    if not re.fullmatch("[LMNPSZ][a-z]?", prefix):
+        raise PatternError(f"the Unicode property {name[:40]!r} is not supported")
+    assigned = _code_points(0x32400) + "".join(map(chr, range(0xE0000, 0xE0200)))
+    return ranges_of(each for each in assigned if unicodedata.category(each).startswith(prefix))
 
 
 def _javascript_category(letter: str) -> Ranges:

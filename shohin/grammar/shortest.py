@@ -132,5 +132,6 @@ def _search(start: Expr) -> bytes | None:
 def _at_least(expr: Expr) -> int | None:
     if not isinstance(expr, Both):
         return 0
+    spend(len(expr.parts))
     parts = [part for part in expr.parts if isinstance(part, _PLAIN)]
     return None if None in map(shortest, parts) else max(map(shortest_length, parts), default=0)

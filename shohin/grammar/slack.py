@@ -4,6 +4,7 @@ After any text, the shortest ending is at most `fixed` bytes plus the `weights` 
 bytes that open a level of recursion weigh anything: each pays for closing that level.
 """
 
+import itertools
 import math
 from functools import cache
 
@@ -37,6 +38,7 @@ class Slack(msgspec.Struct, frozen=True):
 def find_slack(start: Rule) -> Slack:
     rules, recursive = order_rules(start)
     first = first_bytes(rules) if recursive else lambda expr: 0
+    searches = itertools.count(1)  # each gets less, so that their total is bounded
 
     @cache
     def unfinished(expr: Expr) -> float:
@@ -54,10 +56,8 @@ def find_slack(start: Rule) -> Slack:
         return searched(expr)
 
     def searched(expr: Expr) -> float:
-        nonlocal searches
-        searches += 1
         try:
-            with budget(_SEARCH_STEPS // searches**2):
+            with budget(_SEARCH_STEPS // next(searches) ** 2):
                 return max(map(shortest_length, reachable(expr)))
         except TooComplex:
             return _longest(expr, {})
@@ -77,7 +77,6 @@ def find_slack(start: Rule) -> Slack:
             openers |= begins if isinstance(expr, Either) else first(expr)
         return max(needs + after for (needs, _), after in inner), openers
 
-    searches = 0
     weights = [0] * 256
     fixed = 0.0
     for rule in rules:  # callees first, which keeps the recursion shallow

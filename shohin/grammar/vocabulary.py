@@ -70,7 +70,9 @@ class Vocabulary:
             bos_token_id=None,
             special_token_ids=[],
         )
-        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(source))  # type: ignore[no-untyped-call,unused-ignore]
+        # Slices let it allow plain text wholesale. Our grammars are over bytes, so these must say Unicode.
+        slices = [f"(?u:{each})" for each in llguidance.LLTokenizer.json_slices()]
+        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(source), slices=slices)
 
     def everything(self) -> Mask:
         return self.pack(np.ones(self.size, np.bool_))

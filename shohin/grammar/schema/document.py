@@ -29,7 +29,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
 
 class Node:
     def __init__(self, schema: Any, path: str = "#", base: str = "https://schema.invalid/") -> None:
-        spend(2)
+        spend(10)
         self.schema, self.path, self.base = schema, path, base
         self._children: dict[str | int, Node] = {}
         self.uri = None
@@ -125,6 +125,7 @@ class Document:
 def _check_depth(schema: Any) -> None:
     level = [schema]
     for _ in range(MAX_SCHEMA_DEPTH):
+        spend(len(level) // 2)
         containers = [each for each in level if isinstance(each, dict | list)]
         level = [
             inner for each in containers for inner in (each.values() if isinstance(each, dict) else each)

@@ -3,14 +3,28 @@
 With both, `not`, `oneOf` and `if` can be rewritten exactly as alternatives.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any
 
 from shohin.grammar.budget import spend
-from shohin.grammar.expressions import Expr, complement, either
+from shohin.grammar.expressions import MAX_COUNT, Expr, complement, either
 from shohin.grammar.regex import PatternError
 from shohin.grammar.schema import numbers, strings
+from shohin.grammar.schema.conditions import (
+    Condition,
+    all_members,
+    any_of,
+    cannot_fail,
+    listed_items,
+    of_type,
+    on_kind,
+    other_members,
+    requiring,
+    rest_of_items,
+    schema_for,
+    spelled_as,
+)
 from shohin.grammar.schema.document import IMPOSSIBLE, Claim, Document, Node
 from shohin.grammar.schema.shapes import (
     EVERYTHING,
@@ -29,17 +43,8 @@ from shohin.grammar.schema.shapes import (
 
 _SIZES = {"Length": "string", "Items": "array", "Properties": "object"}
 _BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
-_TYPES = {"boolean": ("true", "false"), "integer": ("number",)}
-_TYPES |= {name: (name,) for name in ("null", "number", "string", "array", "object")}
 _CONDITIONAL = ("anyOf", "oneOf", "if", "dependentSchemas", "dependencies", "$dynamicRef")
 _DISJOINT_DEPTH = 3
-
-
-class _Condition(NamedTuple):
-    """Each side is worked out only when it is asked for."""
-
-    met: Callable[[], list[Shape]]
-    failed: Callable[[], list[Shape]]
 
 
 class Reader:
@@ -47,6 +52,7 @@ class Reader:
         self._document = document
         self._known: dict[Claim, list[Shape]] = {}
         self._open: set[Claim] = set()
+        self._tags: dict[Shape, dict[str, frozenset[Any]]] = {}
         self._patterns: dict[tuple[str, bool], Expr] = {}
 
     def shapes(self, claims: Claims) -> list[Shape]:
@@ -86,17 +92,17 @@ class Reader:
             self._open.remove(claim)
         return self._known[claim]
 
-    def _conditions(self, node: Node) -> Iterator[_Condition]:
+    def _conditions(self, node: Node) -> Iterator[Condition]:
         # Own properties lead, as members are written in the order in which they are first named.
         for keyword in sorted(node.schema, key=lambda keyword: keyword != "properties"):
             spend(2)
             for read in (self._logic, self._scalars, self._arrays, self._objects):
                 yield from read(node, keyword, node.schema[keyword])
 
-    def _satisfies(self, claim: Claim) -> _Condition:
-        return _Condition(lambda: self._read(claim), lambda: self._read(~claim))
+    def _satisfies(self, claim: Claim) -> Condition:
+        return Condition(lambda: self._read(claim), lambda: self._read(~claim))
 
-    def _logic(self, node: Node, keyword: str, value: Any) -> Iterator[_Condition]:
+    def _logic(self, node: Node, keyword: str, value: Any) -> Iterator[Condition]:
         match keyword:
             case "$ref":
                 yield self._satisfies(Claim(self._document.follow(node)))
@@ -107,17 +113,17 @@ class Reader:
             case "allOf":
                 yield from (self._satisfies(Claim(each)) for each in node[keyword])
             case "anyOf":
-                yield _any([self._satisfies(Claim(each)) for each in node[keyword]])
+                yield any_of([self._satisfies(Claim(each)) for each in node[keyword]])
             case "oneOf":
                 branches = [Claim(each) for each in node[keyword]]
-                yield _Condition(lambda: self._exactly_one(node, branches), lambda: self._not_one(branches))
+                yield Condition(lambda: self._exactly_one(node, branches), lambda: self._not_one(branches))
             case "if":
                 for branch, applies in (("then", True), ("else", False)):
                     if branch in node.schema:
                         otherwise = self._satisfies(Claim(node["if"], not applies))
-                        yield _any([otherwise, self._satisfies(Claim(node[branch]))])
+                        yield any_of([otherwise, self._satisfies(Claim(node[branch]))])
             case "type":
-                yield _type(node, [value] if isinstance(value, str) else value)
+                yield of_type(node, [value] if isinstance(value, str) else value)
             case "const" | "enum":
                 yield self._among(node, [value] if keyword == "const" else value)
 
@@ -129,7 +135,7 @@ class Reader:
         for index, branch in enumerate(branches):
             shapes = intersection([self._read(branch), context])
             for rival in branches[:index] + branches[index + 1 :]:
-                shapes = union(self._without(shape, rival) for shape in shapes)
+                shapes = [each for shape in shapes for each in self._without(shape, rival)]
             found.append(shapes)
         return union(found)
 
@@ -143,7 +149,25 @@ class Reader:
         return union([self.shapes(tuple(~each for each in branches)), *map(self.shapes, pairs)])
 
     def _disjoint(self, one: Shape, other: Shape) -> bool:
-        return one.kind != other.kind or self._empty(intersection([[one], [other]]), _DISJOINT_DEPTH)
+        if one.kind != other.kind:
+            return True
+        spend(2)
+        ours, theirs = self._tags_of(one), self._tags_of(other)
+        if any(name in theirs and values.isdisjoint(theirs[name]) for name, values in ours.items()):
+            return True
+        return self._empty(intersection([[one], [other]]), _DISJOINT_DEPTH)
+
+    def _tags_of(self, shape: Shape) -> dict[str, frozenset[Any]]:
+        """Required members that must be one of some strings, which is how most branches differ."""
+        if shape not in self._tags:
+            self._tags[shape] = {}
+            for name, (node, holds) in shape.properties:
+                spend()
+                if holds and name in shape.required and isinstance(node.schema, dict):
+                    listed = node.schema.get("enum", [node.schema.get("const")])
+                    if isinstance(listed, list) and all(isinstance(each, str) for each in listed):
+                        self._tags[shape][name] = frozenset(listed)
+        return self._tags[shape]
 
     def _empty(self, shapes: list[Shape], depth: int) -> bool:
         """Whether a look at required members and first items shows that no value has these shapes."""
@@ -159,14 +183,13 @@ class Reader:
                 yield shape.claims_at(0)
 
         def impossible(claims: Claims) -> bool:
-            if not depth or any(map(self._is_being_read, claims)):
-                return False
-            return self._empty(self.shapes(claims), depth - 1)
+            readable = tuple(claim for claim in claims if not self._is_being_read(claim))
+            return depth > 0 and self._empty(self.shapes(readable), depth - 1)
 
         return all(any(map(impossible, inner(shape))) for shape in shapes)
 
     def _is_being_read(self, claim: Claim) -> bool:
-        """Whether reading this claim might lead to one that is half read, as it does in a recursive schema."""
+        """Whether reading this claim might lead to one that is half read, as in a recursive schema."""
         nodes = [claim.node]
         for node in nodes:
             spend()
@@ -186,7 +209,7 @@ class Reader:
         if conditional:
             yield from (node[keyword] for keyword in ("not", "if", "then", "else") if keyword in node.schema)
 
-    def _among(self, node: Node, values: list[Any]) -> _Condition:
+    def _among(self, node: Node, values: list[Any]) -> Condition:
         spend(len(values))
         texts = frozenset(value for value in values if isinstance(value, str))
         amounts = frozenset(numbers.exact(value) for value in values if type(value) in (int, float))
@@ -204,34 +227,37 @@ class Reader:
             kinds = (kind for kind in KINDS if kind not in words)
             return [Shape(kind, texts=(others[kind],)) if kind in others else FREE[kind] for kind in kinds]
 
-        nested = (Node(_schema_for(value), node.path) for value in values if isinstance(value, list | dict))
-        return _any([_Condition(met, failed), *(self._satisfies(Claim(each)) for each in nested)])
+        nested = (Node(schema_for(value), node.path) for value in values if isinstance(value, list | dict))
+        return any_of([Condition(met, failed), *(self._satisfies(Claim(each)) for each in nested)])
 
-    def _scalars(self, node: Node, keyword: str, value: Any) -> Iterator[_Condition]:
+    def _scalars(self, node: Node, keyword: str, value: Any) -> Iterator[Condition]:
         if keyword[:3] in ("min", "max") and (kind := _SIZES.get(keyword[3:])):
             size = int(value)
             if keyword.startswith("max"):
-                yield _on(kind, {"high": size}, {"low": size + 1, "counted": (node,)})
+                # Generated schemas often say 2**31 - 1 for no limit; no output comes near the lower one.
+                yield on_kind(kind, {"high": min(size, MAX_COUNT)}, {"low": size + 1, "counted": (node,)})
             elif size:
-                yield _on(kind, {"low": size, "counted": (node,)}, {"high": size - 1})
+                yield on_kind(kind, {"low": size, "counted": (node,)}, {"high": size - 1})
         elif keyword in _BOUNDS and not isinstance(value, bool):
             lower = keyword.endswith("inimum")
             exclusive = keyword[0] == "e" or node.schema.get(f"exclusive{keyword.title()}") is True
             beyond = numbers.above(numbers.exact(value), inclusive=lower != exclusive)
-            yield _spelled("number", beyond if lower else complement(beyond))
+            yield spelled_as("number", beyond if lower else complement(beyond))
         elif keyword == "multipleOf":
-            yield _spelled("number", numbers.multiple_of(numbers.exact(value)))
+            yield spelled_as("number", numbers.multiple_of(numbers.exact(value)))
         elif keyword == "pattern":
             self._check_pattern(node, keyword, value)
-            yield _Condition(
+            yield Condition(
                 lambda: provided("string", texts=(self.pattern(value),)),
                 lambda: only("string", texts=(self.pattern(value, False),)),
             )
         elif keyword == "format" and value in strings.UNSUPPORTED_FORMATS:
-            yield _on("string", {"refusals": (node.error(keyword, f"is {value!r}, which is not supported"),)})
+            yield on_kind(
+                "string", {"refusals": (node.error(keyword, f"is {value!r}, which is not supported"),)}
+            )
         elif keyword == "format" and (text := strings.formatted(value)):
             # Many validators ignore formats, so no value may count on failing one.
-            yield _on("string", {"texts": (text,)}, _cannot_fail(node, keyword))
+            yield on_kind("string", {"texts": (text,)}, cannot_fail(node, keyword))
 
     def _check_pattern(self, node: Node, keyword: str, pattern: str) -> None:
         try:
@@ -239,66 +265,66 @@ class Reader:
         except PatternError as error:
             raise node.error(keyword, f"cannot be enforced: {error}") from None
 
-    def _arrays(self, node: Node, keyword: str, value: Any) -> Iterator[_Condition]:
+    def _arrays(self, node: Node, keyword: str, value: Any) -> Iterator[Condition]:
         schema = node.schema
         if keyword == "prefixItems" or (keyword == "items" and isinstance(value, list)):
             for index, claim in enumerate(map(Claim, node[keyword])):
                 met, failed = Items(claim, index, index + 1), Items(~claim, index, index + 1)
-                yield _on("array", {"items": (met,)}, {"items": (failed,), "low": index + 1})
+                yield on_kind("array", {"items": (met,)}, {"items": (failed,), "low": index + 1})
         elif keyword == "items" or (keyword == "additionalItems" and isinstance(schema.get("items"), list)):
-            yield _rest_of_items(node[keyword], _listed_items(schema))
+            yield rest_of_items(node[keyword], listed_items(schema))
         elif keyword == "unevaluatedItems" and value is not True:
             schemas = self._evaluating(node, keyword, (*_CONDITIONAL, "contains"))
             if not any(isinstance(each.get("items"), dict | bool) for each in schemas):
-                yield _rest_of_items(node[keyword], max(map(_listed_items, schemas), default=0))
+                yield rest_of_items(node[keyword], max(map(listed_items, schemas), default=0))
         elif keyword == "contains":
             claim = Claim(node[keyword])
             if low := int(schema.get("minContains", 1)):
-                yield _on(
+                yield on_kind(
                     "array", {"tallies": (Tally(claim, low, None),)}, {"tallies": (Tally(claim, 0, low - 1),)}
                 )
             if "maxContains" in schema:
                 high = int(schema["maxContains"])
-                yield _on(
+                yield on_kind(
                     "array",
                     {"tallies": (Tally(claim, 0, high),)},
                     {"tallies": (Tally(claim, high + 1, None),)},
                 )
         elif keyword == "uniqueItems" and value:
-            yield _on("array", {"unique": (node,)}, _cannot_fail(node, keyword) | {"low": 2})
+            yield on_kind("array", {"unique": (node,)}, cannot_fail(node, keyword) | {"low": 2})
 
-    def _objects(self, node: Node, keyword: str, value: Any) -> Iterator[_Condition]:
+    def _objects(self, node: Node, keyword: str, value: Any) -> Iterator[Condition]:
         match keyword:
             case "properties":
                 named = tuple(zip(value, map(Claim, node[keyword]), strict=True))
-                yield _Condition(
+                yield Condition(
                     lambda: provided("object", properties=named),
                     lambda: [
                         Shape("object", properties=((key, ~each),), required=(key,)) for key, each in named
                     ],
                 )
             case "required":
-                yield _required(node, keyword, value)
+                yield requiring(node, keyword, value)
             case "dependentRequired" | "dependentSchemas" | "dependencies":
                 for name, needs in value.items():
-                    absent = _on("object", {"properties": ((name, IMPOSSIBLE),)}, {"required": (name,)})
+                    absent = on_kind("object", {"properties": ((name, IMPOSSIBLE),)}, {"required": (name,)})
                     if isinstance(needs, list):
-                        yield _any([absent, _required(node, keyword, needs)])
+                        yield any_of([absent, requiring(node, keyword, needs)])
                     else:
-                        yield _any([absent, self._satisfies(Claim(node[keyword][name]))])
+                        yield any_of([absent, self._satisfies(Claim(node[keyword][name]))])
             case "patternProperties":
                 for pattern in value:
                     self._check_pattern(node, keyword, pattern)
-                    yield _all_members(node, keyword, Members(Claim(node[keyword][pattern]), pattern))
+                    yield all_members(node, keyword, Members(Claim(node[keyword][pattern]), pattern))
             case "additionalProperties":
-                yield _all_members(node, keyword, _other_members(node[keyword], [node.schema]))
+                yield all_members(node, keyword, other_members(node[keyword], [node.schema]))
             case "unevaluatedProperties" if value is not True:
                 schemas = self._evaluating(node, keyword, _CONDITIONAL)
                 if not any("additionalProperties" in each for each in schemas):
-                    yield _all_members(node, keyword, _other_members(node[keyword], schemas))
+                    yield all_members(node, keyword, other_members(node[keyword], schemas))
             case "propertyNames":
-                yield _on(
-                    "object", {"names": (Claim(node[keyword]),)}, _cannot_fail(node, keyword) | {"low": 1}
+                yield on_kind(
+                    "object", {"names": (Claim(node[keyword]),)}, cannot_fail(node, keyword) | {"low": 1}
                 )
 
     def _evaluating(self, node: Node, keyword: str, conditional: tuple[str, ...]) -> list[dict[str, Any]]:
@@ -315,75 +341,3 @@ class Reader:
             schemas.append(each.schema)
             nodes += [inner for inner in self._in_place(each, conditional=False) if inner not in nodes]
         return schemas
-
-
-def _any(conditions: list[_Condition]) -> _Condition:
-    return _Condition(
-        lambda: union(each.met() for each in conditions),
-        lambda: intersection(each.failed() for each in conditions),
-    )
-
-
-def _on(kind: str, met: dict[str, Any], failed: dict[str, Any] | None = None) -> _Condition:
-    """A condition that only values of one kind can fail."""
-    return _Condition(lambda: provided(kind, **met), lambda: [] if failed is None else only(kind, **failed))
-
-
-def _spelled(kind: str, text: Expr) -> _Condition:
-    return _on(kind, {"texts": (text,)}, {"texts": (complement(text),)})
-
-
-def _cannot_fail(node: Node, keyword: str) -> dict[str, Any]:
-    problem = "is not supported where it must fail: under 'not' or 'if', or in overlapping 'oneOf' branches"
-    return {"refusals": (node.error(keyword, problem),)}
-
-
-def _type(node: Node, names: list[Any]) -> _Condition:
-    if not all(isinstance(name, str) and name in _TYPES for name in names):
-        raise node.error("type", f"must be among {', '.join(sorted(_TYPES))}")
-    kinds = {kind for name in names for kind in _TYPES[name]}
-    met = [FREE[kind] for kind in KINDS if kind in kinds]
-    failed = [FREE[kind] for kind in KINDS if kind not in kinds]
-    if "integer" in names and "number" not in names:
-        met[met.index(FREE["number"])] = Shape("number", texts=(numbers.WHOLE,))
-        failed.append(Shape("number", texts=(numbers.FRACTIONAL,)))
-    return _Condition(lambda: met, lambda: failed)
-
-
-def _required(node: Node, keyword: str, names: list[Any]) -> _Condition:
-    if not all(isinstance(name, str) for name in names):
-        raise node.error(keyword, "must list strings")
-    return _Condition(
-        lambda: provided("object", required=tuple(dict.fromkeys(names))),
-        lambda: [Shape("object", properties=((name, IMPOSSIBLE),)) for name in names],
-    )
-
-
-def _schema_for(value: list[Any] | dict[str, Any]) -> dict[str, Any]:
-    if isinstance(value, list):
-        items = [{"const": each} for each in value]
-        return {"type": "array", "prefixItems": items, "minItems": len(value), "maxItems": len(value)}
-    members = {name: {"const": each} for name, each in value.items()}
-    return {"type": "object", "properties": members, "required": list(value), "maxProperties": len(value)}
-
-
-def _listed_items(schema: dict[str, Any]) -> int:
-    return len(schema["items"] if isinstance(schema.get("items"), list) else schema.get("prefixItems", ()))
-
-
-def _rest_of_items(node: Node, start: int) -> _Condition:
-    claim = Claim(node)
-    return _on("array", {"items": (Items(claim, start),)}, {"tallies": (Tally(~claim, 1, None, start),)})
-
-
-def _other_members(node: Node, schemas: list[dict[str, Any]]) -> Members:
-    names = frozenset(name for each in schemas for name in each.get("properties", ()))
-    patterns = tuple(pattern for each in schemas for pattern in each.get("patternProperties", ()))
-    return Members(Claim(node), None, names, patterns)
-
-
-def _all_members(node: Node, keyword: str, members: Members) -> _Condition:
-    can_fail = members.claim.node.schema not in (True, {})
-    return _on(
-        "object", {"members": (members,)}, _cannot_fail(node, keyword) | {"low": 1} if can_fail else None
-    )

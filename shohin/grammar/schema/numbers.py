@@ -31,6 +31,7 @@ from shohin.grammar.regex import full_match
 
 _SIGNIFICANT = 15
 _MAX_DIGITS = 400
+_NUMERALS = frozenset(1 << byte for byte in b".0123456789")
 _ZERO, _POINT, _MINUS = literal("0"), literal("."), literal("-")
 
 
@@ -53,7 +54,7 @@ class _Multiple(Expr):
         super().__init__()
         self._state = modulus, places, remainder, places_left
         self.nullable = remainder * 10 ** (places if places_left < 0 else places_left) % modulus == 0
-        self.heads = frozenset(1 << byte for byte in b".0123456789")
+        self.heads = _NUMERALS
 
     def _derive(self, symbol: int | Rule) -> Expr:
         assert isinstance(symbol, int)

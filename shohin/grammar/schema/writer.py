@@ -15,7 +15,6 @@ from shohin.grammar.expressions import (
     concat,
     either,
     literal,
-    optional,
     repeat,
 )
 from shohin.grammar.lexemes import Quoted
