@@ -15,7 +15,12 @@ class Baseline:
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
         queries, hidden = shape.heads * HEAD_SIZE, shape.hidden
-        sizes = (queries + 2 * KV_HEADS * HEAD_SIZE, hidden), (hidden, queries), (2 * shape.inner, hidden), (hidden, shape.inner)
+        sizes = (
+            (queries + 2 * KV_HEADS * HEAD_SIZE, hidden),
+            (hidden, queries),
+            (2 * shape.inner, hidden),
+            (hidden, shape.inner),
+        )
         self.blocks = [[_random(*size) for size in sizes] for _ in range(shape.layers)]
         self.embedding = _random(VOCAB_SIZE + -VOCAB_SIZE % 64, hidden)  # cuBLAS is slow on odd sizes
         self.gain, self.head_gain = _random(hidden), _random(HEAD_SIZE)
@@ -45,7 +50,9 @@ class Baseline:
             turned = rms_norm(mixed[:, : heads + KV_HEADS], (HEAD_SIZE,), self.head_gain)
             turned = turned * rotation[0] + turned.roll(HEAD_SIZE // 2, -1) * rotation[1]
             keys[:, :, -count:], values[:, :, -count:] = turned[:, heads:], mixed[:, heads + KV_HEADS :]
-            attended = scaled_dot_product_attention(turned[:, :heads], keys, values, is_causal=count > 1, enable_gqa=True)
+            attended = scaled_dot_product_attention(
+                turned[:, :heads], keys, values, is_causal=count > 1, enable_gqa=True
+            )
             x = x + linear(attended.transpose(1, 2).flatten(2), output)
             gate, up = linear(self._norm(x), gate_up).chunk(2, -1)
             x = x + linear(silu(gate) * up, down)

@@ -2,8 +2,8 @@
 
     python benchmarks/cuda_speed.py
 
-It downloads nothing. Figures are tokens a second, the median of a few runs, at the executor and through the whole
-engine, beside PyTorch at bf16 if that is installed. Every stream samples as Bonsai's makers advise.
+It downloads nothing. Figures are tokens a second, the median of a few runs, at the executor and through
+the whole engine, beside PyTorch at bf16 if that is installed. Every stream samples as Bonsai's makers advise.
 """
 
 import argparse
@@ -48,7 +48,10 @@ def decode(executor: Executor, page_bytes: int, streams: int, context: int = PRO
     size = pages_for(context + ANSWER) * page_bytes
     spans = []
     for index in range(streams):
-        pages, draws = list(range(index * size, (index + 1) * size, page_bytes)), [Draw(Sampler(**SAMPLING, seed=index))]
+        pages, draws = (
+            list(range(index * size, (index + 1) * size, page_bytes)),
+            [Draw(Sampler(**SAMPLING, seed=index))],
+        )
         for start in range(0, context, LONG_PROMPT):
             tokens = executor.run([Span(prompt(min(LONG_PROMPT, context - start)), start, pages, draws)])
         spans.append(Span(tokens, context, pages, draws))
@@ -60,7 +63,9 @@ def decode(executor: Executor, page_bytes: int, streams: int, context: int = PRO
 
 
 def prefill(executor: Executor, page_bytes: int) -> float:
-    span = Span(prompt(LONG_PROMPT), 0, range(0, pages_for(LONG_PROMPT) * page_bytes, page_bytes), [Draw(Sampler())])
+    span = Span(
+        prompt(LONG_PROMPT), 0, range(0, pages_for(LONG_PROMPT) * page_bytes, page_bytes), [Draw(Sampler())]
+    )
     started = time.perf_counter()
     executor.run([span])
     return LONG_PROMPT / (time.perf_counter() - started)
@@ -69,7 +74,9 @@ def prefill(executor: Executor, page_bytes: int) -> float:
 def at_executor(backend: CudaBackend, path: Path) -> list[float]:
     network = load_model(path).network
     page_bytes = network.kv_shape.page_bytes
-    limits = Limits(LONG_PROMPT, STREAMS, STREAMS, LONG_PROMPT, STREAMS * pages_for(PROMPT + ANSWER) * page_bytes)
+    limits = Limits(
+        LONG_PROMPT, STREAMS, STREAMS, LONG_PROMPT, STREAMS * pages_for(PROMPT + ANSWER) * page_bytes
+    )
     with closing(backend.load(network, limits)) as executor:
         return [
             median(lambda: decode(executor, page_bytes, 1)),
@@ -86,7 +93,9 @@ async def through_engine(path: Path) -> list[float]:
             arrivals: list[list[float]] = [[] for _ in range(streams)]
 
             async def read(times: list[float]) -> None:
-                async with engine.stream_complete(prompt(PROMPT), max_tokens=ANSWER, ignore_eos=True, **SAMPLING) as stream:
+                async with engine.stream_complete(
+                    prompt(PROMPT), max_tokens=ANSWER, ignore_eos=True, **SAMPLING
+                ) as stream:
                     async for delta in stream:
                         times += [time.perf_counter()] * len(delta.tokens)
 
@@ -110,7 +119,10 @@ def in_pytorch(size: str) -> list[float]:
     from cuda_baseline import Baseline
 
     baseline, context = Baseline(SHAPES[size]), PROMPT + ANSWER // 2
-    figures = [baseline.tokens_per_second(*step) for step in [(1, 1, context), (1, LONG_PROMPT, LONG_PROMPT), (STREAMS, 1, context)]]
+    figures = [
+        baseline.tokens_per_second(*step)
+        for step in [(1, 1, context), (1, LONG_PROMPT, LONG_PROMPT), (STREAMS, 1, context)]
+    ]
     del baseline
     torch.cuda.empty_cache()
     return figures
@@ -121,9 +133,13 @@ def report(label: str, figures: Sequence[float]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--sizes", nargs="+", type=str.lower, choices=SHAPES, default=["1.7b", "8b"])
-    parser.add_argument("--formats", nargs="+", type=str.lower, choices=["q1_0", "q2_0"], default=["q1_0", "q2_0"])
+    parser.add_argument(
+        "--formats", nargs="+", type=str.lower, choices=["q1_0", "q2_0"], default=["q1_0", "q2_0"]
+    )
     arguments = parser.parse_args()
 
     backend = CudaBackend()

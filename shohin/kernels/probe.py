@@ -52,7 +52,9 @@ def _run(backend: Backend, network: "_Network", steps: Sequence[int]) -> tuple[l
     with closing(backend.load(network, limits)) as executor:
         for count in steps:
             ids = [position * 37 % network.vocab_size for position in range(start, start + count)]
-            tokens += executor.run([Span(ids, start, range(0, limits.kv_bytes, page_bytes), [Draw(Sampler())])])
+            tokens += executor.run(
+                [Span(ids, start, range(0, limits.kv_bytes, page_bytes), [Draw(Sampler())])]
+            )
             logits.append(executor.logits(0))
             start += count
     return tokens, np.array(logits)
@@ -72,7 +74,9 @@ class _Network:
             return Norm(random.uniform(0.5, 1.5, size).astype(np.float32), 1e-6)
 
         rope = Rope(np.geomspace(1, 1e-4, _HEAD_SIZE // 2))
-        self._attention = Attention(0, _HEADS, _KV_HEADS, _HEAD_SIZE, rope, norm(_HEAD_SIZE), norm(_HEAD_SIZE))
+        self._attention = Attention(
+            0, _HEADS, _KV_HEADS, _HEAD_SIZE, rope, norm(_HEAD_SIZE), norm(_HEAD_SIZE)
+        )
         self._qkv = Linear(weights(self._attention.columns), norm(_WIDTH))
         self._gate_up = Linear(weights(_WIDTH, _WIDTH), norm(_WIDTH), gated=True)
         self._output, self._down = Linear(weights(_WIDTH)), Linear(weights(_WIDTH))

@@ -20,23 +20,28 @@ def open_backend(
 ) -> Backend:
     """`threads` bounds the CPU back end, and defaults to the cores that this process may use.
 
-    "auto" takes the GPU wherever CuPy is installed. If that GPU cannot be used, it tells `notify` why.
+    A GPU must first pass a quick probe. "auto" tries the GPU wherever CuPy is installed, and if that fails,
+    tells `notify` why and takes the CPU.
     """
     if name == "auto" and find_spec("cupy"):
         try:
-            return _open_cuda()
+            return open_backend("cuda")
         except BackendError as error:
             notify(f"Using the CPU, because {error}.")
-    if name in ("auto", "cpu"):
-        return CpuBackend(threads)
+    backend = open_unchecked("cpu" if name == "auto" else name, threads)
     if name == "cuda":
-        return _open_cuda()
-    if name == "reference":
-        return ReferenceBackend()
-    raise BackendError(f"unknown back end {name!r}; choose from {', '.join(BACKEND_NAMES)}")
-
-
-def _open_cuda() -> Backend:
-    backend = CudaBackend()
-    probe(backend, FORMATS["Q1_0"], QUICK_STEPS)
+        probe(backend, FORMATS["Q1_0"], QUICK_STEPS)
     return backend
+
+
+def open_unchecked(name: str, threads: int | None = None) -> Backend:
+    match name:
+        case "cpu":
+            return CpuBackend(threads)
+        case "cuda":
+            return CudaBackend()
+        case "reference":
+            return ReferenceBackend()
+        case "auto":
+            return open_backend(name, threads)
+    raise BackendError(f"unknown back end {name!r}; choose from {', '.join(BACKEND_NAMES)}")

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from shohin.api.cli import bench, chat, info, run, serve
+from shohin.api.cli import bench, chat, doctor, info, run, serve
 from shohin.api.cli.flags import with_settings_flags
 from shohin.api.cli.terminal import say
 from shohin.errors import ShohinError
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 for command in (serve.serve, run.run, chat.chat, info.info, bench.bench):
     app.command()(with_settings_flags(command))
+app.command()(doctor.doctor)
 
 
 def main() -> None:

@@ -45,6 +45,8 @@ def _open_gpu() -> Device:
         from shohin.kernels.cuda.gpu import Gpu
     except ImportError as error:
         missing = error.name == "cupy"
-        reason = "is not installed" if missing else f"cannot be imported ({' '.join(str(error).split())[:200]})"
+        reason = (
+            "is not installed" if missing else f"cannot be imported ({' '.join(str(error).split())[:200]})"
+        )
         raise BackendError(f'CuPy {reason}; install "shohin[cuda12]" or "shohin[cuda13]"') from error
     return Gpu()

@@ -20,7 +20,9 @@ from shohin.kernels.weights import Bytes, Floats
 
 _GRAPHS_KEPT = 256
 _SPARE_PAGES = 4
-_RIGHT_GUESSES_NEEDED = 8  # before running ahead; drafting, which keeps breaking the pattern, never gets there
+_RIGHT_GUESSES_NEEDED = (
+    8  # before running ahead; drafting, which keeps breaking the pattern, never gets there
+)
 
 
 class _Slot(NamedTuple):
@@ -89,7 +91,9 @@ class CudaExecutor:
         pool_bytes = first_spare + _SPARE_PAGES * self._kv.page_bytes
         self._spare_pages = range(first_spare, pool_bytes, self._kv.page_bytes)
         slot_draws = limits.draws, min(limits.draws, limits.spans)
-        self._check_room(planner.scratch_bytes + pool_bytes - limits.kv_bytes + 4 * self._vocab_size * sum(slot_draws))
+        self._check_room(
+            planner.scratch_bytes + pool_bytes - limits.kv_bytes + 4 * self._vocab_size * sum(slot_draws)
+        )
 
         self._pool = queue.allocate(pool_bytes, zeroed=False)
         self._writer = StepWriter(queue, limits, self._vocab_size, planner.sharing)
@@ -103,10 +107,16 @@ class CudaExecutor:
         queue.mark()()
 
     def _check_room(self, working_bytes: int) -> None:
-        needs = {"weights": self._planner.weight_bytes, "KV cache": self._limits.kv_bytes, "buffers": working_bytes}
+        needs = {
+            "weights": self._planner.weight_bytes,
+            "KV cache": self._limits.kv_bytes,
+            "buffers": working_bytes,
+        }
         if sum(needs.values()) > (free := self._device.free_memory()):
             sizes = ", ".join(f"{size / 2**20:,.0f} MiB of {name}" for name, size in needs.items())
-            raise BackendError(f"the model does not fit on {self._device.name}: {sizes}; {free / 2**20:,.0f} MiB is free")
+            raise BackendError(
+                f"the model does not fit on {self._device.name}: {sizes}; {free / 2**20:,.0f} MiB is free"
+            )
 
     def _compile(self, progress: Progress) -> None:
         """Compile every kernel that a step can need, so that no request waits for the compiler."""
@@ -146,4 +156,6 @@ class CudaExecutor:
             self._queue.copy(*addresses, kv.bytes_at(precision))
         else:
             arguments = record("Compress")(pool=self._pool, source=source, destination=destination)
-            self._queue.launch(Launch(compress_kernel(kv, precision), (kv.layers * kv.heads, 1, 1), arguments))
+            self._queue.launch(
+                Launch(compress_kernel(kv, precision), (kv.layers * kv.heads, 1, 1), arguments)
+            )

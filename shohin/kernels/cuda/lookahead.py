@@ -1,7 +1,8 @@
 """Guessing the next step, so that the GPU can start on it while the host is still busy with this one.
 
-In plain decoding the next step is known but for its tokens, which the device has, and for any new page, in whose
-stead the step writes a spare one. A wrong guess costs time alone: it writes only past the end of each sequence.
+In plain decoding the next step is known but for its tokens, which the device has, and for any new page, in
+whose stead the step writes a spare one. A wrong guess costs time alone, since it writes only past the end of
+each sequence.
 """
 
 from collections.abc import Sequence

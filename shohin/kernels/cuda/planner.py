@@ -10,7 +10,7 @@ from shohin.kernels.backend import Network, Progress
 from shohin.kernels.batch import Limits
 from shohin.kernels.cuda import tiling
 from shohin.kernels.cuda.device import Device, Queue
-from shohin.kernels.cuda.kernels import Kernel, Launch, ceil_div, record, round_up
+from shohin.kernels.cuda.kernels import Launch, ceil_div, record, round_up
 from shohin.kernels.cuda.parameters import Matrix, Parameters, all_matrices, matrices
 from shohin.kernels.cuda.scratch import allot, square_parts
 from shohin.kernels.cuda.step import Shape, StepWriter, sections
@@ -19,7 +19,6 @@ from shohin.kernels.cuda.trace import Node, trace
 from shohin.kernels.layers import Attention, Linear
 from shohin.kernels.weights import Weight
 
-_GATHER, _SUMMARISE, _CHOOSE = Kernel.of("gather", 512), Kernel.of("summarise", 256), Kernel.of("choose", 1024)
 _ATTENTION_BLOCKS = 4  # for each multiprocessor, beyond which contexts are not split further
 _MOST_SPLITS = 32
 
@@ -116,7 +115,7 @@ class Planner:
             weights=self._parameters.matrix(matrix),
             output=output,
         )
-        return Launch(Kernel.of("embed", 128, **matrix.format.constants()), (shape.tokens, 1, 1), arguments)
+        return Launch(tiling.embed_kernel(matrix.format), (shape.tokens, 1, 1), arguments)
 
     def _linear(self, node: Node, layer: Linear, output: ctypes.Structure, shape: Shape) -> Iterator[Launch]:
         assert node.source is not None
@@ -144,11 +143,15 @@ class Planner:
                 arguments.inverse_width = 1 / layer.columns
                 arguments.epsilon = layer.norm.epsilon
                 arguments.gain_scale = self._parameters.gain_scale(layer.norm)
-            cut = tiling.choose_tiling(matrix.format, matrix.rows, matrix.columns, tokens, self._device.multiprocessors)
+            cut = tiling.choose_tiling(
+                matrix.format, matrix.rows, matrix.columns, tokens, self._device.multiprocessors
+            )
             yield Launch(cut.kernel(matrix.format), cut.grid(matrix.rows, tokens), arguments)
             column, part = column + matrix.rows, part + ceil_div(matrix.rows, TILE_ROWS)
 
-    def _attend(self, node: Node, layer: Attention, output: ctypes.Structure, shape: Shape) -> Iterator[Launch]:
+    def _attend(
+        self, node: Node, layer: Attention, output: ctypes.Structure, shape: Shape
+    ) -> Iterator[Launch]:
         at = sections(shape)
 
         def arguments(pieces: str) -> ctypes.Structure:
@@ -186,7 +189,7 @@ class Planner:
             values=self._buffer(node.source, "values"),
             output=output,
         )
-        return Launch(_GATHER, (shape.draws, 1, 1), arguments)
+        return Launch(tiling.GATHER, (shape.draws, 1, 1), arguments)
 
     def _sample(self, shape: Shape, results: Results) -> Iterator[Launch]:
         arguments = record("Sample")(
@@ -197,6 +200,6 @@ class Planner:
             drawn_on_host=results.tokens,
             **{name: self._addresses[name] for name in ("scores", "chunks", "drawn")},
         )
-        block_logits = _SUMMARISE.threads // 32 * tiling.CHUNK
-        yield Launch(_SUMMARISE, (ceil_div(self._vocab_size, block_logits), shape.draws, 1), arguments)
-        yield Launch(_CHOOSE, (shape.draws, 1, 1), arguments)
+        block_logits = tiling.SUMMARISE.threads // 32 * tiling.CHUNK
+        yield Launch(tiling.SUMMARISE, (ceil_div(self._vocab_size, block_logits), shape.draws, 1), arguments)
+        yield Launch(tiling.CHOOSE, (shape.draws, 1, 1), arguments)

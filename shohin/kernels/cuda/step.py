@@ -32,7 +32,13 @@ class Shape(NamedTuple):
     def holding(cls, tokens: int, draws: int, short_pieces: int, long: bool, sharing: int) -> "Shape":
         bound = _power_of_two(tokens, TILE_TOKENS)
         long_pieces = bound * sharing // LONG_PIECE_ROWS + ceil_div(bound, SHORT_SPAN) if long else 0
-        return cls(bound, _power_of_two(draws, TILE_TOKENS), _power_of_two(short_pieces, 1), long_pieces, tokens == draws)
+        return cls(
+            bound,
+            _power_of_two(draws, TILE_TOKENS),
+            _power_of_two(short_pieces, 1),
+            long_pieces,
+            tokens == draws,
+        )
 
     @classmethod
     def largest(cls, limits: Limits, sharing: int) -> "Shape":
@@ -64,7 +70,9 @@ class StepWriter:
     """`sharing` is the number of query heads to a KV head."""
 
     def __init__(self, queue: Queue, limits: Limits, vocab_size: int, sharing: int) -> None:
-        self.capacity = sections(Shape.largest(limits, sharing)).pages + 8 * limits.spans * pages_for(limits.context)
+        self.capacity = sections(Shape.largest(limits, sharing)).pages + 8 * limits.spans * pages_for(
+            limits.context
+        )
         self.address = queue.allocate(self.capacity)
         self._queue = queue
         self._vocab_size = vocab_size
@@ -83,7 +91,9 @@ class StepWriter:
             count = len(span.tokens)
             end, rows = span.start + count, count * self._sharing
             pieces, size = (short, SHORT_PIECE_ROWS) if count <= SHORT_SPAN else (long, LONG_PIECE_ROWS)
-            for row in reversed(range(0, rows, size)):  # the last rows have the most to read, so they go first
+            for row in reversed(
+                range(0, rows, size)
+            ):  # the last rows have the most to read, so they go first
                 pieces += len(ids), span.start, row, min(size, rows - row), len(pages)
             ids.extend(span.tokens)
             pages.extend(span.pages[: pages_for(end)])
@@ -131,7 +141,9 @@ class StepWriter:
             starts.append((mask_start, len(extras)))
             if (adjustments := draw.adjustments) is not None:
                 extras += adjustments.tokens.astype(np.int32, copy=False).tobytes()
-                extras += np.concatenate([adjustments.divisors, adjustments.shifts], dtype=np.float32).tobytes()
+                extras += np.concatenate(
+                    [adjustments.divisors, adjustments.shifts], dtype=np.float32
+                ).tobytes()
         if len(extras) > self._extras_capacity:
             larger = self._queue.allocate(2 * len(extras), zeroed=False)
             if self._extras_address:

@@ -43,7 +43,9 @@ class TileFormat:
         if layout.block % _LANE_COLUMNS or layout.group not in (0, 16, 32) or layout.bits > 8:
             raise BackendError(f"the CUDA back end has no kernel for {layout}")
         scales = TILE_COLUMNS // math.gcd(layout.block, TILE_COLUMNS)
-        return cls(layout.coding, layout.planes, layout.step, layout.zero, scales, layout.group, layout.has_offsets)
+        return cls(
+            layout.coding, layout.planes, layout.step, layout.zero, scales, layout.group, layout.has_offsets
+        )
 
     @property
     def bits(self) -> int:
@@ -85,7 +87,9 @@ def tile(layout: Layout, blocks: Blocks, columns: int) -> Bytes:
         if sub_factors is not None:
             parts.append(_cut(sub_factors.view(np.uint8) ^ np.uint8(128), TILE_COLUMNS // layout.group))
     shape = len(parts[0]), ceil_div(columns, TILE_COLUMNS), -1
-    return np.concatenate([np.ascontiguousarray(part).reshape(shape).view(np.uint8) for part in parts], axis=2)
+    return np.concatenate(
+        [np.ascontiguousarray(part).reshape(shape).view(np.uint8) for part in parts], axis=2
+    )
 
 
 def interleave(first: Blocks, second: Blocks) -> Blocks:

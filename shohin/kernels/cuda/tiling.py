@@ -11,6 +11,7 @@ MAX_BLOCK_TOKENS = 64
 SHORT_SPAN = 32  # the most tokens that attention takes in one launch
 SHORT_PIECE_ROWS, LONG_PIECE_ROWS = 8, 64
 CHUNK = 256  # logits that sampling sums up together
+GATHER, SUMMARISE, CHOOSE = Kernel.of("gather", 512), Kernel.of("summarise", 256), Kernel.of("choose", 1024)
 TUNE = {"late": 0, "prefetch": 1, "alate": 0, "split": 16, "awarps": 8, "ares": 2, "lrt": 2, "lres": 3}
 
 
@@ -27,7 +28,14 @@ class Tiling(NamedTuple):
 
     def kernel(self, weights: TileFormat) -> Kernel:
         threads = 32 * self.row_warps * self.column_warps
-        return Kernel.of("matmul", threads, **weights.constants(), **self._asdict(), late=TUNE["late"], prefetch=TUNE["prefetch"])
+        return Kernel.of(
+            "matmul",
+            threads,
+            **weights.constants(),
+            **self._asdict(),
+            late=TUNE["late"],
+            prefetch=TUNE["prefetch"],
+        )
 
     def grid(self, rows: int, tokens: int) -> tuple[int, int, int]:
         block_rows = self.row_warps * self.row_tiles * TILE_ROWS
@@ -52,7 +60,11 @@ def tilings(weights: TileFormat, tokens: int) -> list[Tiling]:
         return [Tiling(min(most, 2), 1, 1, 8, depth, 4 * depth, 2), Tiling(1, 1, 1, 8, 2, 8, 2)]
     if tokens <= 16:
         return [Tiling(min(most, 2), 2, 1, 8, depth, 4, 2), Tiling(1, 2, 1, 8, depth, 4, 2)]
-    small = [Tiling(most, 4, 1, 4, 1, 4, 2), Tiling(min(most, 2), 4, 1, 8, 1, 4, 1), Tiling(1, 4, 1, 8, 1, 4, 1)]
+    small = [
+        Tiling(most, 4, 1, 4, 1, 4, 2),
+        Tiling(min(most, 2), 4, 1, 8, 1, 4, 1),
+        Tiling(1, 4, 1, 8, 1, 4, 1),
+    ]
     return small if tokens <= 64 else [Tiling(most, 8, 4, 1, 1, 2, 2), *small]
 
 
@@ -65,10 +77,21 @@ def attention_kernels(kv: KvShape, heads: int) -> tuple[Kernel, Kernel, Kernel]:
 
     wide = kv.head_size > 128
     return (
-        kernel("attend_short", 4 if wide else TUNE["awarps"], 1, TUNE["ares"], split_pages=TUNE["split"], late=TUNE["alate"]),
+        kernel(
+            "attend_short",
+            4 if wide else TUNE["awarps"],
+            1,
+            TUNE["ares"],
+            split_pages=TUNE["split"],
+            late=TUNE["alate"],
+        ),
         kernel("store", 16, 1, 1),
         kernel("attend_long", 8 // TUNE["lrt"], TUNE["lrt"], 2 if wide else TUNE["lres"]),
     )
+
+
+def embed_kernel(weights: TileFormat) -> Kernel:
+    return Kernel.of("embed", 128, **weights.constants())
 
 
 def compress_kernel(kv: KvShape, target: KvPrecision) -> Kernel:

@@ -33,7 +33,9 @@ class Twins:
     def __init__(self, cuda, reference, network, limits):
         self.cuda, self.reference = cuda, reference
         self.tolerance = 4e-3  # half-precision operands cost about 1e-3
-        self._free_pages = list(range(0, limits.kv_bytes - network.kv_shape.page_bytes + 1, network.kv_shape.page_bytes))
+        self._free_pages = list(
+            range(0, limits.kv_bytes - network.kv_shape.page_bytes + 1, network.kv_shape.page_bytes)
+        )
         self._vocab_size = network.vocab_size
         self._random = np.random.default_rng(0)
         self._random.shuffle(self._free_pages)
@@ -49,7 +51,9 @@ class Twins:
         assert len(tokens) == len(self.reference.run(spans))
         for draw in range(len(tokens)):
             actual, expected = self.cuda.logits(draw), self.reference.logits(draw)
-            assert np.linalg.norm(actual - expected) <= self.tolerance * np.linalg.norm(expected), f"draw {draw}"
+            assert np.linalg.norm(actual - expected) <= self.tolerance * np.linalg.norm(expected), (
+                f"draw {draw}"
+            )
         return tokens
 
     def move_pages(self, moves):
@@ -62,7 +66,10 @@ def twins(backend):
     with ExitStack() as stack:
 
         def load(network, limits=LIMITS):
-            executors = [stack.enter_context(closing(each.load(network, limits))) for each in (backend, ReferenceBackend())]
+            executors = [
+                stack.enter_context(closing(each.load(network, limits)))
+                for each in (backend, ReferenceBackend())
+            ]
             return Twins(*executors, network, limits)
 
         yield load

@@ -25,8 +25,12 @@ def compile_for(architecture, kernel):
     nvrtc, program, size = library(), ctypes.c_void_p(), ctypes.c_size_t()
     # CuPy adds -ftz. Without --no-cache, NVRTC may answer from its own cache, and then reports nothing.
     options = [*OPTIONS, "-ftz=true", f"-arch={architecture}", "--ptxas-options=-v", "--no-cache"]
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), kernel.source().encode(), kernel.name.encode(), 0, None, None)
-    status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*map(str.encode, options)))
+    nvrtc.nvrtcCreateProgram(
+        ctypes.byref(program), kernel.source().encode(), kernel.name.encode(), 0, None, None
+    )
+    status = nvrtc.nvrtcCompileProgram(
+        program, len(options), (ctypes.c_char_p * len(options))(*map(str.encode, options))
+    )
     nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
     buffer = ctypes.create_string_buffer(size.value)
     nvrtc.nvrtcGetProgramLog(program, buffer)
@@ -37,6 +41,8 @@ def compile_for(architecture, kernel):
     def largest(pattern):
         return max(map(int, re.findall(pattern, log)), default=0)
 
-    usage = Usage(largest(r"Used (\d+) registers"), largest(r"(\d+) bytes stack frame"), largest(r"(\d+) bytes smem"))
+    usage = Usage(
+        largest(r"Used (\d+) registers"), largest(r"(\d+) bytes stack frame"), largest(r"(\d+) bytes smem")
+    )
     assert usage.registers, log
     return usage

@@ -28,7 +28,9 @@ def narrow(**options):
     ("heads", "kv_heads", "head_size", "head_norms"),
     [(4, 2, 128, True), (2, 2, 16, False), (6, 2, 80, True), (12, 1, 32, False), (2, 1, 256, True)],
 )
-def test_head_shapes_through_prefill_drafts_and_compressed_pages(twins, heads, kv_heads, head_size, head_norms):
+def test_head_shapes_through_prefill_drafts_and_compressed_pages(
+    twins, heads, kv_heads, head_size, head_norms
+):
     pair = twins(narrow(heads=heads, kv_heads=kv_heads, head_size=head_size, head_norms=head_norms))
     pages, start = pair.pages(4), 0
     for count, draws in (37, 1), (1, 1), (21, 0), (7, 7):
@@ -58,7 +60,12 @@ def test_a_step_may_mix_prefill_and_decoding(twins):
     tables = [pair.pages(4) for _ in range(4)]
     pair.run([Span(pair.tokens(count), 0, pages) for count, pages in zip((31, 32, 33), tables, strict=False)])
     spans = [(1, 31, 1), (40, 32, 2), (3, 33, 3), (45, 0, 0)]
-    pair.run([Span(pair.tokens(n), start, pages, [GREEDY] * draws) for (n, start, draws), pages in zip(spans, tables, strict=True)])
+    pair.run(
+        [
+            Span(pair.tokens(n), start, pages, [GREEDY] * draws)
+            for (n, start, draws), pages in zip(spans, tables, strict=True)
+        ]
+    )
 
 
 def with_exact_keys_and_values():
@@ -66,7 +73,9 @@ def with_exact_keys_and_values():
     network, random = narrow(layers=1), np.random.default_rng(2)
     block = network.blocks[0]
     copies = np.eye(64, dtype=np.float32)[random.integers(64, size=block.attention.columns)]
-    block = replace(block, qkv=Linear((dense(copies),)), attention=replace(block.attention, rope=Rope(np.zeros(16))))
+    block = replace(
+        block, qkv=Linear((dense(copies),)), attention=replace(block.attention, rope=Rope(np.zeros(16)))
+    )
     embedding = random.standard_normal((network.vocab_size, 64)).astype(np.float16) / 2
     embedding[:, 5] = embedding[7] = 0  # a channel and a token whose scales are zero
     return replace(network, embedding=dense(embedding), blocks=(block,))

@@ -26,7 +26,8 @@ class Generation:
     def __init__(self, pair, *prompt_lengths):
         self.pair = pair
         self.spans = [
-            Span(pair.tokens(count), 0, pair.pages(pages_for(count)), [Draw(Sampler(1, seed=count))]) for count in prompt_lengths
+            Span(pair.tokens(count), 0, pair.pages(pages_for(count)), [Draw(Sampler(1, seed=count))])
+            for count in prompt_lengths
         ]
 
     def step(self, times=1):
@@ -99,7 +100,8 @@ def reordered(generation):
 
 
 @pytest.mark.parametrize(
-    "change", [other_token, other_sampler, adjusted, rolled_back, other_prefix, compressed, one_leaves, reordered]
+    "change",
+    [other_token, other_sampler, adjusted, rolled_back, other_prefix, compressed, one_leaves, reordered],
 )
 def test_a_wrong_guess_changes_nothing(twins, guessed_steps, change):
     generation = Generation(twins(SMALL), 30, 31)
@@ -129,12 +131,17 @@ def test_a_bad_step_is_refused_before_it_reaches_the_device(twins):
 
 def test_a_tied_embedding_is_stored_once_and_weights_stay_packed():
     form = FORMATS["Q1_0"]
-    tied, untied = (Planner(Emulator(), tiny_decoder(form.layout, vocab_size=320, tied=flag), LIMITS) for flag in (True, False))
+    tied, untied = (
+        Planner(Emulator(), tiny_decoder(form.layout, vocab_size=320, tied=flag), LIMITS)
+        for flag in (True, False)
+    )
     assert untied.weight_bytes - tied.weight_bytes == 320 * form.row_bytes(256)
 
 
 def test_a_model_that_does_not_fit_is_refused_with_the_sizes():
-    with pytest.raises(BackendError, match=r"does not fit .* MiB of weights, 32 MiB of KV cache, .*; 20 MiB is free"):
+    with pytest.raises(
+        BackendError, match=r"does not fit .* MiB of weights, 32 MiB of KV cache, .*; 20 MiB is free"
+    ):
         CudaBackend(Emulator(memory=20 << 20)).load(SMALL, LIMITS)
 
 

@@ -91,7 +91,9 @@ def test_the_residual_stream_may_be_tiny_or_beyond_half_precision(twins, factor)
     block = network.blocks[0]
     output, down = (Linear((scaled(layer.weights[0], factor),)) for layer in (block.output, block.down))
     embedding = scaled(network.embedding, min(factor, 1))
-    run_prompt(twins(replace(network, embedding=embedding, blocks=(replace(block, output=output, down=down),))), 4, 4)
+    run_prompt(
+        twins(replace(network, embedding=embedding, blocks=(replace(block, output=output, down=down),))), 4, 4
+    )
 
 
 def test_weights_beyond_half_precision_are_refused(twins):

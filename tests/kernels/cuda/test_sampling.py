@@ -51,7 +51,9 @@ def mask_of(tokens):
 
 
 def adjustments_of(tokens, divisors, shifts):
-    return Adjustments(np.array(tokens, np.int32), *(np.full(len(tokens), each, np.float32) for each in (divisors, shifts)))
+    return Adjustments(
+        np.array(tokens, np.int32), *(np.full(len(tokens), each, np.float32) for each in (divisors, shifts))
+    )
 
 
 @pytest.mark.parametrize("filters", FILTERS, ids=str)
@@ -73,7 +75,11 @@ def test_filters_after_masks_and_adjustments(check, filters):
     counts = [None, None, 0, VOCAB_SIZE, 700, 3, None, 1]
     check(
         [
-            Draw(Sampler(**filters, seed=-seed), None if count is None else adjustments(count), None if mask is None else mask_of(mask))
+            Draw(
+                Sampler(**filters, seed=-seed),
+                None if count is None else adjustments(count),
+                None if mask is None else mask_of(mask),
+            )
             for seed, (mask, count) in enumerate(zip(masks, counts, strict=True))
         ]
     )

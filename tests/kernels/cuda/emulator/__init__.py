@@ -1,7 +1,7 @@
 """A `Device` that runs the CUDA kernels' own source on the CPU, built by g++.
 
-Memory that was not asked for zeroed is full of NaN, and every allocation ends at an unreadable page, so a stray
-read changes the result or crashes. Misaligned vector accesses trap, as they do on a GPU.
+Memory that was not asked for zeroed is full of NaN, and every allocation ends at an unreadable page, so a
+stray read changes the result or crashes. Misaligned vector accesses trap, as they do on a GPU.
 """
 
 import ctypes
@@ -144,6 +144,8 @@ def _build(source, flags):
 def _folder():
     """Builds are kept between runs, apart for each kind of processor."""
     native = subprocess.run(["g++", "-march=native", "-Q", "--help=target"], capture_output=True, check=True)
-    folder = platformdirs.user_cache_path("shohin") / "emulator" / hashlib.sha256(native.stdout).hexdigest()[:12]
+    folder = (
+        platformdirs.user_cache_path("shohin") / "emulator" / hashlib.sha256(native.stdout).hexdigest()[:12]
+    )
     folder.mkdir(parents=True, exist_ok=True)
     return folder

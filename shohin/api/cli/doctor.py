@@ -1,0 +1,63 @@
+"""`shohin doctor`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from shohin.api.cli.terminal import one_line, show
+from shohin.errors import BackendError, SettingsError
+
+if TYPE_CHECKING:
+    from shohin.kernels.backend import Backend
+    from shohin.kernels.formats import Format
+
+Backends = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--backend", help="Check this back end, which must be there. May be repeated. Default: all."
+    ),
+]
+Formats = Annotated[
+    list[str] | None,
+    typer.Option("--format", help="Check this weight format, such as q1_0. May be repeated. Default: all."),
+]
+
+
+def doctor(backends: Backends = None, formats: Formats = None) -> None:
+    """List the back ends, and check each one's results against the reference for every weight format."""
+    from shohin.kernels.formats import FORMATS
+    from shohin.kernels.registry import BACKEND_NAMES, open_unchecked
+
+    for name in formats or ():
+        if name.upper() not in FORMATS:
+            raise SettingsError(f"unknown format {name!r}; choose from {', '.join(FORMATS)}")
+    forms = [FORMATS[name.upper()] for name in formats or FORMATS]
+
+    passed: list[bool] = []
+    for name in backends or [name for name in BACKEND_NAMES if name not in ("auto", "reference")]:
+        try:
+            backend = open_unchecked(name)
+        except BackendError as error:
+            if backends:
+                raise
+            _show_line(f"{name}: unavailable: {error}")
+            continue
+        _show_line(f"{backend.name}: {backend.description}; {backend.free_memory() / 2**30:,.1f} GiB free")
+        passed += [_check(backend, form) for form in forms]
+    if not all(passed):
+        raise typer.Exit(1)
+
+
+def _check(backend: "Backend", form: "Format") -> bool:
+    from shohin.kernels.probe import probe
+
+    try:
+        _show_line(f"  {form.name:<11} ok, relative error {probe(backend, form):.1e}")
+    except BackendError as error:
+        _show_line(f"  {form.name:<11} FAILED: {error}")
+        return False
+    return True
+
+
+def _show_line(line: str) -> None:
+    show(one_line(line) + "\n")

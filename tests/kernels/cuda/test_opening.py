@@ -1,0 +1,107 @@
+"""The probe, and how a GPU that is missing or wrong is reported. These need no GPU and no compiler."""
+
+import sys
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from shohin.api.cli import app
+from shohin.errors import BackendError, SettingsError
+from shohin.kernels import registry
+from shohin.kernels.formats import FORMATS
+from shohin.kernels.probe import QUICK_STEPS, probe
+from shohin.kernels.reference.executor import ReferenceBackend, ReferenceExecutor
+
+
+class Sound(ReferenceBackend):
+    name = "cuda"
+
+
+def broken(**methods):
+    executor = type("Broken", (ReferenceExecutor,), methods)
+    return type("Broken", (Sound,), {"load": lambda _, network, limits: executor(network, limits)})
+
+
+def crash(*_):
+    raise RuntimeError("an illegal\nmemory access")
+
+
+def no_driver():
+    raise BackendError("there is no driver")
+
+
+FAULTS = {
+    "off by": broken(logits=lambda self, draw: 1.1 * ReferenceExecutor.logits(self, draw)),
+    "off by nan": broken(logits=lambda self, draw: np.nan * ReferenceExecutor.logits(self, draw)),
+    "highest logit": broken(
+        run=lambda self, spans: [token + 1 for token in ReferenceExecutor.run(self, spans)]
+    ),
+    "RuntimeError: an illegal memory access": broken(run=crash),
+    "no driver": no_driver,
+}
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Act as if CuPy were installed, and opening the GPU gave this."""
+
+    def install(opener):
+        monkeypatch.setattr(registry, "find_spec", lambda name: name == "cupy")
+        monkeypatch.setattr(registry, "CudaBackend", opener)
+
+    return install
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_probe_has_weights_in_every_format(name):
+    assert probe(Sound(), FORMATS[name], QUICK_STEPS) == 0
+
+
+def test_auto_takes_a_sound_gpu(gpu):
+    gpu(Sound)
+    assert registry.open_backend("auto", notify=pytest.fail).name == "cuda"
+
+
+@pytest.mark.parametrize("reason", FAULTS)
+def test_auto_warns_and_takes_the_cpu_where_cuda_stops(gpu, reason):
+    gpu(FAULTS[reason])
+    with pytest.warns(UserWarning, match=f"Using the CPU, because .*{reason}"):
+        assert registry.open_backend("auto").name == "cpu"
+    with pytest.raises(BackendError, match=reason):
+        registry.open_backend("cuda")
+
+
+def test_without_cupy_auto_is_silent_and_cuda_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.delitem(sys.modules, "shohin.kernels.cuda.gpu", raising=False)
+    assert registry.open_backend("auto", notify=pytest.fail).name == "cpu"
+    with pytest.raises(BackendError, match=r"CuPy is not installed.*shohin\[cuda13\]"):
+        registry.open_backend("cuda")
+
+
+@pytest.fixture
+def doctor(monkeypatch):
+    monkeypatch.setattr(registry, "CpuBackend", lambda _: ReferenceBackend())
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it
+    return lambda *arguments: CliRunner().invoke(app, ["doctor", *arguments])
+
+
+def test_doctor_checks_every_format_and_lists_what_is_missing(gpu, doctor):
+    gpu(no_driver)
+    result = doctor()
+    assert result.exit_code == 0
+    assert result.output.count(" ok, relative error ") == len(FORMATS)
+    assert result.output.endswith("cuda: unavailable: there is no driver\n")
+    assert str(doctor("--backend", "cuda").exception) == "there is no driver"
+
+
+def test_doctor_goes_on_after_a_failure_and_then_fails(gpu, doctor):
+    gpu(FAULTS["off by"])
+    result = doctor("--backend", "cuda", "--format", "q1_0", "--format", "F16")
+    assert result.exit_code == 1
+    assert result.output.count("FAILED: the cuda back end is off by 0.1") == 2
+
+
+def test_doctor_refuses_an_unknown_format(doctor):
+    assert isinstance(doctor("--format", "q9").exception, SettingsError)
