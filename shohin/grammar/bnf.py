@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from shohin.errors import RequestError
 from shohin.grammar.budget import spend
@@ -67,13 +67,13 @@ class _Parser:
             head = self._take("name", "a rule's name")
             self._take("define", f"::= after {head.text[:60]!r}")
             if head.text in bodies and not self._classic:
-                self._fail(head, f"rule {head.text[:60]!r} is defined twice")
+                raise self._error(head, f"rule {head.text[:60]!r} is defined twice")
             bodies.setdefault(head.text, []).append(self._alternatives(0))
         if not bodies:
-            self._fail(self._token, "there are no rules")
+            raise self._error(self._token, "there are no rules")
         for name, use in self._first_uses.items():
             if name not in bodies:
-                self._fail(use, f"rule {name[:60]!r} is not defined")
+                raise self._error(use, f"rule {name[:60]!r} is not defined")
         start = next(iter(bodies)) if self._classic else "root"
         if start not in bodies:
             raise RequestError("grammar: there is no rule named 'root' to start from", param="grammar")
@@ -83,7 +83,7 @@ class _Parser:
 
     def _alternatives(self, depth: int) -> Expr:
         if depth > MAX_GROUP_DEPTH:
-            self._fail(self._token, f"groups are nested more than {MAX_GROUP_DEPTH} deep")
+            raise self._error(self._token, f"groups are nested more than {MAX_GROUP_DEPTH} deep")
         alternatives: list[list[Expr]] = [[]]
         while self._token.kind not in ("end", "close") and not self._at_rule():
             token = self._advance()
@@ -114,15 +114,14 @@ class _Parser:
                 group = self._alternatives(depth + 1)
                 self._take("close", "a closing parenthesis")
                 return group
-            case _:
-                self._fail(token, f"unexpected {token.text!r}")
+        raise self._error(token, f"unexpected {token.text!r}")
 
     def _count(self, token: _Token) -> tuple[int, int | None]:
         if token.text in _COUNTS:
             return _COUNTS[token.text]
         low, comma, high = token.text[1:-1].replace(" ", "").partition(",")
         if high and int(high) < int(low):
-            self._fail(token, f"the bounds of {token.text} are reversed")
+            raise self._error(token, f"the bounds of {token.text} are reversed")
         return int(low), int(high) if high else None if comma else int(low)
 
     def _string(self, token: _Token) -> bytes:
@@ -133,7 +132,7 @@ class _Parser:
             else:
                 data += self._unescape(piece, token).encode()
         if 0xFF in data:
-            self._fail(token, "the byte \\xFF cannot occur in text")
+            raise self._error(token, "the byte \\xFF cannot occur in text")
         return bytes(data)
 
     def _set(self, token: _Token) -> Expr:
@@ -146,7 +145,7 @@ class _Parser:
                 pieces.pop()
                 high = ord(self._unescape(pieces.pop(), token))
             if high < low:
-                self._fail(token, "a range of characters is reversed")
+                raise self._error(token, "a range of characters is reversed")
             ranges.append((low, high))
         return utf8(invert(merge(ranges)) if negated else merge(ranges))
 
@@ -156,10 +155,10 @@ class _Parser:
             return piece
         if len(piece) > 2:
             if (code := int(piece[2:], 16)) > LAST or (token.kind == "string" and 0xD800 <= code < 0xE000):
-                self._fail(token, f"{piece} is not a character")
+                raise self._error(token, f"{piece} is not a character")
             return chr(code)
         if piece == "\\x" or (not self._classic and piece[1].isalnum() and piece[1] not in _ESCAPES):
-            self._fail(token, f"bad escape {piece}")
+            raise self._error(token, f"bad escape {piece}")
         return _ESCAPES.get(piece[1], piece[1])
 
     def _rule(self, name: str) -> Rule:
@@ -170,7 +169,7 @@ class _Parser:
 
     def _take(self, kind: str, expected: str) -> _Token:
         if self._token.kind != kind:
-            self._fail(self._token, f"expected {expected}")
+            raise self._error(self._token, f"expected {expected}")
         return self._advance()
 
     def _advance(self) -> _Token:
@@ -184,13 +183,13 @@ class _Parser:
         token = _Token(kind, found[kind], found.start(kind))
         if kind == "stray":
             known = token.text in _STRAYS and (self._classic or token.text == '"')
-            self._fail(token, _STRAYS[token.text] if known else f"unexpected character {token.text!r}")
+            raise self._error(token, _STRAYS[token.text] if known else f"unexpected character {token.text!r}")
         return token
 
-    def _fail(self, token: _Token, problem: str) -> NoReturn:
+    def _error(self, token: _Token, problem: str) -> RequestError:
         line = self._text.count("\n", 0, token.offset) + 1
         column = token.offset - self._text.rfind("\n", 0, token.offset)
-        raise RequestError(f"grammar: line {line}, column {column}: {problem}", param="grammar")
+        return RequestError(f"grammar: line {line}, column {column}: {problem}", param="grammar")
 
 
 def _inline_regular_rules(start: Rule) -> Expr:

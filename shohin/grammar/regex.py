@@ -117,6 +117,7 @@ class _Translator:
     def __init__(self, spelling: Callable[[Ranges], Expr], generous: bool | None = None) -> None:
         self._spelling = spelling
         self._generous = generous  # None: as Python alone has it
+        self._sets: dict[tuple[str, Any, int], Expr] = {}
         self.anything = repeat(spelling(EVERY_CHARACTER))
 
     def sequence(self, items: Sequence[_Item], flags: int, before: _Before, rest: Expr) -> Expr:
@@ -134,7 +135,10 @@ class _Translator:
     def _plain(self, item: _Item, flags: int) -> Expr:
         operation, argument = item[0].name, item[1]
         if operation in _CHARACTERS:
-            return self._spelling(self._characters(item, flags))
+            key = operation, tuple(argument) if operation == "IN" else argument, flags
+            if key not in self._sets:
+                self._sets[key] = self._spelling(self._characters(item, flags))
+            return self._sets[key]
         if operation in _UNSUPPORTED:
             raise PatternError(f"{_UNSUPPORTED[operation]} are not supported")
         inner = either(*(self.sequence(*each, _START, EMPTY) for each in _branches(item, flags)))

@@ -48,7 +48,7 @@ TOO_MUCH = {
     "deep schema text": lambda: Spec(json_schema='{"items":' * 90_000),
     "wide schema": lambda: Spec(json_schema={"properties": {str(n): {} for n in range(50_000)}}),
     "long minimum": lambda: Spec(json_schema={"type": "string", "minLength": 10**6}),
-    "large divisor": lambda: Spec(json_schema={"multipleOf": 1_000_003}),
+    "large divisor": lambda: Spec(json_schema={"multipleOf": 997, "not": {"multipleOf": 991}}),
     "many alternatives": lambda: Spec(
         json_schema={
             "allOf": [{"anyOf": [{"required": [f"{n}a"]}, {"required": [f"{n}b"]}]} for n in range(40)]
@@ -76,6 +76,7 @@ LARGE = {
     "long enum": (lambda: Spec(json_schema={"enum": [f"city {n}" for n in range(5000)]}), '"city 4999"'),
     "chain of rules": (lambda: Spec(grammar=chain(400, '"a" @ | "b"')), "aaab"),
     "chain too deep for a usual stack": (lambda: Spec(grammar=chain(4000, "@")), "(x)"),
+    "case-blind words": (lambda: Spec(regex="(?i)" + "|".join(f"w{n}ord" for n in range(500))), "W77ORD"),
     "no real limit": (lambda: Spec(json_schema={"maxItems": 2**31, "maxLength": 2**31}), '["a"]'),
     "ambiguous": (lambda: Spec(grammar='root ::= root root | "(" root ")" | "a"'), "a" * 60),
 }

@@ -181,6 +181,7 @@ def test_corners(schema, good, bad):
         ({"allOf": [{"$ref": "#"}]}, "leads back"),
         ({"not": {"additionalProperties": False}}, "'additionalProperties' at '#/not'"),
         ({"minProperties": 2}, "'minProperties' at '#'"),
+        ({"multipleOf": 1009}, "'multipleOf' at '#' has more than 3"),
         ({"format": "regex"}, "'format'"),
         ({"minLength": "3"}, "'minLength' at '#' cannot be \"3\""),
         ({"type": "text"}, "'type'"),

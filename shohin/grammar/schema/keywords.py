@@ -244,7 +244,9 @@ class Reader:
             beyond = numbers.above(numbers.exact(value), inclusive=lower != exclusive)
             yield spelled_as("number", beyond if lower else complement(beyond))
         elif keyword == "multipleOf":
-            yield spelled_as("number", numbers.multiple_of(numbers.exact(value)))
+            if (multiples := numbers.multiple_of(numbers.exact(value))) is None:
+                raise node.error(keyword, f"has more than {numbers.MAX_STEP_DIGITS} significant digits")
+            yield spelled_as("number", multiples)
         elif keyword == "pattern":
             self._check_pattern(node, keyword, value)
             yield Condition(

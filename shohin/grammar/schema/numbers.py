@@ -29,6 +29,7 @@ from shohin.grammar.expressions import (
 from shohin.grammar.lexemes import as_rules
 from shohin.grammar.regex import full_match
 
+MAX_STEP_DIGITS = 3
 _SIGNIFICANT = 15
 _MAX_DIGITS = 400
 _NUMERALS = frozenset(1 << byte for byte in b".0123456789")
@@ -86,10 +87,13 @@ def above(bound: Decimal, *, inclusive: bool) -> Expr:
     return complement(concat(_MINUS, above(bound.copy_abs(), inclusive=not inclusive)))
 
 
-def multiple_of(step: Decimal) -> Expr:
+def multiple_of(step: Decimal) -> Expr | None:
+    """None if the step has too many significant digits: each remainder takes a state."""
     whole, fraction = _split(step)
     digits = (whole + fraction).lstrip("0")
     modulus = int(digits.rstrip("0"))
+    if modulus >= 10**MAX_STEP_DIGITS:
+        return None
     zeros = literal("0" * (len(digits) - len(digits.rstrip("0"))))
     if fraction and modulus == 1:
         found = concat(_DIGITS, optional(concat(_POINT, repeat(_digit(), 0, len(fraction)), repeat(_ZERO))))

@@ -59,6 +59,7 @@ class Shape(msgspec.Struct, frozen=True, cache_hash=True):
     refusals: tuple[RequestError, ...] = ()  # raised only if this alternative turns out to be needed
 
     def claims_at(self, index: int) -> Claims:
+        spend(len(self.items) // 8)
         return tuple(
             claim for claim, start, stop in self.items if start <= index and (stop is None or index < stop)
         )
