@@ -28,12 +28,14 @@ class Exchange:
     A stream is thus written inside the `async with` that owns it, and no disconnect can skip its cleanup.
     """
 
-    def __init__(self, request_id: RequestId, send: Send) -> None:
+    def __init__(self, request_id: RequestId, receive: Receive, send: Send, *, uploading: bool) -> None:
         self.request_id = request_id
         self.headers = {"x-request-id": str(request_id)}  # added to the reply, whatever it is
         self.status: int | None = None
         self.finished = False
+        self._receive = receive
         self._send = send
+        self._uploading = uploading  # an HTTP/1 body has yet to arrive in full
 
     @property
     def started(self) -> bool:
@@ -46,6 +48,11 @@ class Exchange:
     def write(self, data: bytes) -> Awaitable[None]:
         return self._send({"type": "http.response.body", "body": data, "more_body": True})
 
+    async def receive(self) -> Message:
+        message = await self._receive()
+        self._uploading &= bool(message.get("more_body"))
+        return message
+
     async def send(self, message: Message) -> None:
         if message["type"] != "http.response.start":
             self.finished = not message.get("more_body")
@@ -55,6 +62,8 @@ class Exchange:
                 await self._send(message)
         elif not self.started:
             self.status = message["status"]
+            if self._uploading:  # Hypercorn may close the connection unannounced, and a client reuse it
+                self.headers["connection"] = "close"
             added = [(name.encode(), value.encode("latin-1")) for name, value in self.headers.items()]
             await self._send({**message, "headers": [*message["headers"], *added]})
 
@@ -71,13 +80,15 @@ class Exchanges:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         headers = {name: value.decode("latin-1") for name, value in scope["headers"]}
-        exchange = Exchange(RequestId.from_header(headers.get(b"x-request-id")), send)
+        request_id = RequestId.from_header(headers.get(b"x-request-id"))
+        has_body = headers.get(b"content-length", "0") != "0" or b"transfer-encoding" in headers
+        exchange = Exchange(request_id, receive, send, uploading=has_body and scope["http_version"] < "2")
         current_exchange.set(exchange)
         began = time.perf_counter()
         trace = trace_fields(headers.get(b"traceparent"))
-        with bound_contextvars(request_id=str(exchange.request_id), **trace):
+        with bound_contextvars(request_id=str(request_id), **trace):
             try:
-                await self._app(scope, receive, exchange.send)
+                await self._app(scope, exchange.receive, exchange.send)
             finally:
                 is_probe = scope["method"] != "POST" and exchange.status in (200, 503)
                 log.log(

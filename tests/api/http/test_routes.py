@@ -1,5 +1,7 @@
 """The smaller routes, access, and request ids."""
 
+from contextlib import closing
+from http.client import HTTPConnection
 from uuid import UUID
 
 import jsonschema
@@ -96,6 +98,14 @@ def test_a_key_guards_all_but_health(start):
     for offered, status in (("bearer sesame", 200), ("Basic sesame", 401), (b"Bearer s\xe9same", 401)):
         assert server.http.get("/v1/models", headers={"Authorization": offered}).status_code == status
     assert server.client.with_options(api_key="sesame").models.list().data
+
+
+def test_a_reply_that_outruns_the_upload_says_that_the_connection_ends(server):
+    with closing(HTTPConnection(server.url.removeprefix("http://"))) as connection:
+        connection.request("POST", "/nowhere", headers={"Content-Length": "10"})
+        assert connection.getresponse().getheader("Connection") == "close"
+    assert "connection" not in server.http.post(CHAT, json={"messages": HELLO, "max_tokens": 1}).headers
+    assert "connection" not in server.http.get("/health").headers
 
 
 def test_a_websocket_is_refused(server):
