@@ -11,6 +11,7 @@ from shohin.errors import (
     SettingsError,
     ShohinError,
 )
+from shohin.runtime.kv_policy import KvCacheLevel, KvCachePolicy
 from shohin.runtime.options import GenerationOptions
 from shohin.runtime.rates import AggregateRates, RequestRateAggregator, RequestRates, RequestRateTracker
 from shohin.runtime.request_id import RequestId
@@ -26,6 +27,8 @@ __all__ = [
     "EngineError",
     "EngineSettings",
     "GenerationOptions",
+    "KvCacheLevel",
+    "KvCachePolicy",
     "KvCacheStats",
     "ModelError",
     "OverloadedError",

@@ -4,6 +4,8 @@
 2. The intake sends the scheduler an `Admit`.
 3. A `Step` goes round the ring, from the scheduler through each stage and back, until the request is done.
 4. The scheduler puts deltas in the request's outbox, and sends the metrics `Stepped` and at last `Ended`.
+
+Beside these, the scheduler wakes the pressure actor on each arrival, and is advised of each new KV level.
 """
 
 from collections.abc import Callable

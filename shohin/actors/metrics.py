@@ -8,10 +8,12 @@ import anyio
 
 from shohin.actors.mailbox import Mailbox
 from shohin.actors.messages import Ended, Outcome, Stepped
+from shohin.kernels.kv import KvPrecision
+from shohin.runtime.kv_policy import LEVELS, KvCachePolicy
 from shohin.runtime.meters import Meters
 from shohin.runtime.planner import Planner
 from shohin.runtime.rates import RequestRateAggregator
-from shohin.runtime.results import WorkloadStats
+from shohin.runtime.results import KvCacheStats, WorkloadStats
 
 _CAPACITY = 1024
 _GATHER_SECONDS = 0.1  # waking for every step would cost more than the counting does
@@ -20,10 +22,11 @@ _GATHER_SECONDS = 0.1  # waking for every step would cost more than the counting
 class Metrics:
     """Whoever reads the metrics first empties the mailbox, so they are never behind."""
 
-    def __init__(self, prefix: str, planner: Planner) -> None:
+    def __init__(self, prefix: str, planner: Planner, policy: KvCachePolicy) -> None:
         self.mailbox: Mailbox[Stepped | Ended] = Mailbox(_CAPACITY)
         self.watched: dict[str, Sized] = {"metrics": self.mailbox}  # each actor's mailbox
         self._planner = planner
+        self._policy = policy
         self._rates = RequestRateAggregator()
         self._meters = Meters(prefix, get_args(Outcome), self._sample)
         self._lock = threading.Lock()  # the host may scrape from a thread of its own
@@ -44,8 +47,21 @@ class Metrics:
         self._merge()
         planner, backlog = self._planner, self._planner.backlog
         rates = self._rates.snapshot()
-        return WorkloadStats(
-            len(planner.running), backlog.requests, backlog.tokens, rates, planner.pool.statistics()
+        return WorkloadStats(len(planner.running), backlog.requests, backlog.tokens, rates, self._kv_cache())
+
+    def _kv_cache(self) -> KvCacheStats:
+        pool, policy = self._planner.pool, self._policy
+        return KvCacheStats(
+            capacity_bytes=pool.allocator.capacity,
+            used_bytes=pool.used_bytes,
+            cached_bytes=pool.cached_bytes,
+            pages={LEVELS[precision]: pool.allocator.count(precision) for precision in KvPrecision},
+            level=policy.level,
+            memory_factor=policy.level.memory_factor,
+            pressure_ewma=policy.pressure_ewma,
+            samples=policy.samples,
+            upgrades=policy.upgrades,
+            downgrades=policy.downgrades,
         )
 
     def _sample(self) -> tuple[WorkloadStats, Mapping[str, int]]:

@@ -10,6 +10,7 @@ from shohin.actors.messages import Admit, Ended, Outcome, Stage, Step, Stepped
 from shohin.actors.outbox import Outbox
 from shohin.errors import EngineError
 from shohin.runtime.admission import Backlog
+from shohin.runtime.kv_policy import KvCacheLevel
 from shohin.runtime.planner import Planner
 from shohin.runtime.results import Delta
 from shohin.runtime.sequence import Request
@@ -18,12 +19,17 @@ from shohin.runtime.settings import EngineSettings
 
 class Scheduler:
     def __init__(
-        self, planner: Planner, settings: EngineSettings, report: Callable[[Stepped | Ended], None]
+        self,
+        planner: Planner,
+        settings: EngineSettings,
+        report: Callable[[Stepped | Ended], None],
+        on_arrival: Callable[[], None],
     ) -> None:
         self.mailbox: Mailbox[Admit] = Mailbox(settings.max_queued_requests + settings.max_sequences)
         self._planner = planner
         self._settings = settings
         self._report = report
+        self._on_arrival = on_arrival
         self._outboxes: dict[Request, Outbox] = {}
         self._deadlines: dict[Request, float] = {}  # of the paused requests, earliest first
         self._readers_moved = False
@@ -38,6 +44,10 @@ class Scheduler:
     def open_outbox(self, choices: int) -> Outbox:
         # A pause takes hold after the step that is already out. Each step may add an echo and a token.
         return Outbox(self._settings.stream_buffer, 4 * choices, self._notice_reader)
+
+    def advise(self, level: KvCacheLevel) -> None:
+        """It holds from the next step. Nobody waits for it, since the oldest sequence can always go on."""
+        self._planner.set_level(level)
 
     async def run(self, first_stage: Stage) -> None:
         self._first_stage = first_stage
@@ -69,6 +79,7 @@ class Scheduler:
         for message in self.mailbox.take_all():
             self._outboxes[message.request] = message.outbox
             self._planner.add(message.request)
+            self._on_arrival()
             self._readers_moved |= message.outbox.abandoned
         if self._step_is_out:
             return  # its pages are being written, so nothing may end yet

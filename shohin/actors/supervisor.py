@@ -13,11 +13,13 @@ from shohin.actors.mailbox import Reply
 from shohin.actors.messages import Ended, Outcome, Submit
 from shohin.actors.metrics import Metrics
 from shohin.actors.outbox import Outbox
+from shohin.actors.pressure import Pressure
 from shohin.actors.scheduler import Scheduler
 from shohin.actors.worker import Worker
 from shohin.errors import EngineError, OverloadedError, RequestError
 from shohin.kernels.backend import Progress
 from shohin.runtime.admission import Admission, Prompt
+from shohin.runtime.kv_policy import policy_for
 from shohin.runtime.language import Language
 from shohin.runtime.logs import Log, get_log
 from shohin.runtime.options import GenerationOptions
@@ -49,8 +51,11 @@ class Supervisor:
         self._scopes: list[anyio.CancelScope] = []
 
         planner = Planner(capacity, prefix_cache=settings.prefix_cache)
-        self.metrics = Metrics(settings.metrics_prefix, planner)
-        self._scheduler = Scheduler(planner, settings, self.metrics.report)
+        policy = policy_for(settings.kv_precision)
+        planner.set_level(policy.level)
+        self._pressure = Pressure(policy, planner.pressure)
+        self.metrics = Metrics(settings.metrics_prefix, planner, policy)
+        self._scheduler = Scheduler(planner, settings, self.metrics.report, self._pressure.wake)
         admission = Admission(language, settings, capacity.context)
         self._intake = Intake(
             admission, reader, self._scheduler, settings.max_queued_requests + capacity.sequences
@@ -66,6 +71,7 @@ class Supervisor:
         bodies: dict[str, Callable[[], Awaitable[None]]] = {
             "intake": self._intake.run,
             "scheduler": partial(self._scheduler.run, self._first_stage),
+            "pressure": partial(self._pressure.run, self._scheduler.advise),
             "metrics": self.metrics.run,
         }
         for name, body in bodies.items():

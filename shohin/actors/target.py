@@ -17,6 +17,8 @@ class Target:
     def compute(self, step: Step, next_stage: Stage) -> None:
         started = time.perf_counter()
         try:
+            if step.plan.moves:
+                self._executor.move_pages(step.plan.moves)
             step.tokens = self._executor.run(step.plan.spans)
             for probe in step.plan.probes:
                 token = step.tokens[probe.draw] if probe.token is None else probe.token

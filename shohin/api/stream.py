@@ -3,6 +3,7 @@
 from typing import Self
 
 from shohin.actors.outbox import Outbox
+from shohin.runtime.kv_policy import KvCacheLevel
 from shohin.runtime.rates import RequestRates
 from shohin.runtime.request_id import RequestId
 from shohin.runtime.results import Choice, Delta, Result, Usage
@@ -26,6 +27,11 @@ class Stream:
     def rates(self) -> RequestRates:
         return self._request.final_rates or self._request.rates.snapshot()
 
+    @property
+    def kv_precision(self) -> KvCacheLevel:
+        """The lowest precision among the KV pages that have shaped the answer so far."""
+        return self._request.kv_precision
+
     def __aiter__(self) -> Self:
         return self
 
@@ -44,7 +50,7 @@ class Stream:
         for delta in await self._outbox.receive_rest():
             choices.setdefault(delta.index, []).append(delta)
         joined = tuple(_join(choices[index]) for index in sorted(choices))
-        return Result(joined, self.usage, self.request_id, self.rates)
+        return Result(joined, self.usage, self.request_id, self.rates, self.kv_precision)
 
 
 def _join(deltas: list[Delta]) -> Choice:

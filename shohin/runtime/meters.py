@@ -76,13 +76,20 @@ class Meters:
             ("kv_cache_capacity_bytes", "The size of the KV pool.", kv.capacity_bytes),
             ("kv_cache_used_bytes", "KV memory that sequences hold.", kv.used_bytes),
             ("kv_cache_cached_bytes", "KV memory that is kept for reuse.", kv.cached_bytes),
+            ("kv_cache_compression_level", "0 for FP16, 1 for Q8 and 2 for Q4.", kv.level.ordinal),
+            ("kv_cache_pressure", "Smoothed share of the pool that FP16 would need.", kv.pressure_ewma),
             ("request_tokens_per_second", "Mean pace of recent requests.", rate.mean_tokens_per_second),
             ("inter_token_latency_p50_seconds", "Median of recent requests' p50.", rate.tbt_p50_seconds),
             ("inter_token_latency_p95_seconds", "The p95 of recent requests' p95.", rate.tbt_p95_seconds),
             ("queue_wait_seconds", "Mean recent wait for a first token.", rate.mean_queue_wait_seconds),
         ):
             yield GaugeMetricFamily(f"{self._prefix}_{name}", text, value)
-        mailboxes = GaugeMetricFamily(f"{self._prefix}_mailbox_depth", "Unread messages.", labels=["actor"])
-        for actor, depth in depths.items():
-            mailboxes.add_metric([actor], depth)
-        yield mailboxes
+        pages = {level.value: count for level, count in kv.pages.items()}
+        yield self._labelled("kv_cache_pages", "KV pages that are held or cached.", "precision", pages)
+        yield self._labelled("mailbox_depth", "Unread messages.", "actor", depths)
+
+    def _labelled(self, name: str, text: str, label: str, values: Mapping[str, int]) -> GaugeMetricFamily:
+        family = GaugeMetricFamily(f"{self._prefix}_{name}", text, labels=[label])
+        for key, value in values.items():
+            family.add_metric([key], value)
+        return family

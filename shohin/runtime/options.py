@@ -61,6 +61,9 @@ class GenerationOptions(msgspec.Struct, frozen=True, kw_only=True):
     cache_salt: Annotated[
         str, Meta(max_length=1024, description="Cached prefixes are shared only under the same salt.")
     ] = ""
+    pin_fp16: Annotated[
+        bool, Meta(description="Keep this request's KV at FP16, whatever the pressure on the cache.")
+    ] = False
 
     @classmethod
     def parse(cls, values: Mapping[str, object]) -> Self:

@@ -8,56 +8,30 @@ from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from shohin.kernels.kv import PAGE_TOKENS, pages_for
-from shohin.runtime.results import KvCacheStats
+from shohin.kernels.kv import PAGE_TOKENS, KvPrecision, pages_for
+from shohin.runtime.allocator import Block, Move, PageAllocator
 
 PrefixKey = tuple[Hashable, tuple[int, ...]]
 
 
-class PageAllocator:
-    """Hands out byte offsets, used ones first, so that the pool takes memory only as it is needed."""
-
-    def __init__(self, pool_bytes: int, page_bytes: int) -> None:
-        self.page_bytes = page_bytes
-        self.capacity = pool_bytes // page_bytes
-        self._touched = 0
-        self._returned: list[int] = []
-
-    @property
-    def available(self) -> int:
-        return self.capacity - self._touched + len(self._returned)
-
-    def allocate(self) -> int:
-        if self._returned:
-            return self._returned.pop()
-        self._touched += 1
-        return (self._touched - 1) * self.page_bytes
-
-    def free(self, offset: int) -> None:
-        self._returned.append(offset)
-
-    def audit(self, taken: Iterable[int]) -> None:
-        """Assert that `taken` and the free offsets make up the pool, with none of them twice."""
-        touched = range(0, self._touched * self.page_bytes, self.page_bytes)
-        assert self._touched <= self.capacity, "the pool is overdrawn"
-        assert sorted([*taken, *self._returned]) == list(touched), "a page is lost or has two owners"
-
-
 @dataclass(eq=False, slots=True)
-class Page:
-    offset: int
+class Page(Block):
     holders: int = 1
     key: PrefixKey | None = None  # set once the page is sealed: full, shareable and never written again
+    # The lowest precision that has shaped it. An F16 page is lossy too if it was computed from lossy ones.
+    loss: KvPrecision = KvPrecision.F16
 
 
 @dataclass(eq=False, slots=True)
 class PageTable:
-    """One sequence's pages, in order of position. The first `sealed` are in the tree."""
+    """One sequence's pages, in order of position. The first `sealed` are full and may be shared."""
 
     salt: Hashable
+    pinned: bool = False  # to F16, whatever the level
     pages: list[Page] = field(default_factory=list)
-    offsets: list[int] = field(default_factory=list)  # the same pages, as an executor takes them
+    references: list[int] = field(default_factory=list)  # the same pages, as an executor takes them
     sealed: int = 0
+    loss: KvPrecision = KvPrecision.F16  # the greatest among its pages
 
     def next_key(self, tokens: Sequence[int]) -> PrefixKey:
         start = self.sealed * PAGE_TOKENS
@@ -66,78 +40,118 @@ class PageTable:
 
 
 class PagePool:
+    """Growing and compressing may move other tables' pages, so call `take_moves` just before each step."""
+
     def __init__(self, allocator: PageAllocator, *, keep_released: bool = True) -> None:
-        self._allocator = allocator
+        self.allocator = allocator
+        self.level = KvPrecision.F16  # the lowest precision that a table may take on
+        self.cached_bytes = 0  # of the idle pages
+        self._page_bytes = allocator.sizes[KvPrecision.F16]
         self._keep_released = keep_released
         self._tree: dict[PrefixKey, Page] = {}
         self._idle: OrderedDict[Page, None] = OrderedDict()  # sealed and unheld, least recently used first
 
+    @property
+    def used_bytes(self) -> int:
+        return self.allocator.capacity - self.allocator.available - self.cached_bytes
+
+    def pressure(self, further_pages: int) -> float:
+        """The share of the pool that the held pages, and some further ones, would take at F16."""
+        held = sum(map(self.allocator.count, KvPrecision)) - len(self._idle)
+        return (held + further_pages) * self._page_bytes / self.allocator.capacity
+
     def reuse(self, table: PageTable, tokens: Sequence[int], limit: int) -> int:
         """Take the cached pages that continue `table` within tokens[:limit]; return the tokens sealed."""
-        while table.sealed < limit // PAGE_TOKENS and (page := self._tree.get(table.next_key(tokens))):
+        allowed = KvPrecision.F16 if table.pinned else self.level
+        while table.sealed < limit // PAGE_TOKENS:
+            page = self._tree.get(table.next_key(tokens))
+            if page is None or page.loss > allowed:
+                break
             self._adopt(table, page)
         return table.sealed * PAGE_TOKENS
 
-    def grow(self, table: PageTable, length: int, *, spare: int = 0) -> bool:
+    def shortfall(self, table: PageTable, length: int, spare: int = 0) -> int:
+        """The bytes that `grow` lacks, even with every idle page evicted."""
+        pages = pages_for(length) - len(table.pages) + spare
+        return pages * self._page_bytes - self.allocator.available - self.cached_bytes
+
+    def grow(self, table: PageTable, length: int, spare: int = 0) -> bool:
         """Give `table` room for `length` tokens, unless that would leave fewer than `spare` pages."""
         missing = pages_for(length) - len(table.pages)
-        if missing > 0 and missing + spare > self._allocator.available + len(self._idle):
+        if missing > 0 and self.shortfall(table, length, spare) > 0:
             return False
         for _ in range(missing):
-            if not self._allocator.available:
-                self._discard(self._idle.popitem(last=False)[0])
-            table.offsets.append(self._allocator.allocate())
-            table.pages.append(Page(table.offsets[-1]))
+            while self.allocator.available < self._page_bytes:
+                oldest = next(iter(self._idle))
+                self._leave_idle(oldest)
+                self._discard(oldest)
+            self.allocator.allocate(page := Page())
+            table.pages.append(page)
+            table.references.append(page.reference)
         return True
 
     def seal(self, table: PageTable, tokens: Sequence[int], computed: int) -> None:
-        """Offer for reuse the pages that tokens[:computed] fill. A page with a twin gives way to it."""
+        """Offer for reuse the pages that tokens[:computed] fill. Of two twins, the less lossy is filed."""
         while table.sealed < computed // PAGE_TOKENS:
             key = table.next_key(tokens)
-            if twin := self._tree.get(key):
+            if (twin := self._tree.get(key)) and twin.loss <= table.loss:
                 self._adopt(table, twin)
             else:
                 page = self._tree[key] = table.pages[table.sealed]
-                page.key = key
+                page.key, page.loss = key, table.loss
                 table.sealed += 1
+
+    def compress(self, page: Page, precision: KvPrecision) -> None:
+        """Shrink a page that is sealed and held."""
+        self.allocator.compress(page, precision)
+        page.loss = max(page.loss, precision)
+
+    def take_moves(self, tables: Iterable[PageTable]) -> list[Move]:
+        """What the executor must do first in the next step. `tables`, all that hold pages, catch up."""
+        moves, self.allocator.moves = self.allocator.moves, []
+        for table in tables:
+            table.references[:] = [page.reference for page in table.pages]  # in place: spans hold the list
+            table.loss = max([table.loss, *(page.loss for page in table.pages)])
+        return moves
 
     def release(self, table: PageTable) -> None:
         # Last page first, so that a page is always evicted before the one that it is filed under.
         while table.pages:
             self._let_go(table.pages.pop())
-        table.offsets.clear()
-        table.sealed = 0
-
-    def statistics(self) -> KvCacheStats:
-        allocator, idle = self._allocator, len(self._idle)
-        pages = allocator.capacity, allocator.capacity - allocator.available - idle, idle
-        return KvCacheStats(*(count * allocator.page_bytes for count in pages))
+        table.references.clear()
+        table.sealed, table.loss = 0, KvPrecision.F16
 
     def audit(self, tables: Iterable[PageTable]) -> None:
-        """Assert that every page is free, idle or held by `tables`, and counted rightly."""
+        """Assert that every byte is free, idle or held by `tables`, and counted rightly."""
         holders: Counter[Page] = Counter()
         for table in tables:
             holders.update(table.pages)
-            assert table.offsets == [page.offset for page in table.pages], "a table's offsets are stale"
+            current = table.references == [page.reference for page in table.pages]
+            assert current or self.allocator.moves, "a table's references are stale"
+            assert not (table.pinned and any(page.loss for page in table.pages)), "a pinned table is lossy"
             for index, page in enumerate(table.pages):
                 assert (page.key is not None) == (index < table.sealed), "a table's sealed count is wrong"
         pages = [*holders, *self._idle]
         assert all(page.holders == holders[page] for page in pages), "a page's holders are miscounted"
         assert all(page.key or page.holders == 1 for page in pages), "an open page is shared or idle"
-        assert self._tree == {page.key: page for page in pages if page.key}, "the tree is stale"
-        parents = {parent for parent, _ in self._tree if isinstance(parent, Page)}
+        assert all(page.key or not page.precision for page in pages), "an open page is compressed"
+        assert set(self._tree.items()) <= {(page.key, page) for page in pages}, "the tree is stale"
+        parents = {page.key[0] for page in pages if page.key and isinstance(page.key[0], Page)}
         assert parents <= set(pages), "a page outlived the one before it"
-        self._allocator.audit(page.offset for page in pages)
+        assert self.cached_bytes == sum(self.allocator.sizes[page.precision] for page in self._idle)
+        self.allocator.audit(pages)
 
     def _adopt(self, table: PageTable, page: Page) -> None:
         """Make a sealed page the table's next one, in place of its own if it has one there."""
+        if not page.holders:
+            self._leave_idle(page)
         page.holders += 1
-        self._idle.pop(page, None)
         place = slice(table.sealed, table.sealed + 1)
         for own in table.pages[place]:
             self._let_go(own)
-        table.pages[place], table.offsets[place] = [page], [page.offset]
+        table.pages[place], table.references[place] = [page], [page.reference]
         table.sealed += 1
+        table.loss = max(table.loss, page.loss)
 
     def _let_go(self, page: Page) -> None:
         page.holders -= 1
@@ -145,10 +159,15 @@ class PagePool:
             return
         if page.key and self._keep_released:
             self._idle[page] = None
+            self.cached_bytes += self.allocator.sizes[page.precision]
         else:
             self._discard(page)
 
+    def _leave_idle(self, page: Page) -> None:
+        del self._idle[page]
+        self.cached_bytes -= self.allocator.sizes[page.precision]
+
     def _discard(self, page: Page) -> None:
-        if page.key:
+        if page.key and self._tree.get(page.key) is page:  # a less lossy twin may have taken its place
             del self._tree[page.key]
-        self._allocator.free(page.offset)
+        self.allocator.free(page)

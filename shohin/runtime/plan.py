@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from shohin.kernels.batch import Span
+from shohin.runtime.allocator import Move
 from shohin.runtime.logprobs import Probe
 from shohin.runtime.sampling import GREEDY
 from shohin.runtime.sequence import Sequence
@@ -16,6 +17,7 @@ class Plan:
     sequences: list[Sequence] = field(default_factory=list)  # the planner's alone
     spans: list[Span] = field(default_factory=list)  # one for each sequence
     probes: list[Probe] = field(default_factory=list)
+    moves: list[Move] | None = None  # of KV pages, to be made before the spans are computed
     _draws: int = 0
     _scoring_draws_left: int = SCORING_DRAWS
 
@@ -32,7 +34,7 @@ class Plan:
             self._draws += 1
         self._scoring_draws_left -= max(0, len(draws) - 1)
         self.sequences.append(sequence)
-        self.spans.append(Span(tokens[start:end], start, sequence.table.offsets, draws))
+        self.spans.append(Span(tokens[start:end], start, sequence.table.references, draws))
         return end - start
 
 

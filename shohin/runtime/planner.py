@@ -1,7 +1,7 @@
 """Deciding what each step computes, and taking in its results.
 
-Call `plan`, run the plan, then call `apply`. While a plan is out, only `add` and `set_paused` may be
-called, since they free no page.
+Call `plan`, run the plan, then call `apply`. While a plan is out, only `add`, `set_paused` and
+`set_level` may be called, since they free no page.
 """
 
 import itertools
@@ -10,8 +10,12 @@ from bisect import insort
 from collections.abc import Iterable
 from operator import attrgetter
 
+from shohin.kernels.kv import KvPrecision, pages_for
 from shohin.runtime.admission import Backlog
-from shohin.runtime.pages import PageAllocator, PagePool
+from shohin.runtime.allocator import PageAllocator
+from shohin.runtime.compression import Compressor, Room
+from shohin.runtime.kv_policy import KvCacheLevel
+from shohin.runtime.pages import PagePool
 from shohin.runtime.plan import Plan, Tally
 from shohin.runtime.results import Delta, TokenLogprob
 from shohin.runtime.sequence import Request, Sequence
@@ -24,7 +28,7 @@ class Planner:
     """Sequences start in order of arrival and the newest gives way first, so none of them starves."""
 
     def __init__(self, capacity: Capacity, *, prefix_cache: bool = True) -> None:
-        allocator = PageAllocator(capacity.kv_bytes, capacity.page_bytes)
+        allocator = PageAllocator(capacity.kv_bytes, capacity.kv_shape)
         self.pool = PagePool(allocator, keep_released=prefix_cache)
         self.running: list[Sequence] = []  # by rank; these hold pages
         self.waiting: list[Sequence] = []  # by rank; these hold none
@@ -40,12 +44,20 @@ class Planner:
         self.backlog = Backlog(self.backlog.requests + 1, self.backlog.tokens + len(request.prompt))
         self._enqueue(request, [0])
         if len(self.waiting) == 1:  # a request with room to run takes no place in the queue
-            self._start(self.waiting[0])
+            self._start(self.waiting[0], None)
 
     def set_paused(self, request: Request, paused: bool) -> None:
         """A paused request computes nothing, and keeps its place and pages only while nobody needs them."""
         request.paused = paused
         self._may_start = True
+
+    def set_level(self, level: KvCacheLevel) -> None:
+        """The lowest precision to which pages may be compressed, and at which cached ones may be reused."""
+        self.pool.level = KvPrecision(level.ordinal)
+
+    def pressure(self) -> float:
+        """The share of the pool that the present tokens of every sequence would take at F16."""
+        return self.pool.pressure(sum(pages_for(len(sequence.tokens)) for sequence in self.waiting))
 
     def remove(self, request: Request) -> None:
         self._leave_queue(request)
@@ -54,12 +66,13 @@ class Planner:
 
     def plan(self) -> Plan | None:
         """A token for every sequence that is decoding, then a share of the prompts. None if idle."""
-        self._make_room_to_decode()
-        if self._may_start:
-            self._start_waiting()
+        compressor = Compressor(self.pool) if self.pool.level else None
+        held_back = self._make_room_to_decode(compressor)
+        if self._may_start or compressor:  # any step may have filled a page that can now be compressed
+            self._start_waiting(compressor)
         plan, prompts = Plan(), []
         for sequence in self.running:
-            if sequence.request.paused:
+            if sequence.request.paused or sequence in held_back:
                 continue
             if sequence.lag == 1:
                 plan.add(sequence, 1)
@@ -67,7 +80,11 @@ class Planner:
                 prompts.append(sequence)
         if prompts:
             self._add_prompts(plan, prompts)
-        return plan if plan.spans else None
+        if not plan.spans:
+            return None
+        if self.pool.allocator.moves:
+            plan.moves = self.pool.take_moves(sequence.table for sequence in self.running)
+        return plan
 
     def apply(
         self, plan: Plan, tokens: Iterable[int], logprobs: Iterable[TokenLogprob]
@@ -97,7 +114,9 @@ class Planner:
         assert not any(sequence.table.pages for sequence in self.waiting), "a waiting sequence holds pages"
         self.pool.audit(sequence.table for sequence in self.running)
 
-    def _make_room_to_decode(self) -> None:
+    def _make_room_to_decode(self, compressor: Compressor | None) -> list[Sequence]:
+        """Return the sequences that sit this step out, since the next one's compressing will make room."""
+        held_back = []
         for sequence in self.running.copy():
             table = sequence.table
             while (
@@ -105,25 +124,41 @@ class Planner:
                 and not sequence.request.paused
                 and not self.pool.grow(table, len(sequence.tokens))
             ):
-                self._preempt(self._newest_paused() or self.running[-1])
+                room = self._compress_for(sequence, 0, compressor)
+                if room is Room.SOON:
+                    held_back.append(sequence)
+                    break
+                if room is Room.NONE:
+                    self._preempt(self._newest_paused() or self.running[-1])
+        return held_back
 
-    def _start_waiting(self) -> None:
+    def _compress_for(self, sequence: Sequence, spare: int, compressor: Compressor | None) -> Room:
+        if compressor is None:
+            return Room.NONE
+        tables = [each.table for each in self.running]
+        if sequence.table not in tables:
+            tables.append(sequence.table)
+        return compressor.make_room(self.pool.shortfall(sequence.table, len(sequence.tokens), spare), tables)
+
+    def _start_waiting(self, compressor: Compressor | None) -> None:
         for sequence in self.waiting.copy():
-            while not sequence.request.paused and not self._start(sequence):
+            while not sequence.request.paused and not self._start(sequence, compressor):
                 if not (paused := self._newest_paused()):
                     self._may_start = False
                     return  # nothing overtakes it, however small
                 self._preempt(paused)
         self._may_start = False
 
-    def _start(self, sequence: Sequence) -> bool:
+    def _start(self, sequence: Sequence, compressor: Compressor | None) -> bool:
         if len(self.running) == self._capacity.sequences:
             return False
         reused = self.pool.reuse(sequence.table, sequence.tokens, sequence.first_drawn)
         # A page is left for each of the others, or their next tokens would preempt this one again.
-        if not self.pool.grow(sequence.table, len(sequence.tokens), spare=len(self.running)):
-            self.pool.release(sequence.table)
-            return False
+        spare = len(self.running)
+        while not self.pool.grow(sequence.table, len(sequence.tokens), spare):
+            if self._compress_for(sequence, spare, compressor) is not Room.MADE:
+                self.pool.release(sequence.table)
+                return False
         self._skip_to(sequence, reused)
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_RANK)
@@ -208,5 +243,6 @@ class Planner:
 
     def _withdraw(self, sequence: Sequence) -> None:
         (self.running if sequence.table.pages else self.waiting).remove(sequence)
+        sequence.request.kv_loss = max(sequence.request.kv_loss, sequence.table.loss)
         self.pool.release(sequence.table)
         self._may_start = True

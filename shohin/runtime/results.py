@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from shohin.runtime.kv_policy import KvCacheLevel
 from shohin.runtime.rates import AggregateRates, RequestRates
 from shohin.runtime.request_id import RequestId
 
@@ -62,6 +63,7 @@ class Result(msgspec.Struct, frozen=True):
     usage: Usage
     request_id: RequestId
     rates: RequestRates
+    kv_precision: KvCacheLevel  # the lowest among the KV pages that shaped it
 
     @property
     def text(self) -> str:
@@ -73,6 +75,13 @@ class KvCacheStats(msgspec.Struct, frozen=True):
     capacity_bytes: int
     used_bytes: int  # held by live sequences
     cached_bytes: int  # kept for reuse, and given up on demand
+    pages: dict[KvCacheLevel, int]  # held or cached, at each precision
+    level: KvCacheLevel  # the lowest precision that is allowed now
+    memory_factor: float  # the level's nominal size beside FP16
+    pressure_ewma: float
+    samples: int
+    upgrades: int  # changes of level to more compression
+    downgrades: int
 
 
 class WorkloadStats(msgspec.Struct, frozen=True):

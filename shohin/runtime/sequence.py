@@ -6,6 +6,8 @@ import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from shohin.kernels.kv import KvPrecision
+from shohin.runtime.kv_policy import LEVELS, KvCacheLevel
 from shohin.runtime.language import Language
 from shohin.runtime.logs import Log
 from shohin.runtime.options import GenerationOptions
@@ -38,11 +40,17 @@ class Request:
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
     cached_tokens: int = 0
     completion_tokens: int = 0
+    kv_loss: KvPrecision = KvPrecision.F16  # of the page tables that it has given up
     final_rates: RequestRates | None = None
 
     @property
     def usage(self) -> Usage:
         return Usage(len(self.prompt), self.completion_tokens, self.cached_tokens)
+
+    @property
+    def kv_precision(self) -> KvCacheLevel:
+        """The lowest that has shaped the answer so far."""
+        return LEVELS[max([self.kv_loss, *(sequence.table.loss for sequence in self.sequences)])]
 
     def finish(self, outcome: str) -> RequestRates:
         """Stop the clock and log the end."""
@@ -53,6 +61,7 @@ class Request:
             prompt_tokens=len(self.prompt),
             cached_tokens=self.cached_tokens,
             completion_tokens=self.completion_tokens,
+            kv_precision=self.kv_precision.value,
             first_token_seconds=rates.queue_wait_seconds and round(rates.queue_wait_seconds, 6),
             tokens_per_second=round(rates.tokens_per_second, 1),
             seconds=round(rates.elapsed_seconds, 6),
@@ -70,7 +79,7 @@ class Sequence:
         self.rank = request.arrival, index  # the lowest runs first and is preempted last
         self.tokens = request.prompt.copy()
         self.computed = 0
-        self.table = PageTable(request.salt)
+        self.table = PageTable(request.salt, pinned=options.pin_fp16)
         self.was_preempted = False
         sampler = make_sampler(options, request.seed, index, language.tokenizer.vocab_size)
         self.draws = Draws(sampler, options, request.prompt)

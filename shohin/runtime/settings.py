@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 import msgspec
 from msgspec import Meta
@@ -40,6 +40,10 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         str | None,
         Meta(description="The size of the KV cache, such as 512MiB. Default: from the free memory."),
     ] = None
+    kv_precision: Annotated[
+        Literal["auto", "f16", "q8", "q4"],
+        Meta(description="How far a full KV cache may compress itself; auto follows the pressure on it."),
+    ] = "auto"
     prefix_cache: Annotated[bool, Meta(description="Reuse the KV of prompts that begin alike.")] = True
     max_sequences: Annotated[
         int, Meta(ge=1, le=1024, description="How many sequences are generated at once.")

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from shohin.errors import BackendError, SettingsError
 from shohin.kernels.backend import Backend
 from shohin.kernels.batch import Limits
-from shohin.kernels.kv import PAGE_TOKENS, pages_for
+from shohin.kernels.kv import PAGE_TOKENS, KvShape, pages_for
 from shohin.models import Model
+from shohin.runtime.allocator import with_working_room
 from shohin.runtime.settings import EngineSettings
 
 SCORING_DRAWS = 32  # prompt tokens scored in a step; each needs a row of logits
@@ -19,13 +20,15 @@ class Capacity:
     step_tokens: int
     streaming_step_tokens: int
     kv_bytes: int
-    page_bytes: int
+    kv_shape: KvShape
 
     @property
     def limits(self) -> Limits:
         tokens = max(self.step_tokens, self.streaming_step_tokens + self.sequences)
         draws = min(tokens, self.sequences + SCORING_DRAWS)
-        return Limits(tokens, self.sequences, draws, self.context, self.kv_bytes)
+        return Limits(
+            tokens, self.sequences, draws, self.context, with_working_room(self.kv_bytes, self.kv_shape)
+        )
 
 
 def choose_capacity(settings: EngineSettings, model: Model, backend: Backend) -> Capacity:
@@ -67,7 +70,7 @@ def choose_capacity(settings: EngineSettings, model: Model, backend: Backend) ->
         step_tokens=step_tokens,
         streaming_step_tokens=settings.streaming_step_tokens or max(1, step_tokens // 4),
         kv_bytes=pages * page_bytes,
-        page_bytes=page_bytes,
+        kv_shape=model.network.kv_shape,
     )
 
 

@@ -48,7 +48,8 @@ async def test_a_seeded_answer_is_the_same_alone_cached_batched_and_preempted(mo
         for seed in [*range(8), 7]:
             await ask(engine, seed)
         one_context = engine.workload_stats().kv_cache.capacity_bytes
-    async with Engine(model, backend="cpu", kv_memory=str(one_context), step_tokens=50) as engine:
+    crowded = {"kv_memory": str(one_context), "kv_precision": "f16", "step_tokens": 50}
+    async with Engine(model, backend="cpu", **crowded) as engine:
         async with anyio.create_task_group() as tasks:
             for seed in range(8):
                 tasks.start_soon(ask, engine, seed)

@@ -1,77 +1,13 @@
 """Scheduling, with no event loop and no weights."""
 
-from collections import defaultdict
-from functools import cache
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shohin import EngineSettings, GenerationOptions
-from shohin.actors.messages import Step
-from shohin.actors.target import Target
-from shohin.runtime.admission import Admission, Backlog
-from shohin.runtime.language import Language
-from shohin.runtime.logs import get_log
-from shohin.runtime.planner import Planner
-from shohin.runtime.sizing import choose_capacity
-from tests.support.toy_model import KV_SHAPE, ToyBackend, babble, toy_model
-
-
-class Rig:
-    def __init__(self, pages=200, **values):
-        chosen = EngineSettings.parse({"kv_memory": str(pages * KV_SHAPE.page_bytes), **values})
-        model, self.backend = toy_model(4096), ToyBackend()
-        capacity = choose_capacity(chosen, model, self.backend)
-        self.planner = Planner(capacity, prefix_cache=chosen.prefix_cache)
-        self.admission = Admission(Language.of(model), chosen, capacity.context)
-        self.target = Target(model, self.backend, capacity.limits, None)
-        self.deltas = defaultdict(list)
-        self.finished = []
-
-    def add(self, prompt, max_tokens=8, **options):
-        parsed = GenerationOptions.parse({"seed": 1, "max_tokens": max_tokens, **options})
-        request = self.admission.prepare(prompt, parsed, get_log("shohin.test"))
-        self.planner.add(request)
-        return request
-
-    def step(self):
-        if plan := self.planner.plan():
-            self.target.compute(Step(plan), self._apply)
-        self.planner.audit()
-        return plan
-
-    def _apply(self, step):
-        if step.error:
-            raise step.error
-        for request, deltas in self.planner.apply(step.plan, step.tokens, step.logprobs).items():
-            self.deltas[request] += deltas
-            if not request.sequences:
-                self.finished.append(request)
-
-    def run(self):
-        while self.step():
-            pass
-        assert self.planner.pool.statistics().used_bytes == 0
-        assert (self.planner.waiting, self.planner.backlog) == ([], Backlog())
-
-    def answer(self, request):
-        return [
-            [delta for delta in self.deltas[request] if delta.index == i] for i in range(request.options.n)
-        ]
-
-
-def prompt(length, first=0):
-    return tuple((first + 7 * position) % 251 for position in range(length))
-
-
-@cache
-def alone(tokens, max_tokens=8, **options):
-    rig = Rig()
-    request = rig.add(tokens, max_tokens, **options)
-    rig.run()
-    return rig.answer(request)
+from shohin import KvCacheLevel
+from tests.support.rig import Rig, alone, prompt
+from tests.support.toy_model import babble
 
 
 def test_greedy_decoding_follows_the_model():
@@ -147,7 +83,7 @@ def test_a_hit_does_not_change_the_answer(prefix_cache, cached):
         rig.run()
         assert (rig.answer(request), request.usage.cached_tokens) == (alone(tokens), expected)
     assert rig.backend.computed_tokens == 4 * (128 + 7) - sum(cached)
-    assert bool(rig.planner.pool.statistics().cached_bytes) == prefix_cache
+    assert bool(rig.planner.pool.cached_bytes) == prefix_cache
 
 
 def test_no_hit_crosses_salts():
@@ -213,9 +149,13 @@ REQUESTS = st.tuples(
         *map(st.sampled_from, ([0, 64, 70], [1, 26, 32], [1, 2])),
     ),
     st.sampled_from([0, 1, 5, 40]),
-    st.sampled_from([{}, {"n": 3}, {"echo": True, "top_logprobs": 1, "n": 2}, {"presence_penalty": 1}]),
+    st.sampled_from(
+        [{}, {"n": 3}, {"echo": True, "top_logprobs": 1, "n": 2}, {"presence_penalty": 1}, {"pin_fp16": True}]
+    ),
 )
-EVENTS = st.tuples(st.sampled_from(["add", "add", "pause", "resume", "cancel"]), REQUESTS, st.integers(0, 12))
+EVENTS = st.tuples(
+    st.sampled_from(["add", "add", "pause", "resume", "cancel", "level"]), REQUESTS, st.integers(0, 12)
+)
 
 
 @settings(max_examples=60)
@@ -225,13 +165,22 @@ EVENTS = st.tuples(st.sampled_from(["add", "add", "pause", "resume", "cancel"]),
     st.integers(1, 5),
     st.sampled_from([7, 64]),
     st.booleans(),
+    st.sampled_from(["q4", "q8", "f16"]),
 )
-def test_no_schedule_changes_an_answer(events, pages, max_sequences, step_tokens, prefix_cache):
-    rig = Rig(pages, max_sequences=max_sequences, step_tokens=step_tokens, prefix_cache=prefix_cache)
+def test_no_schedule_changes_an_answer(events, pages, max_sequences, step_tokens, prefix_cache, level):
+    rig = Rig(
+        pages,
+        max_sequences=max_sequences,
+        step_tokens=step_tokens,
+        prefix_cache=prefix_cache,
+        kv_precision=level,
+    )
     expected = {}
     for event, (tokens, max_tokens, options), number in events:
         if event == "add" or not expected:
             expected[rig.add(tokens, max_tokens, **options)] = alone(tokens, max_tokens, **options)
+        elif event == "level":
+            rig.planner.set_level(list(KvCacheLevel)[number % 3])
         elif event == "cancel":
             rig.planner.remove(request := list(expected)[number % len(expected)])
             del expected[request]

@@ -2,6 +2,7 @@
 
 Its executor stores token ids where keys and values would go, and derives the logits from what it reads back
 through a span's pages. A page that is wrongly shared, freed or skipped therefore changes the answer.
+Compressing loses nothing here, so an answer must be the same at every precision.
 """
 
 import threading
@@ -12,12 +13,13 @@ from types import SimpleNamespace
 import anyio
 import numpy as np
 
-from shohin.kernels.batch import check_batch
-from shohin.kernels.kv import PAGE_TOKENS, KvShape, pages_for
+from shohin.kernels.batch import check_batch, check_moves
+from shohin.kernels.kv import PAGE_TOKENS, KvPrecision, KvShape, page_offset, page_precision, pages_for
 from shohin.kernels.reference.sampling import sample
 
 END, CONTROL, VOCAB_SIZE = 256, 257, 258
 KV_SHAPE = KvShape(1, 1, 16)
+_PAGE_BYTES = [KV_SHAPE.bytes_at(precision) for precision in KvPrecision]
 
 
 class ByteTokenizer:
@@ -58,6 +60,11 @@ def recite(prompt_length, tokens):
     return logits
 
 
+def overlap(*pages):
+    ends = (page_offset(page) + _PAGE_BYTES[page_precision(page)] for page in pages)
+    return max(map(page_offset, pages)) < min(ends)
+
+
 async def until(condition):
     with anyio.fail_after(60):
         while not condition():  # noqa: ASYNC110 - it is another thread that makes it true
@@ -74,6 +81,7 @@ class ToyBackend:
         self.model_logits = logits
         self.free = free
         self.steps = []  # for each step, the (start, length) of its spans
+        self.moves = []  # for each step that had any
         self.threads = set()
         self.closed = False
         self._pages = {}
@@ -111,9 +119,7 @@ class ToyBackend:
         tokens, self._logits = [], []
         for span in spans:
             end = span.start + len(span.tokens)
-            pages = [
-                self._pages.setdefault(page, [None] * PAGE_TOKENS) for page in span.pages[: pages_for(end)]
-            ]
+            pages = [self._pages.get(page) or self._overwrite(page) for page in span.pages[: pages_for(end)]]
             for position, token in enumerate(span.tokens, span.start):
                 page = span.pages[position // PAGE_TOKENS]
                 assert sum(page in other.pages for other in spans) == 1, "a shared page was written"
@@ -123,6 +129,20 @@ class ToyBackend:
                 self._logits.append(self.model_logits(context[:position]))
                 tokens.append(sample(self._logits[-1], draw, position))
         return tokens
+
+    def move_pages(self, moves):
+        self.threads.add(threading.current_thread())
+        check_moves(moves, self.limits, KV_SHAPE)
+        self.moves.append(moves)
+        for source, destination in moves:
+            tokens = self._pages.get(source, [None] * PAGE_TOKENS)
+            assert page_precision(source) is page_precision(destination) or None not in tokens
+            self._overwrite(destination)[:] = tokens
+
+    def _overwrite(self, page):
+        if self.moves:  # until then, all pages have one size and none can overlap another
+            self._pages = {other: held for other, held in self._pages.items() if not overlap(page, other)}
+        return self._pages.setdefault(page, [None] * PAGE_TOKENS)
 
     def logits(self, draw):
         self.threads.add(threading.current_thread())
