@@ -11,13 +11,9 @@ from shohin.errors import ModelError, SettingsError
 from shohin.kernels.backend import Network, Progress, no_progress
 from shohin.kernels.formats import FORMATS, Format
 from shohin.models.assembly import assemble
-from shohin.models.checkpoint import Checkpoint, Notify, report_skipped
+from shohin.models.checkpoint import Checkpoint, Notify
+from shohin.models.contents import read_contents
 from shohin.models.files import reading
-from shohin.models.gguf.checkpoint import gguf_checkpoint, omits_rope_scaling
-from shohin.models.gguf.reader import read_gguf, read_metadata
-from shohin.models.gguf.vocabulary import gguf_vocabulary, has_vocabulary
-from shohin.models.huggingface.checkpoint import CONFIG_FILE, folder_checkpoint, read_config
-from shohin.models.huggingface.vocabulary import TOKENIZER_FILE, folder_templates, folder_vocabulary
 from shohin.models.sources import HubError, Source, find_model, find_tokenizer, model_name
 from shohin.models.template import ChatTemplate
 from shohin.models.tokenizer import Tokenizer
@@ -94,7 +90,7 @@ def load_model(
         quantize = "q8_0" if source == FALLBACK_MODEL else quantize
     path = find_model(source, progress)
     override = None if tokenizer is None else find_tokenizer(tokenizer, progress)
-    checkpoint, vocabulary = _read(path, override, progress, notify)
+    checkpoint, vocabulary = read_contents(path, override, progress, notify)[:2]
     if quantize is not None:
         checkpoint = _quantized(checkpoint, _QUANTIZERS[quantize.lower()], notify)
     with reading(path):
@@ -111,52 +107,6 @@ def _default_source(progress: Progress, notify: Notify) -> str:
         notify(f"{error}; starting {FALLBACK_MODEL} at Q8_0 instead")
         return FALLBACK_MODEL
     return DEFAULT_MODEL
-
-
-def _read(
-    path: Path, tokenizer: Path | None, progress: Progress, notify: Notify
-) -> tuple[Checkpoint, Vocabulary]:
-    metadata: dict[str, Any] = {}
-    if path.is_dir():
-        folder, checkpoint = path, folder_checkpoint(path, progress, notify)
-    else:
-        folder, (checkpoint, metadata) = path.parent, _read_gguf(path, notify)
-
-    if tokenizer is None and has_vocabulary(metadata):
-        with reading(path):
-            vocabulary = gguf_vocabulary(metadata, notify)
-    elif tokenizer is None and not (folder / TOKENIZER_FILE).exists():
-        raise ModelError(f"{path}: it has no tokenizer and no {TOKENIZER_FILE}; name one with --tokenizer")
-    else:
-        vocabulary = _read_tokenizer(tokenizer or folder / TOKENIZER_FILE, notify)
-    if "default" not in vocabulary.templates:
-        own = metadata.get("tokenizer.chat_template")
-        vocabulary = replace(vocabulary, templates={"default": str(own)} if own else folder_templates(folder))
-    return checkpoint, vocabulary
-
-
-def _read_gguf(path: Path, notify: Notify) -> tuple[Checkpoint, dict[str, Any]]:
-    gguf = read_gguf(path)
-    report_skipped(gguf.skipped, notify)
-    with reading(path):
-        checkpoint = gguf_checkpoint(gguf)
-    if omits_rope_scaling(gguf):
-        if (path.parent / CONFIG_FILE).exists():
-            config = replace(checkpoint.config, rope=read_config(path.parent).rope)
-            checkpoint = replace(checkpoint, config=config)
-        else:
-            notify(
-                f"{path.name} records no rope scaling; if the model has any, put its {CONFIG_FILE} beside it"
-            )
-    return checkpoint, gguf.metadata
-
-
-def _read_tokenizer(path: Path, notify: Notify) -> Vocabulary:
-    if path.suffix.lower() != ".gguf":
-        return folder_vocabulary(path)
-    metadata = read_metadata(path)
-    with reading(path):
-        return gguf_vocabulary(metadata, notify)
 
 
 def _quantized(checkpoint: Checkpoint, form: Format, notify: Notify) -> Checkpoint:

@@ -1,7 +1,7 @@
 """What a tokenizer and a chat template are made from, whichever file described them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -11,7 +11,7 @@ MAX_VOCAB_SIZE = 1 << 22
 TokenId = Annotated[int, msgspec.Meta(ge=0, lt=MAX_VOCAB_SIZE)]
 
 SPACE_MARK = "▁"  # SentencePiece's
-_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _VISIBLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _HIDDEN_BYTES = [byte for byte in range(256) if byte not in _VISIBLE_BYTES]
 
@@ -51,6 +51,17 @@ def write_pipeline(model: Any, normalizer: Any, pre_tokenizer: Any) -> str:
     return msgspec.json.encode({"version": "1.0", "added_tokens": [], **parts}).decode()
 
 
+def find_steps(kind: str, component: Any) -> Iterator[dict[str, Any]]:
+    """The steps of one type in a component, which may be a sequence of steps."""
+    if isinstance(component, dict):
+        if component.get("type") == kind:
+            yield component
+        component = list(component.values())
+    if isinstance(component, list):
+        for part in component:
+            yield from find_steps(kind, part)
+
+
 def spell_out(pieces: Sequence[str], added: Sequence[AddedToken], *, byte_level: bool) -> list[bytes]:
     """The bytes of text that each token stands for."""
     token_bytes = list(map(_byte_level_bytes if byte_level else _sentencepiece_bytes, pieces))
@@ -67,6 +78,6 @@ def _byte_level_bytes(piece: str) -> bytes:
 
 
 def _sentencepiece_bytes(piece: str) -> bytes:
-    if match := _BYTE_PIECE.fullmatch(piece):
+    if match := BYTE_PIECE.fullmatch(piece):
         return bytes.fromhex(match[1])
     return piece.replace(SPACE_MARK, " ").encode()

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from shohin.api.cli import bench, chat, doctor, info, run, serve
+from shohin.api.cli import bench, chat, convert, doctor, info, perplexity, run, serve, validate
 from shohin.api.cli.flags import with_settings_flags
 from shohin.api.cli.terminal import say
 from shohin.errors import ShohinError
@@ -18,6 +18,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for command in (serve.serve, run.run, chat.chat, info.info, bench.bench):
+    app.command()(with_settings_flags(command))
+for command in (convert.convert, validate.validate, perplexity.perplexity):
     app.command()(with_settings_flags(command))
 app.command()(doctor.doctor)
 

@@ -46,11 +46,16 @@ def omits_rope_scaling(gguf: Gguf) -> bool:
 
 def gguf_checkpoint(gguf: Gguf) -> Checkpoint:
     config, tensors = _config(gguf), dict(gguf.tensors)
-    if config.architecture == "llama":
-        for name, tensor in gguf.tensors.items():
-            if name.endswith(("attn_q.weight", "attn_k.weight", "attn_q.bias", "attn_k.bias")):
-                tensors[name] = _split_pairs(tensor, config.head_size)
+    for name, tensor in gguf.tensors.items():
+        if is_interleaved(name, config):
+            tensors[name] = _split_pairs(tensor, config.head_size)
     return Checkpoint(config, tensors)
+
+
+def is_interleaved(name: str, config: Config) -> bool:
+    """Whether GGUF alternates the rows of each head's two halves in this tensor."""
+    rotated = ("attn_q.weight", "attn_k.weight", "attn_q.bias", "attn_k.bias")
+    return config.architecture == "llama" and name.endswith(rotated)
 
 
 def _config(gguf: Gguf) -> Config:

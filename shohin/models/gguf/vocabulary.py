@@ -10,8 +10,8 @@ from shohin.errors import ModelError
 from shohin.models.checkpoint import Notify
 from shohin.models.vocabulary import SPACE_MARK, AddedToken, Vocabulary, spell_out, write_pipeline
 
-_PREFIX = "tokenizer.ggml."
-_TEMPLATE_KEYS = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+PREFIX = "tokenizer.ggml."
+TEMPLATE_KEYS = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
 _MAX_PIECE_LENGTH = 256  # of a SentencePiece token that merges can reach
 
 
@@ -33,22 +33,23 @@ class _Splitter(NamedTuple):
     wants_bos: bool = False
 
 
-def _words(letters: str, digits: str) -> str:
+def _words(letter: str, digits: str) -> str:
+    """Spelt exactly as in the families' own tokenizer.json, by which a converted model is recognised."""
     return (
-        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{digits}"
-        rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?{letter}+|{digits}"
+        rf"| ?[^\s{letter.strip('[]')}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     )
 
 
-_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _QWEN2 = _Splitter((_words(r"\p{L}", r"\p{N}"),), composes=True)
 _LLAMA3 = _Splitter((_words(r"\p{L}", r"\p{N}{1,3}"),), keeps_whole_words=True, wants_bos=True)
-_SPLITTERS = {
+SPLITTERS = {
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
-    **dict.fromkeys(("smollm", "starcoder", "refact"), _Splitter((r"\p{N}", _GPT2_WORDS))),
-    "qwen35": _Splitter((_words(r"\p{L}\p{M}", r"\p{N}"),), composes=True),
-    "gpt-2": _Splitter((_GPT2_WORDS,)),
+    **dict.fromkeys(("smollm", "starcoder", "refact"), _Splitter((r"\p{N}", GPT2_WORDS))),
+    "qwen35": _Splitter((_words(r"[\p{L}\p{M}]", r"\p{N}"),), composes=True),
+    "gpt-2": _Splitter((GPT2_WORDS,)),
 }
 
 
@@ -73,7 +74,7 @@ class _Keys(msgspec.Struct):
 
 
 def has_vocabulary(metadata: dict[str, Any]) -> bool:
-    return _PREFIX + "tokens" in metadata
+    return PREFIX + "tokens" in metadata
 
 
 def gguf_vocabulary(metadata: dict[str, Any], notify: Notify) -> Vocabulary:
@@ -107,16 +108,16 @@ def gguf_vocabulary(metadata: dict[str, Any], notify: Notify) -> Vocabulary:
         eos=eos,
         wants_bos=wants_bos if keys.add_bos_token is None else keys.add_bos_token,
         stop_tokens=frozenset(token for token in stops if token is not None),
-        templates={name: str(metadata[key]) for name, key in _TEMPLATE_KEYS.items() if key in metadata},
+        templates={name: str(metadata[key]) for name, key in TEMPLATE_KEYS.items() if key in metadata},
         named_tokens={name: keys.tokens[token] for name, token in named.items() if token is not None},
     )
 
 
 def _read_keys(metadata: dict[str, Any]) -> _Keys:
     values = {
-        key.removeprefix(_PREFIX): value.tolist() if isinstance(value, np.ndarray) else value
+        key.removeprefix(PREFIX): value.tolist() if isinstance(value, np.ndarray) else value
         for key, value in metadata.items()
-        if key.startswith(_PREFIX)
+        if key.startswith(PREFIX)
     }
     keys = msgspec.convert(values, _Keys)
     keys.token_type = keys.token_type or [TokenType.NORMAL] * len(keys.tokens)
@@ -126,8 +127,8 @@ def _read_keys(metadata: dict[str, Any]) -> _Keys:
 
 
 def _splitter(keys: _Keys, architecture: str, notify: Notify) -> _Splitter:
-    if keys.pre in _SPLITTERS:
-        return _SPLITTERS[keys.pre]
+    if keys.pre in SPLITTERS:
+        return SPLITTERS[keys.pre]
     if keys.pre in (None, "default") and architecture.startswith("qwen"):
         notify("The file names no pre-tokenizer, so Qwen's is used; --tokenizer overrides it")
         return _QWEN2

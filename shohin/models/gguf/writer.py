@@ -44,7 +44,7 @@ def write_gguf(
     """Write `path` whole or not at all.
 
     A value is a string, a list of strings, or a NumPy number or array. Python's own integers and floats
-    are written as uint32 and float32.
+    are written as uint32, where they fit it, and float32.
     """
     alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)
     total, done = sum(tensor.nbytes for tensor in tensors), 0
@@ -96,6 +96,8 @@ def _value(value: Any) -> bytes:
         return struct.pack("<I", STRING) + _string(value)
     if isinstance(value, list):
         return struct.pack("<IIQ", ARRAY, STRING, len(value)) + b"".join(map(_string, value))
+    if isinstance(value, int) and not 0 <= value < 1 << 32:
+        value = np.int32(value) if -(1 << 31) <= value < 0 else np.array(value)
     numbers = np.asarray(value, _PYTHON_NUMBERS.get(type(value)))
     kind = _NUMBER_KINDS[numbers.dtype]
     prefix = struct.pack("<IIQ", ARRAY, kind, numbers.size) if numbers.ndim else struct.pack("<I", kind)

@@ -8,7 +8,7 @@ import msgspec
 
 from shohin.errors import ModelError
 from shohin.models.files import read_json, read_text, reading
-from shohin.models.vocabulary import AddedToken, TokenId, Vocabulary, spell_out, write_pipeline
+from shohin.models.vocabulary import AddedToken, TokenId, Vocabulary, find_steps, spell_out, write_pipeline
 
 T = TypeVar("T")
 
@@ -79,8 +79,8 @@ def folder_vocabulary(path: Path) -> Vocabulary:
     added = list((listed | {token.id: token for token in pipeline.added_tokens}).values())
     with reading(path):
         ids = msgspec.json.decode(pipeline.model, type=_Bpe).vocab
-        byte_level = any(_steps("ByteLevel", [pipeline.pre_tokenizer, pipeline.decoder]))
-        if not byte_level and not any(_steps("ByteFallback", pipeline.decoder)):
+        byte_level = any(find_steps("ByteLevel", [pipeline.pre_tokenizer, pipeline.decoder]))
+        if not byte_level and not any(find_steps("ByteFallback", pipeline.decoder)):
             raise ModelError("only byte-level and SentencePiece BPE tokenizers are supported")
     pieces = [""] * (1 + max([*ids.values(), *(token.id for token in added)], default=0))
     for piece, token in ids.items():
@@ -90,7 +90,7 @@ def folder_vocabulary(path: Path) -> Vocabulary:
 
     # The pipeline sees each stretch between added tokens on its own, and cannot tell which came first.
     first_only = [
-        s for s in _steps("Metaspace", pipeline.pre_tokenizer) if s.get("prepend_scheme") == "first"
+        s for s in find_steps("Metaspace", pipeline.pre_tokenizer) if s.get("prepend_scheme") == "first"
     ]
     for step in first_only:
         step["prepend_scheme"] = "never"
@@ -133,20 +133,9 @@ def _configured_stops(folder: Path) -> Iterator[int | None]:
         yield from found if isinstance(found, list) else [found]
 
 
-def _steps(kind: str, component: Any) -> Iterator[dict[str, Any]]:
-    """The steps of one type in a component, which may be a sequence of steps."""
-    if isinstance(component, dict):
-        if component.get("type") == kind:
-            yield component
-        component = list(component.values())
-    if isinstance(component, list):
-        for part in component:
-            yield from _steps(kind, part)
-
-
 def _leading_token(post_processor: Any) -> Any:
     """The text of the token that the post-processor puts before a prompt, if it puts one."""
-    for step in _steps("TemplateProcessing", post_processor):
+    for step in find_steps("TemplateProcessing", post_processor):
         match step.get("single"):
             case [{"SpecialToken": {"id": str(text)}}, *_]:
                 return text

@@ -1,0 +1,127 @@
+"""Choosing each tensor's format, and encoding it a piece at a time."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shohin.errors import ModelError, SettingsError
+from shohin.kernels.formats import FORMATS, Format
+from shohin.kernels.weights import Bytes, Floats, dequantize
+from shohin.models.checkpoint import Checkpoint, Notify, Tensor
+from shohin.models.gguf.checkpoint import is_interleaved
+from shohin.models.gguf.writer import TensorSource
+from shohin.models.validation import is_finite
+
+
+class Target(NamedTuple):
+    format: Format
+    file_type: int | None  # llama.cpp's number for a file of mostly this format
+    version: int | str = 2  # a string is OxiBonsai's mark, by which readers tell its layouts from ggml's
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        file_type = {} if self.file_type is None else {"general.file_type": self.file_type}
+        return {"general.quantization_version": self.version, **file_type}
+
+
+TARGETS = {
+    "f32": Target(FORMATS["F32"], 0),
+    "f16": Target(FORMATS["F16"], 1),
+    "bf16": Target(FORMATS["BF16"], 32),
+    "q8_0": Target(FORMATS["Q8_0"], 7),
+    "q4_0": Target(FORMATS["Q4_0"], 2),
+    "q1_0": Target(FORMATS["Q1_0"], 40),
+    "q2_0": Target(FORMATS["Q2_0"], 41),
+    "tq1_0": Target(FORMATS["TQ1_0"], 36),
+    "tq2_0": Target(FORMATS["TQ2_0"], 37),
+    "pq2_0": Target(FORMATS["Q2_0_G128"], None),
+    "tq2_0_g128": Target(FORMATS["TQ2_0_G128"], None, "TQ2_0_G128"),
+    "f8_e4m3": Target(FORMATS["F8_E4M3"], None, "F8_E4M3"),
+    "f8_e5m2": Target(FORMATS["F8_E5M2"], None, "F8_E5M2"),
+}
+
+_FALLBACK = FORMATS["Q8_0"]  # its blocks divide every width that a model may have
+_VOCABULARY_TABLES = ("token_embd.weight", "output.weight")
+_SAMPLED_ROWS = 16
+_LOSSLESS = 0.01  # a relative error that rounding a scale to half precision stays well below
+_NEGLIGIBLE = 1e-30  # no half-precision scale reaches such a weight, and its inverse can overflow
+
+
+def choose_target(quant: str) -> Target:
+    if quant.lower() not in TARGETS:
+        raise SettingsError(f"cannot convert to {quant!r}; choose from {', '.join(TARGETS)}")
+    return TARGETS[quant.lower()]
+
+
+def encode_tensors(checkpoint: Checkpoint, target: Target, force: bool, notify: Notify) -> list[TensorSource]:
+    """Nothing is encoded yet: each source does that as it is written, and may refuse then."""
+    wanted, config, sources = target.format, checkpoint.config, []
+    for name, tensor in checkpoint.tensors.items():
+        form = _choose_format(name, tensor, wanted, force)
+        head_size = config.head_size if is_interleaved(name, config) else None
+        pieces = partial(_pieces, tensor, form, head_size, exactly=form.layout.bits <= 2 and not force)
+        sources.append(TensorSource(name, tensor.shape, form, pieces))
+
+    if others := [each.name for each in sources if len(each.shape) == 2 and each.format is not wanted]:
+        more = f" and {len(others) - 1} more" if len(others) > 1 else ""
+        notify(f"Writing {others[0]!r}{more} as {_FALLBACK.name}, since {wanted.name} does not fit")
+    if wanted.layout.block and any(2 < t.weight.layout.bits <= 8 for t in checkpoint.tensors.values()):
+        notify("The source is quantized already; its 16-bit original would give a more accurate result")
+    return sources
+
+
+def _choose_format(name: str, tensor: Tensor, wanted: Format, force: bool) -> Format:
+    if len(tensor.shape) == 1:
+        return FORMATS["F32"]
+    weight = tensor.weight
+    if weight.columns % wanted.block_size:
+        return _FALLBACK
+    if name in _VOCABULARY_TABLES and wanted.layout.bits <= 2 and not force:
+        # Some ternary models, though not Bonsai, keep these two in floating point.
+        sample = dequantize(weight.layout, weight.read(0, min(_SAMPLED_ROWS, weight.rows)))
+        if _relative_error(sample, _encode(tensor, sample, wanted), wanted) > _LOSSLESS:
+            return _FALLBACK
+    return wanted
+
+
+def _pieces(tensor: Tensor, form: Format, head_size: int | None, *, exactly: bool) -> Iterator[Bytes]:
+    for _, blocks in tensor.weight.pieces(head_size or 1):
+        values = dequantize(tensor.weight.layout, blocks)
+        if head_size:
+            row = values.shape[1] if len(tensor.shape) == 2 else 1
+            values = values.reshape(-1, 2, head_size // 2, row).swapaxes(1, 2).reshape(values.shape)
+        encoded = _encode(tensor, values, form)
+        if exactly and (error := _relative_error(values, encoded, form)) > _LOSSLESS:
+            raise ModelError(_why_not(tensor, form, error))
+        yield encoded
+
+
+def _encode(tensor: Tensor, values: Floats, form: Format) -> Bytes:
+    if not np.isfinite(values).all():
+        raise ModelError(f"tensor {tensor.name!r} holds a value that is not finite")
+    if form.layout.block:
+        values = np.where(np.abs(values) < _NEGLIGIBLE, np.float32(0), values)
+    with np.errstate(over="ignore"):
+        encoded = form.encode(values)
+    if not is_finite(form.layout, form.decode(encoded)):
+        raise ModelError(f"tensor {tensor.name!r} holds a value that is too large for {form.name}")
+    return encoded
+
+
+def _relative_error(values: Floats, encoded: Bytes, form: Format) -> float:
+    difference = dequantize(form.layout, form.decode(encoded)) - values
+    return float(np.sqrt(np.square(difference).sum() / max(np.square(values).sum(), _NEGLIGIBLE)))
+
+
+def _why_not(tensor: Tensor, form: Format, error: float) -> str:
+    levels = "two" if form.layout.bits == 1 else "three"
+    layout = tensor.weight.layout
+    is_ternary = layout.bits <= 2 and not layout.has_offsets and form.name != "Q2_0"
+    instead = "q2_0 would lose nothing" if is_ternary else "q8_0 or q4_0 would suit it"
+    return (
+        f"{form.name} would change tensor {tensor.name!r} by {error:.0%}: it keeps {levels} values for each "
+        f"{form.block_size} weights, which ruins a model that was not trained for that; "
+        f"{instead}, and --force converts anyway"
+    )
