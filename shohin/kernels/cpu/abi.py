@@ -22,11 +22,11 @@ class Kernel(NamedTuple):
 
 
 class Operation(NamedTuple):
-    """An entry of a program. It has `items` items for each `batch` of the rows counted at `count`."""
+    """An entry of a program. It has `items` items for each `batch` of the rows counted at `counter`."""
 
     kernel: Address
     arguments: Address
-    count: Address
+    counter: Address
     batch: int
     items: int
     upcoming: Address  # the matrix that is multiplied next, for idle threads to fetch
@@ -88,8 +88,9 @@ class Finish(IntEnum):
     """What a matmul does with a result."""
 
     STORE = 0
-    ADD = 1
-    GATE = 2  # multiply it by silu of what is there
+    SILU = 1  # store silu of it
+    ADD = 2  # to what is there
+    MULTIPLY = 3
 
 
 class EmbedArguments(NamedTuple):
@@ -112,7 +113,7 @@ class MatmulArguments(NamedTuple):
     strip_count: int
     columns: int
     x: Rows
-    count: Address
+    counter: Address
     batch: int
     bias: Address  # 0 without one
     finish: int
@@ -138,7 +139,7 @@ class Cache(NamedTuple):
 class StoreArguments(NamedTuple):
     cache: Cache
     tokens: Address
-    count: Address
+    counter: Address
     qkv: Rows
     rope: Rows
     query_gain: Address  # 0 without a norm
@@ -151,7 +152,7 @@ class StoreArguments(NamedTuple):
 class AttendArguments(NamedTuple):
     cache: Cache
     runs: Address
-    count: Address
+    counter: Address
     queries: Rows
     spare: Rows  # this and the next two are scratch, with a row for each thread
     mixed: Rows

@@ -54,8 +54,11 @@ def optimised_module(kernel: Kernel, symbol: str) -> binding.ModuleRef:
 def main() -> None:
     """Compile each (kernel, path) that arrives on stdin, and answer with a line."""
     gc.disable()  # Numba makes millions of objects, and this process is short-lived
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-        kernel, name = pickle.load(sys.stdin.buffer)
+    while True:
+        try:
+            kernel, name = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
         path = Path(name)
         partial = path.with_suffix(f".{os.getpid()}")
         partial.write_bytes(target_machine(ISA).emit_object(optimised_module(kernel, path.stem)))

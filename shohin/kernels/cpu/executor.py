@@ -59,7 +59,7 @@ class CpuBackend:
         return CpuExecutor(self, network, limits, progress)
 
     def join_team(self) -> Team:
-        """A back end's executors share one team, or the idle one's helpers would spin on the busy one's cores."""
+        """Executors share one team, or an idle one's helpers would spin on a busy one's cores."""
         self._team = self._team or Team(self.threads, load_kernels([LEAD, HELP], self.isa, no_progress))
         self._users += 1
         return self._team

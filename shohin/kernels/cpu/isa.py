@@ -25,8 +25,10 @@ class Isa:
     name: str
     cpu: str  # LLVM's name for the baseline processor
     features: tuple[str, ...]
-    tile: TileShape
-    low_bit_tile: TileShape  # for one and two bits, where arithmetic and not memory is the limit
+    tile: TileShape  # for floats, and so for attention
+    byte_tile: TileShape  # for codes of more than two bits
+    low_bit_tile: TileShape
+    table_tile: TileShape | None = None  # where looking sums up beats multiplying by 1-bit weights
 
     @property
     def llvm_features(self) -> str:
@@ -35,18 +37,19 @@ class Isa:
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
-_ZMM = TileShape(32, (1, 2, 4, 8)), TileShape(64, (1, 2, 3, 4))
-_YMM = TileShape(16, (1, 2, 4)), TileShape(16, (1, 2, 4))
+_UP_TO_4, _UP_TO_8 = (1, 2, 3, 4), (1, 2, 4, 8)
+_ZMM = TileShape(32, _UP_TO_8), TileShape(32, _UP_TO_8), TileShape(64, _UP_TO_4)
+_YMM = TileShape(16, (1, 2, 4, 6)), TileShape(16, _UP_TO_4), TileShape(16, _UP_TO_4), TileShape(32, _UP_TO_4)
 
 ISAS = {
     isa.name: isa
     for isa in (  # fastest first
-        Isa("avx512-vbmi", "x86-64-v4", (*_AVX512, "avx512vbmi"), *_ZMM),
+        Isa("avx512-vbmi", "x86-64-v4", (*_AVX512, "avx512vbmi"), *_ZMM, TileShape(64, _UP_TO_4)),
         Isa("avx512-vnni", "x86-64-v4", _AVX512, *_ZMM),
         Isa("avx-vnni", "x86-64-v3", (*_AVX2, "avxvnni"), *_YMM),
         Isa("avx2", "x86-64-v3", _AVX2, *_YMM),
-        Isa("neon", "generic", ("dotprod",), TileShape(16, (1, 2, 4)), TileShape(16, (1, 2, 4))),
-        Isa("portable", "generic", (), TileShape(8, (1, 2)), TileShape(8, (1, 2))),
+        Isa("neon", "generic", ("dotprod",), *[TileShape(16, _UP_TO_4)] * 3),
+        Isa("portable", "generic", (), *[TileShape(8, (1, 2))] * 3),
     )
 }
 

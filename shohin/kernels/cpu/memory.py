@@ -1,4 +1,4 @@
-"""Memory for kernels: zeroed, aligned, in huge pages where the system has them, and resident only once used."""
+"""Memory for kernels: zeroed, aligned, in huge pages if asked, and resident only once used."""
 
 import contextlib
 import mmap

@@ -21,15 +21,15 @@ from shohin.kernels.layers import Attention, Linear, Norm
 from shohin.kernels.weights import Bytes, Floats, Weight
 
 _SPARE_ROWS, _SPARE_COLUMNS = 8, 64  # the most by which a tile overhangs a tensor
-_BATCH_BYTES = 384 << 10  # of activations, which stay in a core's L2 cache while strips stream past
-_LARGEST_BATCH = 128
+_BATCH_BYTES = 192 << 10  # of activations, which stay in a core's L2 cache while strips stream past
+_SMALLEST_BATCH, _LARGEST_BATCH = 16, 128
 
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
     rows: Rows
     columns: int
-    count: Address  # where the step's number of rows stands
+    counter: Address  # where the step's number of rows stands
 
 
 class Matrix(NamedTuple):
@@ -41,7 +41,7 @@ class Matrix(NamedTuple):
 class Call(NamedTuple):
     kernel: Kernel
     arguments: tuple[Any, ...]
-    count: Address
+    counter: Address
     items: int = 1
     batch: int = 1
     matrix: Matrix | None = None
@@ -62,12 +62,12 @@ class Recorder:
     def embed(self, table: Weight) -> Tensor:
         matrix, y = self._matrix(table), self._tensor(table.columns, self.step.token_count)
         arguments = abi.EmbedArguments(self.step.tokens, matrix.strips, table.columns, y.rows)
-        self.calls.append(Call(Kernel("rows.make_embed", (matrix.tiling,)), arguments, y.count))
+        self.calls.append(Call(Kernel("rows.make_embed", (matrix.tiling,)), arguments, y.counter))
         return y
 
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
         _check_width(x, layer.columns)
-        y = residual or self._tensor(layer.rows, x.count)
+        y = residual or self._tensor(layer.rows, x.counter)
         _check_width(y, layer.rows)
         if layer.gated and residual:
             raise ModelError("a gated layer cannot add a residual")
@@ -79,9 +79,16 @@ class Recorder:
             if form not in prepared:
                 prepared[form] = self._prepare(x, layer.norm, form)
             strips, tallest = tiling.strips(weight), tiling.shape.heights[-1]
-            batch = max(1, min(_LARGEST_BATCH, _BATCH_BYTES // prepared[form].stride) // tallest) * tallest
+            fitting = min(max(_BATCH_BYTES // prepared[form].stride, _SMALLEST_BATCH), _LARGEST_BATCH)
+            batch = fitting // tallest * tallest
             bias = None if layer.bias is None else layer.bias[first_row : first_row + weight.rows]
-            finish = Finish.GATE if layer.gated and index else Finish.ADD if residual else Finish.STORE
+            finish = (
+                (Finish.SILU, Finish.MULTIPLY)[index]
+                if layer.gated
+                else Finish.ADD
+                if residual
+                else Finish.STORE
+            )
             # A last strip's overhang adds zeros, or is overwritten by the next weight's results.
             target = Rows(y.rows.start + 4 * first_row, y.rows.stride)
             arguments = abi.MatmulArguments(
@@ -89,14 +96,14 @@ class Recorder:
                 strips,
                 x.columns,
                 prepared[form],
-                x.count,
+                x.counter,
                 batch,
                 self._vector(bias),
                 finish,
                 target,
             )
             self.calls.append(
-                Call(Kernel("matmul.make_matmul", (tiling,)), arguments, x.count, strips, batch, matrix)
+                Call(Kernel("matmul.make_matmul", (tiling,)), arguments, x.counter, strips, batch, matrix)
             )
             first_row += 0 if layer.gated else weight.rows
         return y
@@ -116,15 +123,15 @@ class Recorder:
         )
         norms = *self._norm(layer.query_norm), *self._norm(layer.key_norm)
         rope = step.rope_table(layer.rope)
-        store = abi.StoreArguments(cache, step.tokens, qkv.count, qkv.rows, rope, *norms, queries)
-        self.calls.append(Call(Kernel("cache.make_store", (size,)), store, qkv.count, layer.kv_heads))
+        store = abi.StoreArguments(cache, step.tokens, qkv.counter, qkv.rows, rope, *norms, queries)
+        self.calls.append(Call(Kernel("cache.make_store", (size,)), store, qkv.counter, layer.kv_heads))
 
         rows = max(abi.ATTENTION_ROWS, sharing) + _SPARE_ROWS
         score_stride = row_stride(4 * (pages_for(self._limits.context) * PAGE_TOKENS + 1))
         spare = self._workspace("spare", self._threads, 4 * _SPARE_ROWS * (size + PAGE_TOKENS))
         mixed = self._workspace("mixed", self._threads, 4 * rows * size)
         scores = self._workspace("scores", self._threads, rows * score_stride)
-        y = self._tensor(layer.heads * size, qkv.count)
+        y = self._tensor(layer.heads * size, qkv.counter)
         attend = abi.AttendArguments(
             cache, step.runs, step.run_count, queries, spare, mixed, scores, score_stride, y.rows
         )
@@ -136,7 +143,7 @@ class Recorder:
     def keep_drawn(self, x: Tensor) -> Tensor:
         y = self._tensor(x.columns, self.step.draw_count)
         arguments = abi.GatherArguments(self.step.draws, x.rows, x.columns, y.rows)
-        self.calls.append(Call(Kernel("rows.make_gather"), arguments, y.count))
+        self.calls.append(Call(Kernel("rows.make_gather"), arguments, y.counter))
         return y
 
     def sample(self, logits: Tensor) -> None:
@@ -144,14 +151,14 @@ class Recorder:
         arguments = abi.SampleArguments(
             self.step.draws, logits.rows, logits.columns, scores_and_heap, self.step.picks
         )
-        self.calls.append(Call(Kernel("sampling.make_sample"), arguments, logits.count))
+        self.calls.append(Call(Kernel("sampling.make_sample"), arguments, logits.counter))
 
     def link(self, code: dict[Kernel, Address]) -> Program:
         operations, upcoming = [], (0, 0)
         for call in reversed(self.calls):
             arguments = self._scratch.keep(abi.pack(call.arguments))
             operation = abi.Operation(
-                code[call.kernel], arguments, call.count, call.batch, call.items, *upcoming
+                code[call.kernel], arguments, call.counter, call.batch, call.items, *upcoming
             )
             operations.append(abi.pack(operation))
             if call.matrix:
@@ -161,7 +168,7 @@ class Recorder:
     def _prepare(self, x: Tensor, norm: Norm | None, form: Activations) -> Rows:
         y = self._workspace(repr(form), self._limits.tokens + _SPARE_ROWS, form.row_bytes(x.columns))
         arguments = abi.PrepareArguments(x.rows, x.columns, *self._norm(norm), y)
-        self.calls.append(Call(Kernel("rows.make_prepare", (form,)), arguments, x.count))
+        self.calls.append(Call(Kernel("activations.make_prepare", (form,)), arguments, x.counter))
         return y
 
     def _matrix(self, weight: Weight) -> Matrix:
@@ -173,12 +180,12 @@ class Recorder:
             )
         return self.matrices[weight]
 
-    def _tensor(self, columns: int, count: Address) -> Tensor:
+    def _tensor(self, columns: int, counter: Address) -> Tensor:
         """Its memory is recycled once the forward pass lets go of it, since calls replay in order."""
         unused = self._unused[columns]
         size = 4 * (columns + _SPARE_COLUMNS)
         rows = unused.pop() if unused else self._scratch.rows(self._limits.tokens + _SPARE_ROWS, size)
-        tensor = Tensor(rows, columns, count)
+        tensor = Tensor(rows, columns, counter)
         weakref.finalize(tensor, unused.append, rows)
         return tensor
 

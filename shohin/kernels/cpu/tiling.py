@@ -9,6 +9,7 @@ the order of the steps; reordering those is cheaper than reordering the weights.
 """
 
 from dataclasses import dataclass
+from enum import StrEnum, auto
 from functools import cache, cached_property
 from typing import Any
 
@@ -21,24 +22,35 @@ from shohin.kernels.weights import FLOAT_TYPES, Blocks, Bytes, Coding, Layout, W
 
 CACHE_LINE = 64
 FACTOR_BYTES = 12  # for each group of activations: their scale, their sum's start, and their scaled sum
+TABLE_BIAS = 128  # makes the entries of AVX2's tables unsigned
 _LARGEST_GROUP = 128
+
+
+class Method(StrEnum):
+    """How a matmul multiplies, which depends on the layout and on the instruction set."""
+
+    FLOATS = auto()
+    BYTES = auto()  # four int8 products to a 32-bit sum
+    BYTE_PAIRS = auto()  # AVX2: two 16-bit sums in a lane, a third cheaper where they cannot overflow
+    SHORTS = auto()  # AVX2: 8-bit codes would saturate its byte products, so the activations are int16
+    TABLES = auto()  # four 1-bit weights pick one of the 16 signed sums of their columns
+    NARROW_TABLES = auto()  # AVX2: the same, but a table serves 16 neighbouring bytes, so a lane is a byte
 
 
 @dataclass(frozen=True)
 class Activations:
     """The form in which a matmul wants its input. Each token has its values, then each group's factors."""
 
-    group: int = 0  # columns that share an int8 scale; 0 keeps float32
+    method: Method
+    group: int = COLUMN_MULTIPLE  # columns that share a scale
     fields: int = 1  # codes in a byte of the matrix, which decides the order of the values
     zero: int = 0  # subtracted from each code, by starting the sum at -zero * sum(values)
-    tables: bool = False  # for 1-bit weights: the 16 signed sums of each four columns
 
     def value_bytes(self, columns: int) -> int:
-        return columns * (1 if self.group and not self.tables else 4)
+        return columns * {Method.BYTES: 1, Method.BYTE_PAIRS: 1, Method.SHORTS: 2}.get(self.method, 4)
 
     def row_bytes(self, columns: int) -> int:
-        factors = columns // self.group * FACTOR_BYTES if self.group else 0
-        return row_stride(self.value_bytes(columns) + factors)
+        return row_stride(self.value_bytes(columns) + columns // self.group * FACTOR_BYTES)
 
 
 @dataclass(frozen=True)
@@ -47,8 +59,29 @@ class Tiling:
     isa: Isa
 
     @property
+    def method(self) -> Method:
+        layout = self.layout
+        if layout.coding in FLOAT_TYPES:
+            return Method.FLOATS
+        if self.isa.table_tile and (layout.bits, layout.step, layout.zero) == (1, 2, 1):
+            return Method.TABLES if "avx512vbmi" in self.isa.features else Method.NARROW_TABLES
+        if self.isa.name != "avx2":
+            return Method.BYTES
+        if self._whole_bytes:
+            return Method.SHORTS
+        largest_level = max(layout.zero, 2**layout.bits - 1 - layout.zero)
+        fits = layout.step == 1 and largest_level * 127 * self.group // 2 < 2**15
+        return Method.BYTE_PAIRS if fits else Method.BYTES
+
+    @property
     def shape(self) -> TileShape:
-        return self.isa.low_bit_tile if self.layout.bits <= 2 and not self.layout.group else self.isa.tile
+        if self.method is Method.FLOATS:
+            return self.isa.tile
+        if self.isa.table_tile and self.method in (Method.TABLES, Method.NARROW_TABLES):
+            return self.isa.table_tile
+        return (
+            self.isa.low_bit_tile if self.layout.bits <= 2 and not self.layout.group else self.isa.byte_tile
+        )
 
     @property
     def block(self) -> int:
@@ -64,18 +97,18 @@ class Tiling:
 
     @property
     def signed(self) -> bool:
-        """Only VNNI multiplies whole unsigned bytes without overflow; elsewhere they become signed."""
-        whole_bytes = self.layout.bits == 8 or self.layout.coding is Coding.NONLINEAR
-        return whole_bytes and not {"avx512vnni", "avxvnni"} & set(self.isa.features)
+        """Whether the kernel subtracts 128 from each code, since only x86 multiplies unsigned bytes."""
+        return self._whole_bytes and "avx2" not in self.isa.features
+
+    @property
+    def _whole_bytes(self) -> bool:
+        return self.layout.bits == 8 or self.layout.coding is Coding.NONLINEAR
 
     @property
     def activations(self) -> Activations:
-        layout = self.layout
-        if layout.coding in FLOAT_TYPES:
-            return Activations()
-        if (layout.bits, layout.step, layout.zero) == (1, 2, 1) and "avx512vbmi" in self.isa.features:
-            return Activations(self.group, tables=True)
-        return Activations(self.group, 8 // layout.planes[0], self.zero - 128 * self.signed)
+        if self.method is Method.FLOATS:
+            return Activations(self.method)
+        return Activations(self.method, self.group, 8 // self.layout.planes[0], self.zero - 128 * self.signed)
 
     @cached_property
     def record(self) -> np.dtype[np.void]:
@@ -87,14 +120,14 @@ class Tiling:
             if layout.group:
                 fields.append((f"sub_{name}", np.int8, (self.block // layout.group, lanes)))
         for name, width in zip(("low", "high"), layout.planes, strict=False):
-            unit = layout.bits // 8 if layout.coding in FLOAT_TYPES else 4
+            unit = {Method.FLOATS: layout.bits // 8, Method.NARROW_TABLES: 1}.get(self.method, 4)
             fields.append((name, f"<u{unit}", (self.block * width // 8 // unit, lanes)))
         return np.dtype(fields)
 
     def place(self, field: str) -> int:
         """Where a field starts in a block, or 0 if this layout lacks it."""
-        fields = self.record.fields or {}
-        return int(fields[field][1]) if field in fields else 0
+        fields = self.record.fields
+        return int(fields[field][1]) if fields and field in fields else 0
 
     def strips(self, weight: Weight) -> int:
         return -(-weight.rows // self.shape.lanes)

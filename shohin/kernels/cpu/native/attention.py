@@ -74,7 +74,7 @@ def make_attend(size: int) -> Function:
 
     def attend(address: Address, item: int, thread: int) -> None:
         arguments = record(AttendArguments, address, 0)
-        cache, count = arguments.cache, peek(I64, arguments.count)
+        cache, count = arguments.cache, peek(I64, arguments.counter)
         head, run = item // count, record(QueryRun, arguments.runs, item % count)
         rows, end = run.tokens * cache.sharing, run.position + run.tokens
         pages = (end + PAGE_TOKENS - 1) // PAGE_TOKENS
@@ -153,7 +153,7 @@ def _by_precision(size: int, make: Function) -> Function:
 
 
 def _accumulator(precision: KvPrecision, height: int, lanes: int, width: int, zero: int) -> Function:
-    """`accumulate(sums, x, codes, depth, ahead)` adds x times `lanes` columns of a matrix that is `width` wide."""
+    """`accumulate(sums, x, codes, depth, ahead)` adds x times `lanes` of a matrix's `width` columns."""
     pace = min(CACHE_LINE, lanes * precision.bits // 8)
 
     @inline

@@ -40,7 +40,7 @@ def make_store(size: int) -> Function:
 
     def store_token(address: Address, item: int, thread: int) -> None:
         arguments = record(StoreArguments, address, 0)
-        cache, count = arguments.cache, peek(I64, arguments.count)
+        cache, count = arguments.cache, peek(I64, arguments.counter)
         head, row = item // count, item % count
         token, qkv = record(Token, arguments.tokens, row), row_at(arguments.qkv, row)
         rope = row_at(arguments.rope, token.position)

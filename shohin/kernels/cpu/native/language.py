@@ -5,6 +5,7 @@ NumPy array does. A primitive is a Python function that emits LLVM instructions.
 list of rows, each an LLVM vector, and a constant as the constant itself.
 """
 
+import os
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeAlias, TypeVar, cast
@@ -15,9 +16,9 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
-from shohin.kernels.cpu.isa import choose_isa
+from shohin.kernels.cpu.isa import ISAS, VARIABLE
 
-ISA = choose_isa()
+ISA = ISAS[os.environ[VARIABLE]]  # library.py sets it for the compiler process
 BIT, INT8, INT16, INT32, INT64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 FLOAT = ir.FloatType()
 
@@ -160,7 +161,7 @@ def intrinsic(builder: Builder, name: str, result: ir.Type, *arguments: Value) -
 
 
 def by_height(heights: tuple[int, ...], make: Callable[[int], Function]) -> Function:
-    """`run(count, arguments)`, which calls `make(height)(arguments)` for the first height to cover `count`."""
+    """`run(count, arguments)`, which calls `make(height)(arguments)` for the first height >= `count`."""
     if len(heights) > 4:
         raise ValueError("at most four heights get their own code")
     padded = (*heights, *[heights[-1]] * 3)[:4]

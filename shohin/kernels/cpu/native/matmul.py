@@ -7,12 +7,16 @@ A tile may be taller than the tokens that are left; its spare rows fall into the
 from typing import NamedTuple
 
 from shohin.kernels.cpu.abi import Address, Finish, MatmulArguments
-from shohin.kernels.cpu.native.arithmetic import fma, integer_zeros, silu, to_floats, zeros
-from shohin.kernels.cpu.native.blocks import EACH_BYTE, code_reader, factor_reader
+from shohin.kernels.cpu.native.arithmetic import (
+    fma,
+    silu,
+    to_floats,
+    zeros,
+)
+from shohin.kernels.cpu.native.blocks import factor_reader
 from shohin.kernels.cpu.native.language import Function, Tile, by_height, inline
 from shohin.kernels.cpu.native.memory import (
     F32,
-    I32,
     I64,
     load,
     load_rows,
@@ -20,10 +24,11 @@ from shohin.kernels.cpu.native.memory import (
     prefetch,
     record,
     row_at,
+    store,
     store_rows,
 )
-from shohin.kernels.cpu.native.products import HAS_PAIR_SUMS, add_entries, dot, dot_pairs, join_pairs
-from shohin.kernels.cpu.tiling import CACHE_LINE, FACTOR_BYTES, Tiling
+from shohin.kernels.cpu.native.sums import group_summer
+from shohin.kernels.cpu.tiling import CACHE_LINE, FACTOR_BYTES, Method, Tiling
 
 _PREFETCH_DISTANCE = 4096
 
@@ -41,7 +46,7 @@ class Pass(NamedTuple):
 
 def make_matmul(tiling: Tiling) -> Function:
     lanes, tallest = tiling.shape.lanes, tiling.shape.heights[-1]
-    make_product = _integer_product if tiling.activations.group else _float_product
+    make_product = _float_product if tiling.method is Method.FLOATS else _integer_product
 
     def make_tile(height: int) -> Function:
         product = make_product(tiling, height)
@@ -55,10 +60,9 @@ def make_matmul(tiling: Tiling) -> Function:
             y, stride = row_at(arguments.y, token) + 4 * first_row, arguments.y.stride
             if arguments.finish == Finish.ADD:
                 result += load_rows(F32, y, stride, height, lanes)
-            if arguments.finish != Finish.GATE:
-                store_rows(F32, y, stride, result)
-            else:
-                store_rows(F32, y, stride, result * silu(load_rows(F32, y, stride, height, lanes)))
+            elif arguments.finish == Finish.MULTIPLY:
+                result *= load_rows(F32, y, stride, height, lanes)
+            store_rows(F32, y, stride, result)
 
         return run
 
@@ -67,7 +71,7 @@ def make_matmul(tiling: Tiling) -> Function:
     def matmul(address: Address, item: int, thread: int) -> None:
         arguments = record(MatmulArguments, address, 0)
         index, first = item % arguments.strip_count, item // arguments.strip_count * arguments.batch
-        last = min(first + arguments.batch, peek(I64, arguments.count))
+        last = min(first + arguments.batch, peek(I64, arguments.counter))
         strip, strip_bytes = row_at(arguments.strips, index), arguments.strips.stride
         # A lone pass fetches just ahead of itself. Several share out the fetching of the next strip.
         passes = (last - first + tallest - 1) // tallest
@@ -77,6 +81,10 @@ def make_matmul(tiling: Tiling) -> Function:
             walk = Pass(strip, row_at(arguments.x, token), arguments.x.stride, arguments.columns, ahead, pace)
             run_tile(last - token, (arguments, walk, token, index * lanes))
             ahead += strip_bytes // passes
+        if arguments.finish == Finish.SILU:
+            for token in range(first, last):
+                y = row_at(arguments.y, token) + 4 * index * lanes
+                store(F32, y, silu(load(F32, y, lanes)))
 
     return matmul
 
@@ -123,7 +131,7 @@ def _integer_product(tiling: Tiling, height: int) -> Function:
     groups, group_bytes = block_size // tiling.group, tiling.activations.value_bytes(tiling.group)
     has_offsets = tiling.layout.has_offsets
     read_scales, read_offsets = factor_reader(tiling, "scales"), factor_reader(tiling, "offsets")
-    sum_group = (_table_sums if tiling.activations.tables else _dot_sums)(tiling, height)
+    sum_group = group_summer(tiling, height)
     lines = -(-block_bytes // (groups * CACHE_LINE))
 
     @inline
@@ -148,50 +156,3 @@ def _integer_product(tiling: Tiling, height: int) -> Function:
         return result
 
     return product
-
-
-def _dot_sums(tiling: Tiling, height: int) -> Function:
-    """The exact sums of level * value over a group."""
-    layout, lanes, fields, signed = (
-        tiling.layout,
-        tiling.shape.lanes,
-        tiling.activations.fields,
-        tiling.signed,
-    )
-    words, step, flip = tiling.group // (4 * fields), layout.step, 0x80 * EACH_BYTE * signed
-    read_codes = code_reader(tiling)
-    in_pairs = HAS_PAIR_SUMS and not signed and (2**layout.bits - 1) * 127 * tiling.group // 2 < 2**15
-    add, join = (dot_pairs, join_pairs) if in_pairs else (dot, inline(lambda sums: sums))
-    starts_early = step == 1 and not in_pairs  # the sums can begin at their start value, for free
-
-    @inline
-    def sum_group(block: Address, group: int, values: Address, starts: Address, stride: int) -> Tile:
-        sums = integer_zeros(height, lanes)
-        if starts_early:
-            sums += load_rows(I32, starts, stride, height, 1)
-        for word in range(words):
-            for field in range(fields):
-                four = load_rows(I32, values + 4 * (word * fields + field), stride, height, 1)
-                sums = add(sums, read_codes(block, group * words + word, field) ^ flip, four, signed)
-        return sums if starts_early else join(sums) * step + load_rows(I32, starts, stride, height, 1)
-
-    return sum_group
-
-
-def _table_sums(tiling: Tiling, height: int) -> Function:
-    """Four 1-bit weights pick one of their columns' 16 signed sums: 256 products in two instructions."""
-    lanes, words, codes = tiling.shape.lanes, tiling.group // 32, tiling.place("low")
-
-    @inline
-    def sum_group(block: Address, group: int, tables: Address, starts: Address, stride: int) -> Tile:
-        sums = integer_zeros(height, lanes)
-        for word in range(words):
-            bits = load(I32, block + codes + 4 * lanes * (group * words + word), lanes)
-            for nibble in range(2):
-                indices = bits >> 4 * nibble & 0x0F0F0F0F | 0x30201000  # each byte has its own 16 entries
-                sums = add_entries(
-                    sums, indices, load_rows(I32, tables + 64 * (2 * word + nibble), stride, height, 16)
-                )
-        return sums
-
-    return sum_group

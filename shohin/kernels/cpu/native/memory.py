@@ -25,8 +25,8 @@ from shohin.kernels.cpu.native.language import (
     primitive,
 )
 
-I8, U8, I32, I64, F16, F32 = "i8", "u8", "i32", "i64", "f16", "f32"
-_STORED = {I8: INT8, U8: INT8, I32: INT32, I64: INT64, F16: INT16, F32: FLOAT}
+I8, U8, I16, I32, I64, F16, F32 = "i8", "u8", "i16", "i32", "i64", "f16", "f32"
+_STORED = {I8: INT8, U8: INT8, I16: INT16, I32: INT32, I64: INT64, F16: INT16, F32: FLOAT}
 _STORED |= {"bf16": INT16, "e4m3": INT8, "e5m2": INT8}  # the remaining values of Coding
 
 
@@ -78,7 +78,7 @@ def _widen(builder: Builder, kind: str, row: Value) -> Value:
 def _narrow(builder: Builder, kind: str, row: Value) -> Value:
     if kind == F16:
         return _to_half(builder, row)
-    return builder.trunc(row, like(row, INT8)) if kind in (I8, U8) else row
+    return builder.trunc(row, like(row, _STORED[kind])) if kind in (I8, U8, I16) else row
 
 
 def _load(builder: Builder, kind: str, address: Value, lanes: int) -> Value:

@@ -1,5 +1,8 @@
 """Byte products: the only arithmetic that differs by instruction set. Each 32-bit lane holds four bytes."""
 
+from collections.abc import Iterable
+from functools import partial
+
 from llvmlite import ir
 
 from shohin.kernels.cpu.native.language import (
@@ -21,25 +24,31 @@ from shohin.kernels.weights import NONLINEAR_LEVELS
 _AVX512 = "avx512vnni" in ISA.features
 _VNNI = _AVX512 or "avxvnni" in ISA.features
 REGISTER_LANES = 16 if _AVX512 else 8 if "avx2" in ISA.features else 4
-HAS_PAIR_SUMS = ISA.name == "avx2"
 
 _WORDS = ir.VectorType(INT32, REGISTER_LANES)
 _HALVES = ir.VectorType(INT16, 2 * REGISTER_LANES)
 _BYTES = ir.VectorType(INT8, 4 * REGISTER_LANES)
 
 
+def _registers(builder: Builder, row: Value) -> list[Value]:
+    starts = range(0, row.type.count, REGISTER_LANES)
+    return [shuffle(builder, row, range(start, start + REGISTER_LANES)) for start in starts]
+
+
+def _joined(builder: Builder, registers: Iterable[Value]) -> Value:
+    parts = [builder.bitcast(register, _WORDS) for register in registers]
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [shuffle(builder, a, range(2 * a.type.count), b) for a, b in pairs]
+    return parts[0]
+
+
 def _per_register(builder: Builder, emit: Function, *operands: Tile) -> Tile:
     """Apply `emit` to each machine register's worth of the operands."""
-
-    def apply(rows: tuple[Value, ...]) -> Value:
-        spans = [range(i, i + REGISTER_LANES) for i in range(0, rows[0].type.count, REGISTER_LANES)]
-        parts = [builder.bitcast(emit(*(shuffle(builder, row, s) for row in rows)), _WORDS) for s in spans]
-        while len(parts) > 1:
-            pairs = zip(parts[::2], parts[1::2], strict=True)
-            parts = [shuffle(builder, a, range(2 * a.type.count), b) for a, b in pairs]
-        return parts[0]
-
-    return [apply(rows) for rows in broadcast(builder, *operands)]
+    return [
+        _joined(builder, map(emit, *(_registers(builder, row) for row in rows)))
+        for rows in broadcast(builder, *operands)
+    ]
 
 
 def _pair_products(builder: Builder, codes: Value, values: Value) -> Value:
@@ -50,7 +59,13 @@ def _sum_pairs(builder: Builder, pairs: Value) -> Value:
     return intrinsic(builder, "llvm.x86.avx2.pmadd.wd", _WORDS, pairs, _HALVES([1] * _HALVES.count))
 
 
-def _dot(builder: Builder, sums: Value, codes: Value, values: Value, signed: bool) -> Value:
+def _add_in_turn(builder: Builder, sums: Value, terms: Value) -> Value:
+    """Add, behind an empty instruction. LLVM would regroup a chain of sums into a tree, and spill it."""
+    result = builder.add(builder.bitcast(sums, terms.type), terms)
+    return builder.asm(ir.FunctionType(result.type, [result.type]), "", "=x,0", [result], side_effect=True)
+
+
+def _dot(builder: Builder, sums: Value, codes: Value, values: Value) -> Value:
     codes, values = builder.bitcast(codes, _BYTES), builder.bitcast(values, _BYTES)
     if _VNNI:
         return intrinsic(
@@ -59,11 +74,7 @@ def _dot(builder: Builder, sums: Value, codes: Value, values: Value, signed: boo
     if ISA.name == "neon":
         return intrinsic(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", _WORDS, sums, codes, values)
     if ISA.name == "avx2":
-        if signed:  # the instruction wants one side unsigned, so the signs move across
-            codes, values = [
-                intrinsic(builder, "llvm.x86.avx2.psign.b", _BYTES, x, codes) for x in (codes, values)
-            ]
-        return builder.add(sums, _sum_pairs(builder, _pair_products(builder, codes, values)))
+        return _add_in_turn(builder, sums, _sum_pairs(builder, _pair_products(builder, codes, values)))
     wide = ir.VectorType(INT16, _BYTES.count)
     products = builder.mul(builder.sext(codes, wide), builder.sext(values, wide))
     for byte in range(4):
@@ -72,18 +83,18 @@ def _dot(builder: Builder, sums: Value, codes: Value, values: Value, signed: boo
 
 
 @primitive
-def dot(builder: Builder, sums: Tile, codes: Tile, values: Tile, signed: bool) -> Tile:
+def dot(builder: Builder, sums: Tile, codes: Tile, values: Tile) -> Tile:
     """Add each lane's four products of a code and a signed value. See `Tiling.signed`."""
-    return _per_register(builder, lambda *parts: _dot(builder, *parts, signed=signed), sums, codes, values)
+    return _per_register(builder, partial(_dot, builder), sums, codes, values)
 
 
 @primitive
-def dot_pairs(builder: Builder, sums: Tile, codes: Tile, values: Tile, signed: bool) -> Tile:
-    """`dot` for AVX2 into two 16-bit sums a lane, a third cheaper while those cannot overflow."""
+def dot_pairs(builder: Builder, sums: Tile, codes: Tile, values: Tile) -> Tile:
+    """`dot` into two 16-bit sums a lane. They wrap around, so only their final values must fit."""
 
     def emit(sums: Value, codes: Value, values: Value) -> Value:
         products = _pair_products(builder, builder.bitcast(codes, _BYTES), builder.bitcast(values, _BYTES))
-        return builder.add(builder.bitcast(sums, _HALVES), products)
+        return _add_in_turn(builder, sums, products)
 
     return _per_register(builder, emit, sums, codes, values)
 
@@ -91,6 +102,24 @@ def dot_pairs(builder: Builder, sums: Tile, codes: Tile, values: Tile, signed: b
 @primitive
 def join_pairs(builder: Builder, sums: Tile) -> Tile:
     return _per_register(builder, lambda part: _sum_pairs(builder, builder.bitcast(part, _HALVES)), sums)
+
+
+@primitive
+def dot_shorts(builder: Builder, sums: Tile, codes: Tile, values: Tile) -> Tile:
+    """Add each lane's two products of 16-bit numbers."""
+
+    def emit(sums: Value, codes: Value, values: Value) -> Value:
+        operands = builder.bitcast(codes, _HALVES), builder.bitcast(values, _HALVES)
+        return _add_in_turn(builder, sums, intrinsic(builder, "llvm.x86.avx2.pmadd.wd", _WORDS, *operands))
+
+    return _per_register(builder, emit, sums, codes, values)
+
+
+@primitive
+def upper_bytes(builder: Builder, x: Tile) -> Tile:
+    """The upper byte of each 16 bits."""
+    shift = _HALVES([8] * _HALVES.count)
+    return _per_register(builder, lambda part: builder.lshr(builder.bitcast(part, _HALVES), shift), x)
 
 
 @primitive
@@ -102,9 +131,43 @@ def add_entries(builder: Builder, sums: Tile, indices: Tile, tables: Tile) -> Ti
     def emit(sums: Value, indices: Value, table: Value) -> Value:
         operands = builder.bitcast(table, _BYTES), builder.bitcast(indices, _BYTES)
         entries = intrinsic(builder, "llvm.x86.avx512.permvar.qi.512", _BYTES, *operands)
-        return _dot(builder, sums, _BYTES([1] * _BYTES.count), entries, signed=False)
+        return _dot(builder, sums, _BYTES([1] * _BYTES.count), entries)
 
     return _per_register(builder, emit, sums, indices, repeated)
+
+
+@primitive
+def add_picks(builder: Builder, sums: Tile, indices: Tile, tables: Tile) -> Tile:
+    """On AVX2, each of 32 bytes of `indices` picks an unsigned byte from its row's 16-byte table.
+
+    Widening the picks would cost more than picking them. So one register sums them two to a 16-bit
+    lane, carries and all, and a second sums the upper ones alone; `join_picks` sorts them out.
+    """
+
+    def add(row: Value, table: Value) -> Value:
+        operands = (
+            builder.bitcast(x, _BYTES) for x in (shuffle(builder, table, [0, 1, 2, 3] * 2), indices[0])
+        )
+        picks = builder.bitcast(intrinsic(builder, "llvm.x86.avx2.pshuf.b", _BYTES, *operands), _HALVES)
+        both, upper = _registers(builder, row)
+        upper_picks = builder.lshr(picks, _HALVES([8] * 16))
+        parts = _add_in_turn(builder, both, picks), _add_in_turn(builder, upper, upper_picks)
+        return _joined(builder, parts)
+
+    return [add(row, table) for row, table in zip(sums, tables, strict=True)]
+
+
+@primitive
+def join_picks(builder: Builder, sums: Tile) -> Tile:
+    """The sum of the picks of each of the 32 bytes, as a signed 16-bit number."""
+
+    def join(row: Value) -> Value:
+        both, upper = (builder.bitcast(part, _HALVES) for part in _registers(builder, row))
+        lower = builder.sub(both, builder.shl(upper, _HALVES([8] * 16)))
+        in_order = shuffle(builder, lower, [i // 2 + 16 * (i % 2) for i in range(32)], upper)
+        return builder.sext(in_order, ir.VectorType(INT32, 32))
+
+    return [join(row) for row in sums]
 
 
 @primitive

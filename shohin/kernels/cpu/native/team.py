@@ -85,7 +85,9 @@ def make_lead() -> Function:
         finished = _read(team + TEAM_FINISHED)
         for index in range(length):
             operation = record(Operation, program, index)
-            items = operation.items * ((peek(I64, operation.count) + operation.batch - 1) // operation.batch)
+            items = operation.items * (
+                (peek(I64, operation.counter) + operation.batch - 1) // operation.batch
+            )
             if items == 1:
                 _call(operation.kernel, operation.arguments, 0, 0)
             elif items > 1:

@@ -1,0 +1,107 @@
+"""The innermost loops of a matmul: the integer sum of level * value over one group of columns."""
+
+from shohin.kernels.cpu.abi import Address
+from shohin.kernels.cpu.native.arithmetic import integer_zeros, lane_numbers, where
+from shohin.kernels.cpu.native.blocks import EACH_BYTE, code_reader
+from shohin.kernels.cpu.native.language import Function, Tile, inline
+from shohin.kernels.cpu.native.memory import I32, load, load_rows
+from shohin.kernels.cpu.native.products import (
+    add_entries,
+    add_picks,
+    dot,
+    dot_pairs,
+    dot_shorts,
+    join_pairs,
+    join_picks,
+    upper_bytes,
+)
+from shohin.kernels.cpu.tiling import TABLE_BIAS, Method, Tiling
+
+
+def group_summer(tiling: Tiling, height: int) -> Function:
+    """`sum_group(block, group, values, starts, stride)`, for `height` tokens that lie `stride` apart."""
+    makers = {Method.SHORTS: _by_shorts, Method.TABLES: _by_tables, Method.NARROW_TABLES: _by_narrow_tables}
+    return makers.get(tiling.method, _by_bytes)(tiling, height)
+
+
+@inline
+def _unchanged(sums: Tile) -> Tile:
+    return sums
+
+
+def _by_bytes(tiling: Tiling, height: int) -> Function:
+    lanes, fields, step = tiling.shape.lanes, tiling.activations.fields, tiling.layout.step
+    words, flip = tiling.group // (4 * fields), 0x80 * EACH_BYTE * tiling.signed
+    read_codes = code_reader(tiling)
+    add, join = (dot_pairs, join_pairs) if tiling.method is Method.BYTE_PAIRS else (dot, _unchanged)
+    starts_early = step == 1  # beginning at the start value saves adding it
+
+    @inline
+    def sum_group(block: Address, group: int, values: Address, starts: Address, stride: int) -> Tile:
+        sums = integer_zeros(height, lanes)
+        if starts_early:
+            sums += load_rows(I32, starts, stride, height, 1)
+        for word in range(words):
+            for field in range(fields):
+                four = load_rows(I32, values + 4 * (word * fields + field), stride, height, 1)
+                sums = add(sums, read_codes(block, group * words + word, field) ^ flip, four)
+        return join(sums) if starts_early else sums * step + load_rows(I32, starts, stride, height, 1)
+
+    return sum_group
+
+
+def _by_shorts(tiling: Tiling, height: int) -> Function:
+    lanes, fields = tiling.shape.lanes, tiling.activations.fields
+    words, read_codes = tiling.group // (4 * fields), code_reader(tiling)
+
+    @inline
+    def sum_group(block: Address, group: int, values: Address, starts: Address, stride: int) -> Tile:
+        sums = integer_zeros(height, lanes) + load_rows(I32, starts, stride, height, 1)
+        for word in range(words):
+            for field in range(fields):
+                codes, four = (
+                    read_codes(block, group * words + word, field),
+                    values + 8 * (word * fields + field),
+                )
+                sums = dot_shorts(sums, codes & 0x00FF00FF, load_rows(I32, four, stride, height, 1))
+                sums = dot_shorts(sums, upper_bytes(codes), load_rows(I32, four + 4, stride, height, 1))
+        return sums
+
+    return sum_group
+
+
+def _by_tables(tiling: Tiling, height: int) -> Function:
+    """256 products in two instructions, against four."""
+    lanes, words, codes = tiling.shape.lanes, tiling.group // 32, tiling.place("low")
+
+    @inline
+    def sum_group(block: Address, group: int, tables: Address, starts: Address, stride: int) -> Tile:
+        sums = integer_zeros(height, lanes)
+        for word in range(words):
+            bits = load(I32, block + codes + 4 * lanes * (group * words + word), lanes)
+            for nibble in range(2):
+                indices = bits >> 4 * nibble & 0x0F0F0F0F | 0x30201000  # each byte has its own 16 entries
+                table = load_rows(I32, tables + 64 * (2 * word + nibble), stride, height, 16)
+                sums = add_entries(sums, indices, table)
+        return sums
+
+    return sum_group
+
+
+def _by_narrow_tables(tiling: Tiling, height: int) -> Function:
+    """128 products in four instructions, against eight."""
+    count, codes = tiling.group // 8, tiling.place("low")
+    start = -2 * count * TABLE_BIAS  # cancels the tables' bias
+    both_start, upper_start = (257 * start & 0xFFFF) * 0x10001, (start & 0xFFFF) * 0x10001
+
+    @inline
+    def sum_group(block: Address, group: int, tables: Address, starts: Address, stride: int) -> Tile:
+        sums = where(lane_numbers(16) < 8, both_start, integer_zeros(height, 16) + upper_start)
+        for pair in range(count // 2):
+            for index in range(4):
+                bits = load(I32, block + codes + 32 * (group * count + 2 * pair + index // 2), 8)
+                table = load_rows(I32, tables + 16 * (4 * pair + index), stride, height, 4)
+                sums = add_picks(sums, bits >> index % 2 * 4 & 0x0F0F0F0F, table)
+        return join_picks(sums)
+
+    return sum_group

@@ -1,0 +1,78 @@
+"""A pytest plugin that runs the kernels of an x86 tier which this processor lacks.
+
+    SHOHIN_CPU_ISA=avx512-vbmi pytest -p tests.support.emulated_x86 tests/kernels/cpu/test_executor.py
+
+The kernels are built as usual, except that each instruction beyond AVX2 is spelled out as Intel's manual
+defines it, and the result is compiled for AVX2. It checks tiles, tables and layouts, not speed.
+"""
+
+import os
+import tempfile
+
+from llvmlite import ir
+
+from shohin.kernels.cpu import compiler, isa, library
+from shohin.kernels.cpu.native import language, products
+from shohin.kernels.cpu.native.language import INT32, like, shuffle
+
+
+def _vpdpbusd(builder, sums, unsigned, signed):
+    wide = like(signed, INT32)
+    terms = builder.mul(builder.zext(unsigned, wide), builder.sext(signed, wide))
+    for byte in range(4):
+        sums = builder.add(sums, shuffle(builder, terms, range(byte, wide.count, 4)))
+    return sums
+
+
+def _vpshufb(builder, table, indices):
+    halves = [
+        language.intrinsic(
+            builder,
+            "llvm.x86.avx2.pshuf.b",
+            ir.VectorType(table.type.element, 32),
+            *(shuffle(builder, operand, range(start, start + 32)) for operand in (table, indices)),
+        )
+        for start in (0, 32)
+    ]
+    return shuffle(builder, halves[0], range(64), halves[1])
+
+
+def _vpermb(builder, table, indices):
+    result = table.type(None)
+    for quarter in range(4):
+        repeated = shuffle(builder, table, list(range(16 * quarter, 16 * quarter + 16)) * 4)
+        picks = _vpshufb(builder, repeated, builder.and_(indices, indices.type([0x0F] * 64)))
+        top_bits = builder.and_(indices, indices.type([0x30] * 64))
+        chosen = builder.icmp_unsigned("==", top_bits, indices.type([quarter << 4] * 64))
+        result = builder.select(chosen, picks, result)
+    return result
+
+
+_SPELLED_OUT = {
+    "llvm.x86.avx512.vpdpbusd.256": _vpdpbusd,
+    "llvm.x86.avx512.vpdpbusd.512": _vpdpbusd,
+    "llvm.x86.avx512.pshuf.b.512": _vpshufb,
+    "llvm.x86.avx512.permvar.qi.512": _vpermb,
+}
+
+
+def _intrinsic(builder, name, result, *arguments):
+    if name in _SPELLED_OUT:
+        return _SPELLED_OUT[name](builder, *arguments)
+    return language.intrinsic(builder, name, result, *arguments)
+
+
+def _compile_here(kernels, tier, progress):
+    for kernel, path in kernels.items():
+        path.write_bytes(library.target_machine(tier).emit_object(compiler.optimised_module(kernel, path.stem)))
+
+
+def pytest_configure(config):
+    folder = tempfile.TemporaryDirectory()  # this code must never reach the real cache
+    config.add_cleanup(folder.cleanup)
+    os.environ[library.CACHE_VARIABLE] = folder.name
+    real_machine = library.target_machine
+    library.target_machine = compiler.target_machine = lambda tier: real_machine(isa.ISAS["avx2"])
+    library._compile = _compile_here
+    isa.supported_isas = lambda: [language.ISA]
+    products.intrinsic = _intrinsic
