@@ -15,7 +15,7 @@ from shohin.kernels.layers import Attention, Linear, Norm, Rope
 from shohin.kernels.reference import ReferenceBackend
 from shohin.kernels.weights import FLOAT_TYPES, Blocks, Floats, Weight, dequantize
 
-# Rounding activations to 8 bits, as the CPU does, costs about 0.01. A wrong kernel costs about 1.
+# Rounding activations to 8 bits, as the CPU does, costs about 0.02. A wrong kernel costs about 1.
 TOLERANCE = 0.05
 QUICK_STEPS = (7, 1)  # a short prompt and one more token
 FULL_STEPS = (70, 1, 9)

@@ -1,4 +1,4 @@
-"""How the work of each kernel is cut into blocks and warps. The choices were measured on an H100."""
+"""How the work of each kernel is cut into blocks and warps."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ SHORT_SPAN = 32  # the most tokens that attention takes in one launch
 SHORT_PIECE_ROWS, LONG_PIECE_ROWS = 8, 64
 CHUNK = 256  # logits that sampling sums up together
 GATHER, SUMMARISE, CHOOSE = Kernel.of("gather", 512), Kernel.of("summarise", 256), Kernel.of("choose", 1024)
-TUNE = {"late": 0, "prefetch": 1, "alate": 0, "split": 16, "awarps": 8, "ares": 2, "lrt": 2, "lres": 3}
+
 
 
 class Tiling(NamedTuple):
@@ -28,14 +28,7 @@ class Tiling(NamedTuple):
 
     def kernel(self, weights: TileFormat) -> Kernel:
         threads = 32 * self.row_warps * self.column_warps
-        return Kernel.of(
-            "matmul",
-            threads,
-            **weights.constants(),
-            **self._asdict(),
-            late=TUNE["late"],
-            prefetch=TUNE["prefetch"],
-        )
+        return Kernel.of("matmul", threads, **weights.constants(), **self._asdict())
 
     def grid(self, rows: int, tokens: int) -> tuple[int, int, int]:
         block_rows = self.row_warps * self.row_tiles * TILE_ROWS
@@ -77,16 +70,9 @@ def attention_kernels(kv: KvShape, heads: int) -> tuple[Kernel, Kernel, Kernel]:
 
     wide = kv.head_size > 128
     return (
-        kernel(
-            "attend_short",
-            4 if wide else TUNE["awarps"],
-            1,
-            TUNE["ares"],
-            split_pages=TUNE["split"],
-            late=TUNE["alate"],
-        ),
+        kernel("attend_short", 4 if wide else 8, 1, 2, split_pages=16),
         kernel("store", 16, 1, 1),
-        kernel("attend_long", 8 // TUNE["lrt"], TUNE["lrt"], 2 if wide else TUNE["lres"]),
+        kernel("attend_long", 4, 2, 2 if wide else 3),
     )
 
 

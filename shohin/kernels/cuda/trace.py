@@ -41,7 +41,7 @@ class _Tracer:
         _require(layer.norm is None or not isinstance(x.layer, Attention), "a norm follows attention")
         x.reader = layer
         if residual is not None:
-            _require(layer.norm is None and not layer.gated, "a layer with a norm or gate has a residual")
+            _require(not layer.gated, "a gated layer has a residual")
             residual.wants_values = True
         return self._add(Node(layer, layer.rows, x, residual, x.drawn))
 

@@ -23,8 +23,9 @@ def library():
 
 def compile_for(architecture, kernel):
     nvrtc, program, size = library(), ctypes.c_void_p(), ctypes.c_size_t()
-    # CuPy adds -ftz. Without --no-cache, NVRTC may answer from its own cache, and then reports nothing.
-    options = [*OPTIONS, "-ftz=true", f"-arch={architecture}", "--ptxas-options=-v", "--no-cache"]
+    added_by_cupy = ["-ftz=true", "--device-as-default-execution-space", f"-arch={architecture}"]
+    # Without --no-cache, NVRTC may answer from its own cache, and then reports nothing.
+    options = [*OPTIONS, *added_by_cupy, "--ptxas-options=-v", "--no-cache"]
     nvrtc.nvrtcCreateProgram(
         ctypes.byref(program), kernel.source().encode(), kernel.name.encode(), 0, None, None
     )

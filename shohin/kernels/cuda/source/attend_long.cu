@@ -6,7 +6,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) attend_long(const Attend p) {
     if (blockIdx.x >= *p.count) return;
     const Piece piece = p.pieces[blockIdx.x];
     int first_row = warp() * WARP_ROWS;
-    Rotor rotor(p);
+    Rotor rotor = Rotor::prepare(p);
     wait_for_earlier_kernels();
     if (first_row >= piece.rows) return;
     _Pragma("unroll 4") for (int row = 0; row < WARP_ROWS; row++)

@@ -38,7 +38,7 @@ INLINE bool arrives_last(u32* arrivals, int blocks) {
 KERNEL(THREADS, RESIDENT_BLOCKS) attend_short(const Attend p) {
     __shared__ __align__(16) u16 queries[WARP_ROWS][QUERY_PITCH];
     __shared__ Partial by_warp[WARPS][WARP_ROWS];
-    if (!LATE) let_next_kernel_start();
+    let_next_kernel_start();
     const Piece piece = p.pieces[blockIdx.x];
     if (blockIdx.x >= *p.count) return;
     int tokens = (piece.first_row + piece.rows - 1) / SHARING + 1, pages = ceil_div(piece.start + tokens, PAGE_TOKENS);
@@ -46,11 +46,10 @@ KERNEL(THREADS, RESIDENT_BLOCKS) attend_short(const Attend p) {
     if (blockIdx.z >= blocks) return;
     int first_page = blockIdx.z * WARPS + warp(), stride = blocks * WARPS;
     for (int page = first_page; page < min(pages, first_page + 2 * stride); page += stride)
-        with_head(p.pool, p.pages[piece.table + page], p.layer * KV_HEADS + blockIdx.y, [](auto head) { head.prefetch_all(); });
-    Rotor rotor(p);
+        prefetch_head(p.pool, p.pages[piece.table + page], p.layer * KV_HEADS + blockIdx.y);
+    Rotor rotor = Rotor::prepare(p);
 
     wait_for_earlier_kernels();
-    if (LATE == 1) let_next_kernel_start();
     // Each block stores all the new tokens that it will read; where blocks overlap they write the same bytes.
     for (int job = warp(); job < piece.rows + 2 * tokens; job += WARPS) {
         int token = (job - piece.rows) / 2;
@@ -61,7 +60,6 @@ KERNEL(THREADS, RESIDENT_BLOCKS) attend_short(const Attend p) {
 
     Softmax softmax(piece, 0, queries[0]);
     softmax.walk(p, p.pages + piece.table, first_page, stride, true);
-    if (LATE == 2) let_next_kernel_start();
     UNROLL for (int r = 0; r < ROW_TILES; r++) {
         Partial* rows = by_warp[warp()] + r * TILE_ROWS;
         float mass = warp_sum<4>(softmax.masses[r]);

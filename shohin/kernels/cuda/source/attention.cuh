@@ -43,18 +43,22 @@ struct Attend {
 struct Rotor {
     static constexpr int HALF = HEAD_SIZE / 2, PER_LANE = ceil_div(HALF, 32);
     const Attend& p;
-    u64 turns[PER_LANE];
-    float query_gains[PER_LANE][2], key_gains[PER_LANE][2];
 
-    INLINE Rotor(const Attend& p) : p(p) {
-        UNROLL for (int j = 0; j < PER_LANE; j++) {
-            int i = min(j * 32 + lane(), HALF - 1);
-            turns[j] = __ldg(p.turns + i);
-            UNROLL for (int side = 0; side < 2; side++) {
-                query_gains[j][side] = p.query_gain ? __ldg(p.query_gain + side * HALF + i) : 1;
-                key_gains[j][side] = p.key_gain ? __ldg(p.key_gain + side * HALF + i) : 1;
-            }
+    struct Constants {
+        u64 turns[HALF];
+        float gains[2][HEAD_SIZE];  // of queries and of keys
+    }& constants;
+
+    // The whole block fetches the constants, and does so before it waits for earlier kernels.
+    static INLINE Rotor prepare(const Attend& p) {
+        __shared__ Constants constants;
+        _Pragma("unroll 1") for (int i = threadIdx.x; i < HEAD_SIZE; i += THREADS) {
+            if (i < HALF) constants.turns[i] = __ldg(p.turns + i);
+            constants.gains[0][i] = p.query_gain ? __ldg(p.query_gain + i) : 1;
+            constants.gains[1][i] = p.key_gain ? __ldg(p.key_gain + i) : 1;
         }
+        __syncthreads();
+        return {p, constants};
     }
 
     INLINE const float* head(int token, int index) const {
@@ -72,11 +76,13 @@ struct Rotor {
         if (key ? p.key_gain : p.query_gain)
             scale *= rsqrtf(warp_sum(squares) / HEAD_SIZE + (key ? p.key_epsilon : p.query_epsilon));
         UNROLL for (int j = 0; j < PER_LANE; j++) {
-            float angle = int(turns[j] * position >> 32) * (3.14159265f / 0x80000000u);  // whole turns wrap away
-            float cos = __cosf(angle) * scale, sin = __sinf(angle) * scale;
-            float a = low[j] * (key ? key_gains : query_gains)[j][0], b = high[j] * (key ? key_gains : query_gains)[j][1];
             int i = j * 32 + lane();
-            if (i < HALF) put(i, half_of(a * cos - b * sin)), put(HALF + i, half_of(b * cos + a * sin));
+            if (i >= HALF) break;
+            float angle = int(constants.turns[i] * u32(position) >> 32) * (3.14159265f / 0x80000000u);  // whole turns wrap away
+            float cos = __cosf(angle) * scale, sin = __sinf(angle) * scale;
+            float a = low[j] * constants.gains[key][i], b = high[j] * constants.gains[key][HALF + i];
+            put(i, half_of(a * cos - b * sin));
+            put(HALF + i, half_of(b * cos + a * sin));
         }
     }
 
@@ -176,7 +182,7 @@ struct Softmax {
             u64 reference = next;
             next = __ldg(table + min(page + stride, last_page));
             if (prefetching && page + 2 * stride <= last_page)
-                with_head(p.pool, __ldg(table + page + 2 * stride), head, [](auto later) { later.prefetch_all(); });
+                prefetch_head(p.pool, __ldg(table + page + 2 * stride), head);
             with_head(p.pool, reference, head, [&](auto now) { add(now, page, p.score_scale); });
         }
     }

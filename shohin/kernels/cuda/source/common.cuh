@@ -13,7 +13,7 @@ constexpr u32 ALL_LANES = 0xffffffff;
 constexpr u32 BOTH = 0x00010001;  // repeats 16 bits in both halves of a word
 constexpr float LARGEST_HALF = 65504;
 
-INLINE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+INLINE constexpr int ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 INLINE int lane() { return threadIdx.x % 32; }
 INLINE int warp() { return threadIdx.x / 32; }
 INLINE float minus_infinity() { return __uint_as_float(0xff800000); }

@@ -30,168 +30,201 @@ struct Matmul {
     Output output;
 };
 
-// What the last stage needs, fetched while the first weights are on their way.
-struct Finish {
-    float biases[BLOCK_ROWS], gains[BLOCK_ROWS], token_scales[BLOCK_TOKENS];
+// One warp's walk along its rows, over every COLUMN_WARPS-th tile.
+struct Walk {
+    int steps;  // still to take
+    bool has_token;
+    const char* weights[ROW_TILES];  // at the tile of the next step
+    const uint4* operands;
+    int operand_pitch;
+    Tile tiles[DEPTH][ROW_TILES];
+    uint4 quarters[AHEAD][TOKEN_TILES] = {};
+    float sums[TOKEN_TILES * ROW_TILES][4] = {};
 
-    INLINE void load_constants(const Matmul& p) {
-        for (int i = threadIdx.x; i < BLOCK_ROWS; i += THREADS) {
-            int column = p.first_column + (min(int(blockIdx.x) * BLOCK_ROWS + i, p.rows - 1) >> p.paired);
-            biases[i] = p.bias ? __ldg(p.bias + column) : 0;
-            gains[i] = gain_of(p.output, column);
+    INLINE Walk(const Matmul& p, int row_tile) {
+        int first = warp() % COLUMN_WARPS;
+        steps = ceil_div(p.column_tiles - first, COLUMN_WARPS);
+        UNROLL for (int m = 0; m < ROW_TILES; m++) {
+            int within = min(row_tile + m, ceil_div(p.rows, TILE_ROWS) - 1);
+            weights[m] = p.weights + u64(within * p.column_tiles + first) * TILE_BYTES;
+        }
+        operand_pitch = p.column_tiles * 128;
+        operands = p.operands + (blockIdx.y * TOKEN_TILES * operand_pitch + first * 128 + lane());
+        UNROLL for (int step = 0; step < DEPTH; step++) load_weights(step);
+    }
+
+    INLINE void load_weights(int step) {
+        if (step >= steps) return;
+        UNROLL for (int m = 0; m < ROW_TILES; m++)
+            tiles[step % DEPTH][m].load(weights[m] + step * COLUMN_WARPS * TILE_BYTES, lane());
+    }
+
+    INLINE void load_operands(int quarter) {
+        if (quarter / 4 >= steps || !has_token) return;
+        UNROLL for (int n = 0; n < TOKEN_TILES; n++)
+            quarters[quarter % AHEAD][n] = (operands + n * operand_pitch)[(quarter / 4 * COLUMN_WARPS * 4 + quarter % 4) * 32];
+    }
+
+    INLINE void multiply(int quarter) {
+        UNROLL for (int half = 0; half < 2; half++) UNROLL for (int m = 0; m < ROW_TILES; m++) {
+            const Tile& w = tiles[quarter / 4][m];
+            int pair = quarter % 4 * 4 + half * 2;
+            uint4 a = {w.weights(0, pair), w.weights(1, pair), w.weights(0, pair + 1), w.weights(1, pair + 1)};
+            UNROLL for (int n = 0; n < TOKEN_TILES; n++) {
+                const uint4& x = quarters[quarter % AHEAD][n];
+                mma(sums[n * ROW_TILES + m], a, half ? x.z : x.x, half ? x.w : x.y);
+            }
         }
     }
 
-    INLINE void load_norms(const Matmul& p) {
+    INLINE void run() {
+        _Pragma("unroll 1") for (; steps > 0; steps -= DEPTH) {
+            UNROLL for (int step = 0; step < DEPTH; step++) {
+                if (step >= steps) break;
+                UNROLL for (int quarter = 4 * step; quarter < 4 * step + 4; quarter++) {
+                    multiply(quarter);
+                    load_operands(quarter + AHEAD);
+                }
+                load_weights(step + DEPTH);
+            }
+            UNROLL for (int m = 0; m < ROW_TILES; m++) weights[m] += DEPTH * COLUMN_WARPS * TILE_BYTES;
+            operands += DEPTH * COLUMN_WARPS * 128;
+        }
+    }
+};
+
+// Sums pass through shared memory, ROUND fragments at a time, to be added up and dealt out afresh: a warp then
+// takes half a fragment at a time, and a lane two neighbouring rows for one token.
+constexpr int ROUND_LIMIT = COLUMN_WARPS == 1 ? 4 : 2048 / THREADS;
+constexpr int ROUND = FRAGMENTS < ROUND_LIMIT ? FRAGMENTS : ROUND_LIMIT;
+constexpr int TURNS = (2 * ROUND + COLUMN_WARPS - 1) / COLUMN_WARPS;
+static_assert(FRAGMENTS % ROUND == 0, "the rounds are uneven");
+
+struct Staging {
+    float4 sums[ROW_WARPS][ROUND][COLUMN_WARPS][32];
+    float2 biases[BLOCK_ROWS / 2], gains[BLOCK_ROWS / 2];
+    float token_scales[BLOCK_TOKENS];
+};
+
+struct Finish {
+    const Matmul& p;
+    Staging& shared;
+    int tokens;
+    float2 residuals[TURNS] = {};
+
+    struct Share {
+        int half;              // among the round's halves of fragments
+        int block_row, row;    // the first of the two
+        int block_token, token;
+        bool first, second;    // whether each row has a result
+    };
+
+    INLINE Share share(int round, int turn) const {
+        int half = turn * COLUMN_WARPS + warp() % COLUMN_WARPS, fragment = round * ROUND + half / 2;
+        int block_row = (warp() / COLUMN_WARPS * ROW_TILES + fragment % ROW_TILES) * TILE_ROWS + lane() % 8 * 2;
+        int block_token = fragment / ROW_TILES * TILE_TOKENS + half % 2 * 4 + lane() / 8;
+        int row = blockIdx.x * BLOCK_ROWS + block_row, token = blockIdx.y * BLOCK_TOKENS + block_token;
+        bool first = half < 2 * ROUND && token < tokens && row < p.rows;
+        return {half, block_row, row, block_token, token, first, first && row + 1 < p.rows && !p.paired};
+    }
+
+    INLINE void load_constants() {
+        _Pragma("unroll 1") for (int i = threadIdx.x; i < BLOCK_ROWS; i += THREADS) {
+            int column = p.first_column + (min(int(blockIdx.x) * BLOCK_ROWS + i, p.rows - 1) >> p.paired);
+            ((float*)shared.biases)[i] = p.bias ? __ldg(p.bias + column) : 0;
+            ((float*)shared.gains)[i] = gain_of(p.output, column);
+        }
+    }
+
+    INLINE void load_norms() {
         constexpr int SHARERS = THREADS / BLOCK_TOKENS < 32 ? THREADS / BLOCK_TOKENS : 32;
         int token = threadIdx.x / SHARERS;
-        if (token >= BLOCK_TOKENS) return;
+        if (warp() * 32 / SHARERS >= min(BLOCK_TOKENS, tokens - int(blockIdx.y) * BLOCK_TOKENS)) return;
         float scale = 1, sum = 0;
         if (p.squares) {
             const float4* parts = (const float4*)(p.squares + (blockIdx.y * BLOCK_TOKENS + token) * p.parts);
-            _Pragma("unroll 4") for (int i = threadIdx.x % SHARERS; i < p.parts / 4; i += SHARERS) {
-                float4 four = parts[i];
-                sum += four.x + four.y + four.z + four.w;
+            _Pragma("unroll 1") for (int first = threadIdx.x % SHARERS; first < p.parts / 4; first += 4 * SHARERS) {
+                float4 some[4] = {};
+                UNROLL for (int i = 0; i < 4; i++)
+                    if (first + i * SHARERS < p.parts / 4) some[i] = parts[first + i * SHARERS];
+                UNROLL for (int i = 0; i < 4; i++) sum += some[i].x + some[i].y + (some[i].z + some[i].w);
             }
             scale = p.gain_scale * rsqrtf(warp_sum<SHARERS>(sum) * p.inverse_width + p.epsilon);
         }
-        if (threadIdx.x % SHARERS == 0) token_scales[token] = scale;
+        if (threadIdx.x % SHARERS == 0) shared.token_scales[token] = scale;
     }
 
-    // Write the results of one tile of the block's rows and one tile of its tokens.
-    INLINE void write(const Matmul& p, const float (&sums)[4], int row_tile, int token_tile, int tokens) const {
-        int i = row_tile * TILE_ROWS + lane() / 4 * 2, row = blockIdx.x * BLOCK_ROWS + i;
-        int column = p.first_column + (row >> p.paired);
-        UNROLL for (int n = 0; n < 2; n++) {
-            int j = token_tile * TILE_TOKENS + lane() % 4 * 2 + n, token = blockIdx.y * BLOCK_TOKENS + j;
-            float values[2], squares = 0;
-            UNROLL for (int r = 0; r < 2; r++) values[r] = sums[2 * r + n] * token_scales[j] + biases[i + r];
-            if (p.paired) values[0] = silu(values[0]) * values[1];
-            UNROLL for (int r = 0; r < 2; r++) {
-                if (token >= tokens || row + r >= p.rows || r > 1 - p.paired) continue;
-                if (p.gates) values[r] *= silu(p.gates[token * p.output.width + column + r]);
-                emit(p.output, token, column + r, values[r], gains[i + r]);
-                squares += values[r] * values[r];
-            }
-            if (!p.output.squares) continue;
-            squares = warp_sum<32, 4>(squares);
-            if (lane() < 4 && token < tokens && row < p.rows)
-                p.output.squares[token * p.output.parts + p.first_part + row / TILE_ROWS] = squares;
+    INLINE void load_residuals(int round) {
+        if (!p.residual) return;
+        UNROLL for (int turn = 0; turn < TURNS; turn++) {
+            Share own = share(round, turn);
+            const float* from = p.residual + (own.token * p.output.width + p.first_column + own.row);
+            if (own.first) residuals[turn].x = from[0];
+            if (own.second) residuals[turn].y = from[1];
         }
+    }
+
+    INLINE void stage(const float (&sums)[FRAGMENTS][4], int round) {
+        UNROLL for (int f = 0; f < FRAGMENTS; f++) {
+            float4& into = shared.sums[warp() / COLUMN_WARPS][f % ROUND][warp() % COLUMN_WARPS][lane() % 4 * 8 + lane() / 4];
+            if (f / ROUND == round) into = {sums[f][0], sums[f][2], sums[f][1], sums[f][3]};
+        }
+    }
+
+    INLINE void write(int round, int turn) const {
+        Share own = share(round, turn);
+        if (own.half >= 2 * ROUND) return;
+        float first = 0, second = 0;
+        UNROLL for (int other = 0; other < COLUMN_WARPS; other++) {
+            const float4* staged = shared.sums[warp() / COLUMN_WARPS][own.half / 2][other];
+            float2 both = ((const float2*)(staged + own.half % 2 * 16 + lane() / 16 * 8 + lane() % 8))[lane() / 8 % 2];
+            first += both.x, second += both.y;
+        }
+        float scale = shared.token_scales[own.block_token];
+        float2 bias = shared.biases[own.block_row / 2], gain = shared.gains[own.block_row / 2];
+        first = first * scale + bias.x + residuals[turn].x, second = second * scale + bias.y + residuals[turn].y;
+
+        int column = p.first_column + (own.row >> p.paired);
+        if (p.paired) first = silu(first) * second;
+        if (p.gates) {
+            const float* gates = p.gates + (own.token * p.output.width + column);
+            first *= own.first ? silu(gates[0]) : 0, second *= own.second ? silu(gates[1]) : 0;
+        }
+        if (own.first) emit(p.output, own.token, column, first, gain.x);
+        if (own.second) emit(p.output, own.token, column + 1, second, gain.y);
+        if (!p.output.squares) return;
+        float squares = warp_sum<8>((own.first ? first * first : 0) + (own.second ? second * second : 0));
+        if (own.first && lane() % 8 == 0)
+            p.output.squares[own.token * p.output.parts + p.first_part + own.row / TILE_ROWS] = squares;
     }
 
     static INLINE float silu(float x) { return __fdividef(x, 1 + __expf(fminf(-x, 80))); }
 };
 
-// One warp's walk along its rows, over every COLUMN_WARPS-th tile.
-struct Walk {
-    const Matmul& p;
-    int first_tile;
-    bool has_token;
-    const char* rows[ROW_TILES];
-    Tile tiles[DEPTH][ROW_TILES];
-    uint4 operands[AHEAD][TOKEN_TILES] = {};
-    float sums[ROW_TILES][TOKEN_TILES][4] = {};
-
-    INLINE Walk(const Matmul& p, int row_tile, int first_tile) : p(p), first_tile(first_tile) {
-        UNROLL for (int m = 0; m < ROW_TILES; m++) {
-            int within = min(row_tile + m, ceil_div(p.rows, TILE_ROWS) - 1);
-            rows[m] = p.weights + u64(within) * p.column_tiles * TILE_BYTES;
-        }
-        UNROLL for (int d = 0; d < DEPTH; d++) load_weights(d, first_tile + d * COLUMN_WARPS);
-    }
-
-    INLINE void load_weights(int slot, int tile) {
-        if (tile >= p.column_tiles) return;
-        UNROLL for (int m = 0; m < ROW_TILES; m++) tiles[slot][m].load(rows[m] + tile * TILE_BYTES, lane());
-    }
-
-    // The operands that are `quarter` quarters of the walk past the start of `tile`.
-    INLINE void load_operands(int tile, int quarter) {
-        tile += quarter / 4 * COLUMN_WARPS;
-        if (tile >= p.column_tiles || !has_token) return;
-        UNROLL for (int n = 0; n < TOKEN_TILES; n++) {
-            const uint4* from = p.operands + ((blockIdx.y * TOKEN_TILES + n) * p.column_tiles + tile) * 128 + lane();
-            operands[quarter % AHEAD][n] = from[quarter % 4 * 32];
-        }
-    }
-
-    INLINE void start_operands(int tokens) {
-        has_token = TOKEN_TILES > 1 || blockIdx.y * TILE_TOKENS + lane() / 4 < tokens;
-        UNROLL for (int quarter = 0; quarter < AHEAD; quarter++) load_operands(first_tile, quarter);
-    }
-
-    INLINE void start_from_residual(int first_row, int tokens) {
-        UNROLL for (int f = 0; f < FRAGMENTS; f++) UNROLL for (int i = 0; i < 4; i++) {
-            int m = f / TOKEN_TILES, n = f % TOKEN_TILES, row = first_row + m * TILE_ROWS + lane() / 4 * 2 + i / 2;
-            int token = blockIdx.y * BLOCK_TOKENS + n * TILE_TOKENS + lane() % 4 * 2 + i % 2;
-            if (f % COLUMN_WARPS == first_tile && row < p.rows && token < tokens)
-                sums[m][n][i] = p.residual[token * p.output.width + p.first_column + row];
-        }
-    }
-
-    INLINE void multiply(const Tile (&weights)[ROW_TILES], const uint4 (&x)[TOKEN_TILES], int quarter) {
-        UNROLL for (int half = 0; half < 2; half++) UNROLL for (int m = 0; m < ROW_TILES; m++) {
-            const Tile& w = weights[m];
-            int pair = quarter * 4 + half * 2;
-            uint4 a = {w.weights(0, pair), w.weights(1, pair), w.weights(0, pair + 1), w.weights(1, pair + 1)};
-            UNROLL for (int n = 0; n < TOKEN_TILES; n++)
-                mma(sums[m][n], a, half ? x[n].z : x[n].x, half ? x[n].w : x[n].y);
-        }
-    }
-
-    INLINE void run() {
-        _Pragma("unroll 1") for (int tile = first_tile; tile < p.column_tiles; tile += DEPTH * COLUMN_WARPS) {
-            UNROLL for (int d = 0; d < DEPTH; d++) {
-                if (tile + d * COLUMN_WARPS >= p.column_tiles) break;
-                UNROLL for (int quarter = 4 * d; quarter < 4 * d + 4; quarter++) {
-                    multiply(tiles[d], operands[quarter % AHEAD], quarter % 4);
-                    load_operands(tile, quarter + AHEAD);
-                }
-                load_weights(d, tile + (d + DEPTH) * COLUMN_WARPS);
-            }
-        }
-    }
-};
-
 KERNEL(THREADS, RESIDENT_BLOCKS) matmul(const Matmul p) {
-    __shared__ Finish finish;
-    if (!LATE) let_next_kernel_start();
-    int row_warp = warp() / COLUMN_WARPS, column_warp = warp() % COLUMN_WARPS;
-    int row_tile = (blockIdx.x * ROW_WARPS + row_warp) * ROW_TILES;
-    Walk walk(p, row_tile, column_warp);
-    int tokens = __ldg(p.tokens);
-    if (blockIdx.y * BLOCK_TOKENS >= tokens) return;
-    if (PREFETCH && blockIdx.y == 0 && column_warp == 0 && p.column_tiles > DEPTH * COLUMN_WARPS) {
-        UNROLL for (int m = 0; m < ROW_TILES; m++) prefetch(walk.rows[m], p.column_tiles * TILE_BYTES);
+    __shared__ Staging staging;
+    let_next_kernel_start();
+    Walk walk(p, (blockIdx.x * ROW_WARPS + warp() / COLUMN_WARPS) * ROW_TILES);
+    Finish finish{p, staging, __ldg(p.tokens)};
+    if (blockIdx.y * BLOCK_TOKENS >= finish.tokens) return;
+    if (blockIdx.y == 0 && warp() % COLUMN_WARPS == 0 && walk.steps > DEPTH) {
+        UNROLL for (int m = 0; m < ROW_TILES; m++) prefetch(walk.weights[m], p.column_tiles * TILE_BYTES);
     }
-    finish.load_constants(p);
+    walk.has_token = TOKEN_TILES > 1 || blockIdx.y * TILE_TOKENS + lane() / 4 < finish.tokens;
+    finish.load_constants();
 
     wait_for_earlier_kernels();
-    if (LATE == 1) let_next_kernel_start();
-    walk.start_operands(tokens);
-    if (p.residual) walk.start_from_residual(row_tile * TILE_ROWS, tokens);
-    finish.load_norms(p);
+    UNROLL for (int quarter = 0; quarter < AHEAD; quarter++) walk.load_operands(quarter);
+    constexpr bool FEW_RESIDUALS = FRAGMENTS == ROUND && TURNS <= 2;  // so they can wait in registers
+    if (FEW_RESIDUALS) finish.load_residuals(0);
+    finish.load_norms();
     walk.run();
-    if (LATE == 2) let_next_kernel_start();
 
-    // Results pass through shared memory, a few fragments at a time, to be added up and dealt out to the warps.
-    constexpr int AT_A_TIME = FRAGMENTS * THREADS <= 2048 ? FRAGMENTS : 2048 / THREADS;
-    __shared__ float4 shares[ROW_WARPS][AT_A_TIME][COLUMN_WARPS][32];
-    UNROLL for (int first = 0; first < FRAGMENTS; first += AT_A_TIME) {
-        if (first) __syncthreads();
-        UNROLL for (int f = first; f < min(first + AT_A_TIME, FRAGMENTS); f++) {
-            const float* sums = walk.sums[f / TOKEN_TILES][f % TOKEN_TILES];
-            shares[row_warp][f - first][column_warp][lane()] = {sums[0], sums[1], sums[2], sums[3]};
-        }
+    _Pragma("unroll 1") for (int round = 0; round < FRAGMENTS / ROUND; round++) {
+        if (!FEW_RESIDUALS) finish.load_residuals(round);
+        if (round) __syncthreads();
+        finish.stage(walk.sums, round);
         __syncthreads();
-        _Pragma("unroll 1") for (int f = first + column_warp; f < min(first + AT_A_TIME, FRAGMENTS); f += COLUMN_WARPS) {
-            float sums[4] = {};
-            UNROLL for (int other = 0; other < COLUMN_WARPS; other++) {
-                float4 share = shares[row_warp][f - first][other][lane()];
-                sums[0] += share.x, sums[1] += share.y, sums[2] += share.z, sums[3] += share.w;
-            }
-            finish.write(p, sums, row_warp * ROW_TILES + f / TOKEN_TILES, f % TOKEN_TILES, tokens);
-        }
+        UNROLL for (int turn = 0; turn < TURNS; turn++) finish.write(round, turn);
     }
 }

@@ -26,25 +26,41 @@ INLINE Place value_place(u32 token, u32 channel) {
             int(token % 8 / 2 * 2 + channel % 16 / 8), int(token % 2)};
 }
 
-// One head of one layer of a page.
-template <int BITS>
-struct Head {
-    static constexpr int PAIRS = 16 / BITS;  // in a word
-    static constexpr int SLAB_WORDS = 16 * BITS;
-    static constexpr int CODE_BYTES = 2 * SLABS * SLAB_WORDS * 4;
-    static constexpr int KEY_GROUP = BITS == 8 ? 16 : 1;
-    static constexpr int VALUE_ZERO = 1 << (BITS - 1);
+// Where one head of one layer of a page lies.
+struct HeadParts {
     u32* codes;
     u16 *key_offsets, *value_scales, *key_scales;
 
-    INLINE Head(char* pool, u64 reference, int head) {
+    INLINE HeadParts(char* pool, u64 reference, int head, int bits) {
         char* page = pool + (reference & ~u64(PRECISION_MASK));
-        u16* factors = (u16*)(page + PAGE_HEADS * CODE_BYTES);
-        codes = (u32*)(page + head * CODE_BYTES);
+        u16* factors = (u16*)(page + PAGE_HEADS * code_bytes(bits));
+        codes = (u32*)(page + head * code_bytes(bits));
         key_offsets = factors + head * HEAD_SIZE;
         value_scales = factors + PAGE_HEADS * HEAD_SIZE + head * PAGE_TOKENS;
-        key_scales = factors + PAGE_HEADS * (HEAD_SIZE + PAGE_TOKENS) + head * (HEAD_SIZE / KEY_GROUP);
+        key_scales = factors + PAGE_HEADS * (HEAD_SIZE + PAGE_TOKENS) + head * (bits == 8 ? SLABS : HEAD_SIZE);
     }
+
+    static INLINE int code_bytes(int bits) { return 2 * PAGE_TOKENS * HEAD_SIZE / 8 * bits; }
+};
+
+INLINE void prefetch_head(char* pool, u64 reference, int head) {
+    int bits = 16 >> (reference & PRECISION_MASK);
+    HeadParts parts(pool, reference, head, bits);
+    prefetch((const char*)parts.codes, parts.code_bytes(bits));
+    if (bits == 16) return;
+    prefetch((const char*)parts.key_offsets, HEAD_SIZE * 2);
+    prefetch((const char*)parts.value_scales, PAGE_TOKENS * 2);
+    prefetch((const char*)(u64(parts.key_scales) & ~u64(15)), bits == 8 ? 16 : HEAD_SIZE * 2);
+}
+
+template <int BITS>
+struct Head : HeadParts {
+    static constexpr int PAIRS = 16 / BITS;  // in a word
+    static constexpr int SLAB_WORDS = 16 * BITS;
+    static constexpr int KEY_GROUP = BITS == 8 ? 16 : 1;
+    static constexpr int VALUE_ZERO = 1 << (BITS - 1);
+
+    INLINE Head(char* pool, u64 reference, int head) : HeadParts(pool, reference, head, BITS) {}
 
     // The 16 bits that hold a code. A lane's words lie together, up to four at a time.
     INLINE u16& unit(Place at) const {
@@ -87,15 +103,6 @@ struct Head {
             uint4 four = ((const uint4*)value_scales)[lane() % 4];
             u32 scales[4] = {four.x, four.y, four.z, four.w};
             UNROLL for (int i = 0; i < 8; i++) pairs[i] = pair_mul(pairs[i], scales[i / 2]);
-        }
-    }
-
-    INLINE void prefetch_all() const {
-        prefetch((const char*)codes, CODE_BYTES);
-        if constexpr (BITS < 16) {
-            prefetch((const char*)key_offsets, HEAD_SIZE * 2);
-            prefetch((const char*)value_scales, PAGE_TOKENS * 2);
-            prefetch((const char*)(u64(key_scales) & ~u64(15)), KEY_GROUP == 1 ? HEAD_SIZE * 2 : 16);
         }
     }
 };

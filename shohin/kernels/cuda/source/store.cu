@@ -6,7 +6,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) store(const Attend p) {
     if (blockIdx.x >= *p.count) return;
     const Piece piece = p.pieces[blockIdx.x];
     int first = ceil_div(piece.first_row, SHARING), end = ceil_div(piece.first_row + piece.rows, SHARING);
-    Rotor rotor(p);
+    Rotor rotor = Rotor::prepare(p);
     wait_for_earlier_kernels();
     for (int token = first + warp(); token < end; token += WARPS) rotor.store(piece, token, blockIdx.z);
 }
