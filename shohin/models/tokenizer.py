@@ -12,7 +12,6 @@ from typing import Any
 import tokenizers
 
 from shohin.errors import ModelError, RequestError
-from shohin.host import usable_cores
 from shohin.models.vocabulary import Vocabulary
 
 # Put after the first character of an added token, this makes it plain text; `encode` takes it out again.
@@ -106,8 +105,6 @@ def _compile(pipeline: str) -> Callable[[str], list[int]]:
     try:
         engine = package.Tokenizer.from_str(pipeline)
         if hasattr(engine, "compile"):
-            # Version 1 spreads a long text over a pool that it sizes for the host; 0.x pools only batches.
-            package.set_max_threads(min(package.get_max_threads(), usable_cores()))
             engine = engine.compile()
     except Exception as error:  # 0.x raises nothing narrower
         raise ModelError(f"the tokenizer is invalid: {str(error)[:200]!r}") from error

@@ -38,6 +38,50 @@ def test_the_gguf_package_reads_what_is_written(path):
         np.testing.assert_array_equal(tensors[tensor.name].weight.to_floats(), expected)
 
 
+def with_random_codes(name):
+    """An edit for the formats that have no encoder: any bytes will do, if the scales are finite."""
+    form, chance = FORMATS[name], np.random.default_rng(0)
+
+    def fill(tensor):
+        rows = chance.integers(256, size=(tensor.shape[0], form.row_bytes(tensor.shape[1])), dtype=np.uint8)
+        for field in sorted({"d", "dmin", "m"} & set(form.record.names)):
+            scales = rows.view(form.record)[field]
+            scales[:] = chance.uniform(0.001, 0.01, scales.shape)
+        return replace(tensor, format=form, pieces=lambda: [rows])
+
+    return lambda tensors: [fill(tensor) if len(tensor.shape) == 2 else tensor for tensor in tensors]
+
+
+@pytest.mark.parametrize(
+    "name", ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "TQ2_0"]
+)
+def test_quantized_files_load_as_the_gguf_package_reads_them(path, name):
+    write_tiny_model(path, architecture="llama", hidden=256, heads=8, layers=1, edit=with_random_codes(name))
+    tensors = load_model(path).checkpoint.tensors
+    for tensor in gguf.GGUFReader(path).tensors:
+        expected = np.atleast_2d(gguf.dequantize(tensor.data, tensor.tensor_type))
+        if tensor.name.endswith(("attn_q.weight", "attn_k.weight")):
+            heads = expected.reshape(-1, 32, 256)
+            expected = np.hstack([heads[:, 0::2], heads[:, 1::2]]).reshape(expected.shape)
+        np.testing.assert_array_equal(tensors[tensor.name].weight.to_floats(), expected)
+    assert tensors["output.weight"].format == name
+
+
+def test_oxibonsais_tq2_0_is_read_in_column_order(path):
+    block = np.frombuffer(bytes([0b11_10_01_00]) * 64 + np.float16(0.5).tobytes(), np.uint8)
+
+    def edit(tensors):
+        return [*tensors[:-1], replace(tensors[-1], pieces=lambda: [np.tile(block, (273, 1))])]
+
+    def first_row(version):
+        metadata = {"general.quantization_version": version}
+        write_tiny_model(path, format="TQ2_0", hidden=256, heads=8, layers=1, edit=edit, metadata=metadata)
+        return load_model(path).network.head.weights[0].to_floats()[0]
+
+    np.testing.assert_array_equal(first_row("TQ2_0"), np.tile([-0.5, 0, 0.5, 0], 64))
+    np.testing.assert_array_equal(first_row(2), np.tile(np.repeat([-0.5, 0, 0.5, 1], 32), 2))
+
+
 @pytest.mark.parametrize(
     ("name", "type_id"),
     [("Q2_0", 42), ("Q2_0_G128", 42), ("TQ2_0_G128", 42), ("Q2_0_G128", 142), ("F8_E4M3", 43)],

@@ -2,7 +2,9 @@
 
 import json
 import random
+import tracemalloc
 
+import jinja2
 import numpy as np
 import pytest
 
@@ -147,6 +149,52 @@ def test_a_template_that_refuses_or_runs_away_fails_the_request(tiny, monkeypatc
     monkeypatch.setattr(sandbox, "MAX_CHARACTERS", 1000)
     with pytest.raises(RequestError, match=cause):
         tiny(template=source).template.encode(chat(("user", "a")))
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "s | replace('x', s)",
+        "s | replace(new=s, old='')",
+        "s.replace('x', s)",
+        "[s] | map('replace', 'x', s) | first",
+        "s | join(s)",
+        "s.join(s)",
+        "s.join(s | map('upper'))",
+        "s.translate({120: s})",
+        "s | replace('x', '\\n') | indent(9999, blank=true)",
+        "s | center(10 ** 8)",
+        "s | list | tojson(indent=9999)",
+        "s | batch(10 ** 7, 0) | list | length",
+        "([s] * 9999) | upper",
+        "'%100000000s' | format(1)",
+        "'%*s' % (10 ** 8, 1)",
+        "('{0}' * 9999).format(s)",
+        "'{:{}}'.format(1, 10 ** 8)",
+        "s.encode() * 9999",
+    ],
+)
+def test_an_enormous_value_is_refused_before_it_is_built(tiny, monkeypatch, expression):
+    monkeypatch.setattr(sandbox, "MAX_CHARACTERS", 100_000)
+    template = tiny(template="{% set s = 'x' * 9999 %}{{ " + expression + " }}").template
+    tracemalloc.start()
+    try:
+        with pytest.raises(RequestError, match="builds more"):
+            template.encode(chat(("user", "a")))
+        assert tracemalloc.get_traced_memory()[1] < 5_000_000  # each would take some 100 MB
+    finally:
+        tracemalloc.stop()
+
+
+def test_ordinary_uses_of_metered_filters_are_unchanged(tiny):
+    source = (
+        "{% for m in messages %}{% set a, b = m.content.split(' ') %}{{ a ~ 1 ~ none ~ missing }}"
+        "{{ '{}:{:>3}'.format(a, b) }}{{ '%s=%03d' % (b, 7) }}{{ '-'.join([a, b] | map('upper')) }}"
+        "{{ m | items | map('first') | join(',') | replace(',', '\\n') | indent(2) }}{{ b[1:] }}{% endfor %}"
+    )
+    model, messages = tiny(template=source), chat(("user", "ab cd"))
+    expected = jinja2.Template(source).render(messages=messages)
+    assert text_of(model.tokenizer, model.template.encode(messages)) == expected
 
 
 def test_an_invalid_template_leaves_completion_working(tiny, capsys):

@@ -78,6 +78,10 @@ MESSAGES = [
     {"role": "tool", "content": TEXTS[1]},
 ]
 
+PERPLEXITY_CASES = {"plain": {}, "bos": {"metadata": {"tokenizer.ggml.add_bos_token": True}}}
+PERPLEXITY_TEXT = f"{TEXTS[0]} <|im_end|>\n{TEXTS[1]}" * 3
+PERPLEXITY_CHUNK = 160
+
 
 def logits_of(model, backend="reference"):
     page_bytes, pages = model.network.kv_shape.page_bytes, pages_for(len(PROMPT))

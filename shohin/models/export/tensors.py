@@ -64,9 +64,13 @@ def encode_tensors(checkpoint: Checkpoint, target: Target, force: bool, notify: 
         pieces = partial(_pieces, tensor, form, head_size, exactly=form.layout.bits <= 2 and not force)
         sources.append(TensorSource(name, tensor.shape, form, pieces))
 
+    if not any(each.format is wanted for each in sources):
+        raise ModelError(
+            f"its matrices do not divide into {wanted.name}'s blocks of {wanted.block_size} weights"
+        )
     if others := [each.name for each in sources if len(each.shape) == 2 and each.format is not wanted]:
         more = f" and {len(others) - 1} more" if len(others) > 1 else ""
-        notify(f"Writing {others[0]!r}{more} as {_FALLBACK.name}, since {wanted.name} does not fit")
+        notify(f"Writing {others[0]!r}{more} as {_FALLBACK.name}, for widths or values that do not fit")
     if wanted.layout.block and any(2 < t.weight.layout.bits <= 8 for t in checkpoint.tensors.values()):
         notify("The source is quantized already; its 16-bit original would give a more accurate result")
     return sources
@@ -78,10 +82,11 @@ def _choose_format(name: str, tensor: Tensor, wanted: Format, force: bool) -> Fo
     weight = tensor.weight
     if weight.columns % wanted.block_size:
         return _FALLBACK
-    if name in _VOCABULARY_TABLES and wanted.layout.bits <= 2 and not force:
-        # Some ternary models, though not Bonsai, keep these two in floating point.
+    if wanted.layout.bits <= 2 and not force:  # a sample refuses most models before anything is written
         sample = dequantize(weight.layout, weight.read(0, min(_SAMPLED_ROWS, weight.rows)))
-        if _relative_error(sample, _encode(tensor, sample, wanted), wanted) > _LOSSLESS:
+        if (error := _relative_error(sample, _encode(tensor, sample, wanted), wanted)) > _LOSSLESS:
+            if name not in _VOCABULARY_TABLES:  # some ternary models keep these two in floating point
+                raise ModelError(_why_not(tensor, wanted, error))
             return _FALLBACK
     return wanted
 
