@@ -1,5 +1,6 @@
 """A fast runtime for sub-2-bit language models."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from shohin.errors import (
@@ -15,32 +16,53 @@ from shohin.runtime.kv_policy import KvCacheLevel, KvCachePolicy
 from shohin.runtime.options import GenerationOptions
 from shohin.runtime.rates import AggregateRates, RequestRateAggregator, RequestRates, RequestRateTracker
 from shohin.runtime.request_id import RequestId
-from shohin.runtime.results import Choice, Delta, KvCacheStats, Result, TokenLogprob, Usage, WorkloadStats
+from shohin.runtime.results import (
+    Choice,
+    Delta,
+    GenerationMetrics,
+    KvCacheStats,
+    Result,
+    TokenLogprob,
+    Usage,
+    WorkloadStats,
+)
 from shohin.runtime.settings import EngineSettings
+from shohin.runtime.speculation.lookahead import AdaptiveLookahead, AdaptiveLookaheadConfig
+from shohin.runtime.typed import OutputError
 
 __all__ = [
+    "AdaptiveLookahead",
+    "AdaptiveLookaheadConfig",
     "AggregateRates",
+    "AllowListConstraint",
     "BackendError",
     "Choice",
     "Delta",
     "Engine",
     "EngineError",
     "EngineSettings",
+    "GenerationMetrics",
     "GenerationOptions",
+    "GrammarConstraint",
     "KvCacheLevel",
     "KvCachePolicy",
     "KvCacheStats",
+    "LengthConstraint",
     "ModelError",
+    "OutputError",
     "OverloadedError",
+    "Recognizer",
     "RequestError",
     "RequestId",
     "RequestRateAggregator",
     "RequestRateTracker",
     "RequestRates",
     "Result",
+    "SequenceConstraint",
     "SettingsError",
     "ShohinError",
     "Stream",
+    "TokenConstraint",
     "TokenLogprob",
     "Usage",
     "WorkloadStats",
@@ -48,12 +70,20 @@ __all__ = [
 
 if TYPE_CHECKING:
     from shohin.api.engine import Engine, Stream
+    from shohin.grammar import (
+        AllowListConstraint,
+        GrammarConstraint,
+        LengthConstraint,
+        Recognizer,
+        SequenceConstraint,
+        TokenConstraint,
+    )
 else:
 
     def __getattr__(name):
-        # The engine brings in every layer below it, which importing one of those layers should not do.
-        if name in ("Engine", "Stream"):
-            from shohin.api import engine
-
-            return getattr(engine, name)
+        # These bring in whole layers and their libraries, which importing another layer should not do.
+        if name in __all__:
+            return getattr(
+                import_module("shohin.api.engine" if name in ("Engine", "Stream") else "shohin.grammar"), name
+            )
         raise AttributeError(f"module 'shohin' has no attribute {name!r}")

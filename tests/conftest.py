@@ -20,4 +20,6 @@ def toy(monkeypatch):
     backend = ToyBackend()
     monkeypatch.setattr("shohin.actors.device.open_backend", lambda *_: backend)
     monkeypatch.setattr("shohin.actors.device.load_model", lambda *_, **__: toy_model())
+    # Timings must not decide what a step holds, so only `draft_tokens` makes drafts.
+    monkeypatch.setattr("shohin.runtime.speculation.gate.Gate.open", lambda *_: 1.0)
     return backend

@@ -6,7 +6,7 @@ from functools import partial
 
 from shohin import host
 from shohin.actors.messages import Stage, Step
-from shohin.actors.target import Target
+from shohin.actors.stages import DeviceStages
 from shohin.actors.worker import Worker
 from shohin.errors import EngineError
 from shohin.kernels.backend import Progress
@@ -16,6 +16,7 @@ from shohin.runtime.language import Language
 from shohin.runtime.logs import get_log
 from shohin.runtime.settings import EngineSettings
 from shohin.runtime.sizing import Capacity, choose_capacity
+from shohin.runtime.speculation.vocabulary import check_vocabulary
 
 Notify = Callable[[str], None]
 
@@ -25,7 +26,7 @@ _log = get_log("shohin.engine")
 class Device:
     def __init__(self) -> None:
         self.worker = Worker("shohin-device")
-        self._target: Target | None = None
+        self._stages: DeviceStages | None = None
         self._closing = False
 
     async def load(
@@ -43,8 +44,8 @@ class Device:
         back_on_loop = partial(self.worker.call_on_loop, next_stage)
 
         def compute(step: Step) -> None:
-            assert self._target is not None
-            self._target.compute(step, back_on_loop)
+            assert self._stages is not None
+            self._stages.compute(step, back_on_loop)
 
         return partial(self.worker.submit, compute)
 
@@ -64,13 +65,18 @@ class Device:
             progress=progress,
             notify=notify,
         )
-        capacity = choose_capacity(settings, model, backend)
+        draft = None
+        if settings.draft is not None and settings.speculation != "off":
+            draft = load_model(settings.draft, quantize=settings.quantize, progress=progress, notify=notify)
+            check_vocabulary(draft, model)
+        capacity = choose_capacity(settings, model, backend, draft)
         if capacity.context < (settings.context_length or model.context_length):
             notify(f"The KV cache limits the context to {capacity.context} of {model.context_length} tokens.")
-        self._target = Target(model, backend, capacity.limits, progress)
+        self._stages = DeviceStages(model, draft, backend, capacity, settings, progress)
         _log.info(
             "engine ready",
             model=model.name,
+            draft=draft and draft.name,
             backend=backend.name,
             device=backend.description,
             threads=settings.threads or host.usable_cores(),
@@ -81,6 +87,6 @@ class Device:
         return Language.of(model), capacity
 
     def _unload(self) -> None:
-        target, self._target = self._target, None
-        if target:
-            target.close()
+        stages, self._stages = self._stages, None
+        if stages:
+            stages.close()

@@ -1,4 +1,4 @@
-"""The actor that validates, renders, tokenizes and admits requests."""
+"""The actor that validates, renders, tokenizes, compiles and admits requests."""
 
 from shohin.actors.mailbox import Mailbox
 from shohin.actors.messages import Admit, Submit
@@ -48,7 +48,7 @@ class Intake:
     async def _prepare(self, message: Submit) -> Request:
         self._admission.check_room(self._scheduler.backlog)  # before the work of tokenizing
         request = await self._worker.run(
-            self._admission.prepare, message.prompt, message.options, message.log
+            self._admission.prepare, message.prompt, message.options, message.log, message.constraints
         )
         self._admission.check_room(self._scheduler.backlog, len(request.prompt))
         return request

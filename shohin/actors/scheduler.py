@@ -8,13 +8,13 @@ import anyio
 from shohin.actors.mailbox import Mailbox
 from shohin.actors.messages import Admit, Ended, Outcome, Stage, Step, Stepped
 from shohin.actors.outbox import Outbox
-from shohin.errors import EngineError
+from shohin.errors import EngineError, RequestError
 from shohin.runtime.admission import Backlog
 from shohin.runtime.kv_policy import KvCacheLevel
 from shohin.runtime.planner import Planner
 from shohin.runtime.results import Delta
 from shohin.runtime.sequence import Request
-from shohin.runtime.settings import EngineSettings
+from shohin.runtime.settings import LONGEST_DRAFT, EngineSettings
 
 
 class Scheduler:
@@ -42,8 +42,9 @@ class Scheduler:
         return self._planner.backlog
 
     def open_outbox(self, choices: int) -> Outbox:
-        # A pause takes hold after the step that is already out. Each step may add an echo and a token.
-        return Outbox(self._settings.stream_buffer, 4 * choices, self._notice_reader)
+        # A pause takes hold after the step that is already out. Each may add an echo, a draft and a token.
+        overshoot = 2 * (LONGEST_DRAFT + 2) * choices
+        return Outbox(self._settings.stream_buffer, overshoot, self._notice_reader)
 
     def advise(self, level: KvCacheLevel) -> None:
         """It holds from the next step. Nobody waits for it, since the oldest sequence can always go on."""
@@ -85,7 +86,7 @@ class Scheduler:
             return  # its pages are being written, so nothing may end yet
         if step and step.error:
             raise EngineError(f"the back end raised {step.error!r}") from step.error
-        output = self._planner.apply(step.plan, step.tokens, step.logprobs) if step else {}
+        output = self._planner.apply(step.plan) if step else {}
         self._attend_to_readers()
         if plan := self._planner.plan():
             self._step_is_out = True
@@ -126,7 +127,10 @@ class Scheduler:
             return
         for delta in deltas:
             outbox.put(delta)
-        if not request.sequences:
+        if request.error:
+            self._end(request, "invalid" if isinstance(request.error, RequestError) else "error")
+            outbox.close(request.error)
+        elif not request.sequences:
             self._end(request, deltas[-1].finish_reason or "stop")
             outbox.close()
         elif outbox.backed_up and not request.paused:

@@ -19,6 +19,7 @@ from shohin.actors.worker import Worker
 from shohin.errors import EngineError, OverloadedError, RequestError
 from shohin.kernels.backend import Progress
 from shohin.runtime.admission import Admission, Prompt
+from shohin.runtime.constraining import as_constraints
 from shohin.runtime.kv_policy import policy_for
 from shohin.runtime.language import Language
 from shohin.runtime.logs import Log, get_log
@@ -42,9 +43,15 @@ class Supervisor:
     """If any actor dies, the rest are stopped and every open request ends with an error."""
 
     def __init__(
-        self, settings: EngineSettings, language: Language, capacity: Capacity, device: Device, reader: Worker
+        self,
+        settings: EngineSettings,
+        language: Language,
+        capacity: Capacity,
+        device: Device,
+        reader: Worker,
+        compiler: Worker,
     ) -> None:
-        self.model_name = language.model_name
+        self.language = language
         self.context_length = capacity.context
         self.failure: str | None = None  # why no more requests are taken
         self._open: set[Submit] = set()
@@ -57,11 +64,13 @@ class Supervisor:
         self.metrics = Metrics(settings.metrics_prefix, planner, policy)
         self._scheduler = Scheduler(planner, settings, self.metrics.report, self._pressure.wake)
         admission = Admission(language, settings, capacity.context)
-        self._intake = Intake(
-            admission, reader, self._scheduler, settings.max_queued_requests + capacity.sequences
-        )
+        places = settings.max_queued_requests + capacity.sequences
+        self._intake = Intake(admission, reader, self._scheduler, places)
+        # Constrained requests queue apart, so that a slow grammar keeps no other kind waiting.
+        self._constrained_intake = Intake(admission, compiler, self._scheduler, places)
         self.metrics.watched |= {
             "intake": self._intake.mailbox,
+            "constrained_intake": self._constrained_intake.mailbox,
             "scheduler": self._scheduler.mailbox,
             "target": device.worker,
         }
@@ -70,6 +79,7 @@ class Supervisor:
     def start(self, tasks: TaskGroup) -> None:
         bodies: dict[str, Callable[[], Awaitable[None]]] = {
             "intake": self._intake.run,
+            "constrained_intake": self._constrained_intake.run,
             "scheduler": partial(self._scheduler.run, self._first_stage),
             "pressure": partial(self._pressure.run, self._scheduler.advise),
             "metrics": self.metrics.run,
@@ -94,14 +104,15 @@ class Supervisor:
         if self.failure:
             raise EngineError(self.failure)
         try:
+            constraints = as_constraints(values.pop("constraints", None))
             options = GenerationOptions.parse(values)
         except RequestError as error:
             self._count_refusal(error, log)
             raise
-        message = Submit(prompt, options, log, self._scheduler.open_outbox(options.n), Reply())
+        message = Submit(prompt, options, constraints, log, self._scheduler.open_outbox(options.n), Reply())
         self._open.add(message)
         try:
-            self._intake.send(message)
+            (self._constrained_intake if constraints or options.needs_matcher else self._intake).send(message)
             yield await message.admitted.wait(), message.outbox
         except BaseException as error:
             if not message.admitted.succeeded:  # from then on, the scheduler does the counting
@@ -133,11 +144,12 @@ async def open_supervisor(
     settings: EngineSettings, progress: Progress, notify: Notify | None
 ) -> AsyncIterator[Supervisor]:
     async with AsyncExitStack() as stack:
-        device, reader = Device(), Worker("shohin-intake")
+        device, reader, compiler = Device(), Worker("shohin-intake"), Worker("shohin-compiler")
         stack.push_async_callback(device.close)
         stack.push_async_callback(reader.close)
+        stack.push_async_callback(compiler.close)
         language, capacity = await device.load(settings, progress, notify)
-        supervisor = Supervisor(settings, language, capacity, device, reader)
+        supervisor = Supervisor(settings, language, capacity, device, reader, compiler)
         tasks = await anyio.create_task_group().__aenter__()
         # The group is not shown the caller's exception, which it would wrap in an ExceptionGroup.
         stack.push_async_callback(tasks.__aexit__, None, None, None)

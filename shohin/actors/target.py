@@ -1,12 +1,10 @@
 """The actor that owns the model's weights and KV bytes. All of it runs on the device thread."""
 
-import time
-
-from shohin.actors.messages import Stage, Step
 from shohin.kernels.backend import Backend, Progress
 from shohin.kernels.batch import Limits
 from shohin.models import Model
 from shohin.runtime.logprobs import score
+from shohin.runtime.plan import Plan
 
 
 class Target:
@@ -14,21 +12,15 @@ class Target:
         self._executor = backend.load(model.network, limits, progress)
         self._token_bytes = model.tokenizer.token_bytes
 
-    def compute(self, step: Step, next_stage: Stage) -> None:
-        started = time.perf_counter()
-        try:
-            if step.plan.moves:
-                self._executor.move_pages(step.plan.moves)
-            step.tokens = self._executor.run(step.plan.spans)
-            for probe in step.plan.probes:
-                token = step.tokens[probe.draw] if probe.token is None else probe.token
-                step.logprobs.append(
-                    score(self._executor.logits(probe.draw), token, probe.top, self._token_bytes)
-                )
-        except BaseException as error:  # the step must come back, or the scheduler would wait for ever
-            step.error = error
-        step.seconds = time.perf_counter() - started
-        next_stage(step)
+    def compute(self, plan: Plan) -> None:
+        if plan.moves:
+            self._executor.move_pages(plan.moves)
+        plan.take_drawn(self._executor.run(plan.spans))
+        if plan.wants_logprobs:
+            for index, draw, token in plan.probes():
+                top = plan.sequences[index].request.options.top_logprobs
+                scored = score(self._executor.logits(draw), token, top, self._token_bytes)
+                plan.logprobs.setdefault(index, []).append(scored)
 
     def close(self) -> None:
         self._executor.close()

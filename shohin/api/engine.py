@@ -18,6 +18,7 @@ from shohin.runtime.logs import get_log
 from shohin.runtime.request_id import TRACE_FIELDS, RequestId, trace_fields
 from shohin.runtime.results import Result, WorkloadStats
 from shohin.runtime.settings import EngineSettings
+from shohin.runtime.typed import OutputType, Value
 
 __all__ = ["Engine", "Stream"]
 
@@ -30,9 +31,9 @@ class Engine:
     `settings` are the fields of `EngineSettings`. While the model loads, `progress(task, done, total)` and
     `notify(line)` are called from another thread. Use an engine from the event loop that opened it.
 
-    Each request takes the fields of `GenerationOptions` by name, and a `request_id` and a W3C `traceparent`
-    for its logs. It raises RequestError if it is invalid, OverloadedError if the queue is full, and
-    EngineError if the engine has failed or been closed.
+    Each request takes the fields of `GenerationOptions` by name, any `constraints` of the caller's own, and
+    a `request_id` and a W3C `traceparent` for its logs. It raises RequestError if it is invalid,
+    OverloadedError if the queue is full, and EngineError if the engine has failed or been closed.
     """
 
     def __init__(
@@ -79,7 +80,7 @@ class Engine:
 
     @property
     def model_name(self) -> str:
-        return self._opened().model_name
+        return self._opened().language.model_name
 
     @property
     def context_length(self) -> int:
@@ -102,6 +103,18 @@ class Engine:
         """The whole of `stream_complete`."""
         async with self.stream_complete(prompt, **options) as stream:
             return await stream.result()
+
+    async def chat_as(
+        self, kind: type[Value], messages: Sequence[Mapping[str, Any]], **options: Any
+    ) -> Value:
+        """The answer as an instance of a msgspec or pydantic type. Raises OutputError if it is not whole."""
+        output = OutputType(kind)
+        return output.read(await self.chat(messages, **output.constrain(options)), self._opened().language)
+
+    async def complete_as(self, kind: type[Value], prompt: str | Sequence[int], **options: Any) -> Value:
+        """As `chat_as`, for text or token ids."""
+        output = OutputType(kind)
+        return output.read(await self.complete(prompt, **output.constrain(options)), self._opened().language)
 
     def stream_chat(
         self,

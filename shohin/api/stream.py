@@ -6,7 +6,7 @@ from shohin.actors.outbox import Outbox
 from shohin.runtime.kv_policy import KvCacheLevel
 from shohin.runtime.rates import RequestRates
 from shohin.runtime.request_id import RequestId
-from shohin.runtime.results import Choice, Delta, Result, Usage
+from shohin.runtime.results import Choice, Delta, GenerationMetrics, Result, Usage
 from shohin.runtime.sequence import Request
 
 
@@ -32,6 +32,10 @@ class Stream:
         """The lowest precision among the KV pages that have shaped the answer so far."""
         return self._request.kv_precision
 
+    @property
+    def metrics(self) -> GenerationMetrics:
+        return self._request.metrics
+
     def __aiter__(self) -> Self:
         return self
 
@@ -50,7 +54,7 @@ class Stream:
         for delta in await self._outbox.receive_rest():
             choices.setdefault(delta.index, []).append(delta)
         joined = tuple(_join(choices[index]) for index in sorted(choices))
-        return Result(joined, self.usage, self.request_id, self.rates, self.kv_precision)
+        return Result(joined, self.usage, self.request_id, self.rates, self.kv_precision, self.metrics)
 
 
 def _join(deltas: list[Delta]) -> Choice:

@@ -9,6 +9,8 @@ from typing import Any
 import msgspec
 
 from shohin.errors import OverloadedError, RequestError
+from shohin.grammar import Constraint
+from shohin.runtime.constraining import Constrainer, shapes_output
 from shohin.runtime.language import Language
 from shohin.runtime.logs import Log
 from shohin.runtime.options import GenerationOptions
@@ -38,6 +40,7 @@ class Admission:
         self._language = language
         self._settings = settings
         self._context = context
+        self._constrainer = Constrainer(language)
 
     def check_room(self, backlog: Backlog, tokens: int = 0) -> None:
         """An empty queue takes any prompt, since one that it refused could never succeed."""
@@ -46,8 +49,10 @@ class Admission:
         if backlog.requests and backlog.tokens + tokens > self._settings.max_queued_tokens:
             raise OverloadedError(f"the queue is full: {backlog.tokens} prompt tokens are waiting")
 
-    def prepare(self, prompt: Prompt, options: GenerationOptions, log: Log) -> Request:
-        """Render, tokenize and check. This can take a while, and is safe on any thread."""
+    def prepare(
+        self, prompt: Prompt, options: GenerationOptions, log: Log, constraints: Sequence[Constraint] = ()
+    ) -> Request:
+        """Render, tokenize, check and compile. This can take a while, and is safe on any thread."""
         self._check_ids(options.logit_bias or (), "logit_bias")
         param = "messages" if isinstance(prompt, Conversation) else "prompt"
         try:
@@ -60,17 +65,24 @@ class Admission:
         if room < (options.max_tokens != 0):
             raise self._too_long(str(len(tokens)), param)
         ceilings = room, options.max_tokens, self._settings.max_tokens
+        max_tokens = min(ceiling for ceiling in ceilings if ceiling is not None)
+        matchers = []
+        if constraints or options.needs_matcher:
+            is_chat = isinstance(prompt, Conversation)
+            matchers = self._constrainer.matchers(options, constraints, tokens, max_tokens, is_chat=is_chat)
         return Request(
             language=self._language,
             prompt=tokens,
             echo=self._as_text(prompt, tokens) if options.echo else "",
             options=options,
-            max_tokens=min(ceiling for ceiling in ceilings if ceiling is not None),
+            max_tokens=max_tokens,
             seed=secrets.randbits(64) if options.seed is None else options.seed,
             stops=[StopString(stop) for stop in options.stop],
             # Without the cache, a salt that equals no other still lets the choices share their prompt.
             salt=options.cache_salt if self._settings.prefix_cache else object(),
             log=log,
+            matchers=matchers,
+            shaped=shapes_output(options, constraints),
         )
 
     def _encode(self, prompt: Prompt) -> list[int]:

@@ -14,7 +14,11 @@ class Language:
     tokenizer: Tokenizer
     template: ChatTemplate | None
     stop_tokens: frozenset[int]
+    think_open: int | None
+    think_close: int | None
 
     @classmethod
     def of(cls, model: Model) -> Self:
-        return cls(model.name, model.tokenizer, model.template, model.stop_tokens)
+        tags = map(model.tokenizer.added_tokens.get, ("<think>", "</think>"))
+        opening, closing = (None if tag is None else tag.id for tag in tags)
+        return cls(model.name, model.tokenizer, model.template, model.stop_tokens, opening, closing)

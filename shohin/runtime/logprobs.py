@@ -2,19 +2,10 @@
 
 from collections.abc import Sequence
 
-import msgspec
 import numpy as np
 
 from shohin.kernels.weights import Floats
 from shohin.runtime.results import IMPOSSIBLE_LOGPROB, TokenLogprob
-
-
-class Probe(msgspec.Struct, frozen=True):
-    """Asks for the log-probabilities at one draw of a step."""
-
-    draw: int
-    token: int | None  # a prompt's next token, or None for the one that is drawn
-    top: int
 
 
 def score(logits: Floats, token: int, top: int, token_bytes: Sequence[bytes]) -> TokenLogprob:

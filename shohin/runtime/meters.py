@@ -1,12 +1,14 @@
 """An engine's Prometheus metrics."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import get_args
 
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import GaugeMetricFamily
 
 from shohin.runtime.plan import Tally
 from shohin.runtime.results import WorkloadStats
+from shohin.runtime.speculation.history import Source
 
 _STEP_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5)
 _REQUEST_BUCKETS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -37,6 +39,16 @@ class Meters:
         self._cached = counter("cached_prompt_tokens", "Prompt tokens that came from the prefix cache.")
         self._generated = counter("generated_tokens", "Tokens generated.")
         self._preemptions = counter("preemptions", "Times that a sequence gave up its KV pages.")
+        drafted = counter("drafted_tokens", "Drafted tokens that the model checked, by source.", "source")
+        accepted = counter("accepted_tokens", "Drafted tokens that the model accepted, by source.", "source")
+        self._drafted = {source: drafted.labels(source) for source in get_args(Source)}
+        self._accepted = {source: accepted.labels(source) for source in get_args(Source)}
+        self._lookahead = Gauge(
+            "speculation_lookahead",
+            "The mean k of the latest drafts.",
+            namespace=prefix,
+            registry=self.registry,
+        )
         self._step = histogram("step_duration", "Time on the device for one step.", _STEP_BUCKETS)
         self._gap = histogram("time_between_tokens", "Time between a request's tokens.", _STEP_BUCKETS)
         self._queue = histogram("time_in_queue", "Time from admission to prefill.", _REQUEST_BUCKETS)
@@ -60,6 +72,11 @@ class Meters:
         ):
             for sample in samples:
                 histogram.observe(sample)
+        if tally.lookahead is not None:
+            self._lookahead.set(tally.lookahead)
+            for source in set(tally.drafted):
+                self._drafted[source].inc(tally.drafted.count(source))
+                self._accepted[source].inc(tally.accepted.count(source))
 
     def record_request(self, outcome: str, seconds: float | None) -> None:
         self._requests[outcome].inc()

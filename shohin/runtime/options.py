@@ -1,7 +1,7 @@
 """The one definition of a request's options."""
 
 from collections.abc import Mapping
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import msgspec
 from msgspec import Meta
@@ -50,6 +50,26 @@ class GenerationOptions(msgspec.Struct, frozen=True, kw_only=True):
         Meta(max_length=64, description="End the answer before the first of these strings."),
     ] = ()
     ignore_eos: Annotated[bool, Meta(description="Go on past the model's end-of-turn tokens.")] = False
+    regex: Annotated[str | None, Meta(description="The whole answer matches this regular expression.")] = None
+    choice: Annotated[
+        Annotated[tuple[str, ...], Meta(min_length=1)] | None,
+        Meta(description="The answer is one of these strings."),
+    ] = None
+    grammar: Annotated[
+        str | None, Meta(description="The answer is a sentence of this GBNF or BNF grammar.")
+    ] = None
+    json_schema: Annotated[
+        dict[str, Any] | bool | str | None, Meta(description="The answer is JSON that fits this schema.")
+    ] = None
+    json_object: Annotated[bool, Meta(description="The answer is a JSON object.")] = False
+    min_tokens: Annotated[int, Meta(ge=0, description="Hold back end-of-turn tokens for this many.")] = 0
+    close_on_length: Annotated[
+        bool, Meta(description="Steer a constrained answer to a valid end before its tokens run out.")
+    ] = True
+    thinking_budget: Annotated[
+        Annotated[int, Meta(ge=0)] | None,
+        Meta(description="End a thinking model's thinking after this many tokens."),
+    ] = None
     n: Annotated[int, Meta(ge=1, le=128, description="How many answers to generate.")] = 1
     logprobs: Annotated[bool, Meta(description="Report each token's log-probability.")] = False
     top_logprobs: Annotated[
@@ -74,6 +94,16 @@ class GenerationOptions(msgspec.Struct, frozen=True, kw_only=True):
         if isinstance(stop := values.get("stop"), str):
             values = {**values, "stop": (stop,)}
         return parse_fields(cls, values, lambda message, name: RequestError(message, param=name))
+
+    @property
+    def describes_output(self) -> bool:
+        """Whether a regex, a choice, a grammar or JSON says what the answer's text may be."""
+        descriptions = self.regex, self.choice, self.grammar, self.json_schema
+        return self.json_object or any(each is not None for each in descriptions)
+
+    @property
+    def needs_matcher(self) -> bool:
+        return self.describes_output or self.min_tokens > 0 or self.thinking_budget is not None
 
     @property
     def wants_logprobs(self) -> bool:

@@ -10,16 +10,20 @@ from bisect import insort
 from collections.abc import Iterable
 from operator import attrgetter
 
-from shohin.kernels.kv import KvPrecision, pages_for
+from shohin.errors import ShohinError
+from shohin.kernels.kv import PAGE_TOKENS, KvPrecision, pages_for
 from shohin.runtime.admission import Backlog
 from shohin.runtime.allocator import PageAllocator
 from shohin.runtime.compression import Compressor, Room
+from shohin.runtime.constraining import Verdict
 from shohin.runtime.kv_policy import KvCacheLevel
 from shohin.runtime.pages import PagePool
-from shohin.runtime.plan import Plan, Tally
+from shohin.runtime.plan import Plan, Tally, first_drawn_position
 from shohin.runtime.results import Delta, TokenLogprob
 from shohin.runtime.sequence import Request, Sequence
+from shohin.runtime.settings import LONGEST_DRAFT
 from shohin.runtime.sizing import Capacity
+from shohin.runtime.speculation.draft import Draft
 
 _RANK = attrgetter("rank")
 
@@ -34,6 +38,7 @@ class Planner:
         self.waiting: list[Sequence] = []  # by rank; these hold none
         self.backlog = Backlog()
         self._capacity = capacity
+        self._draft_room = LONGEST_DRAFT if capacity.drafted else 0
         self._tally = Tally()
         self._arrivals = itertools.count()
         self._may_start = False  # whether anything has changed since a start was last refused
@@ -86,21 +91,14 @@ class Planner:
             plan.moves = self.pool.take_moves(sequence.table for sequence in self.running)
         return plan
 
-    def apply(
-        self, plan: Plan, tokens: Iterable[int], logprobs: Iterable[TokenLogprob]
-    ) -> dict[Request, list[Delta]]:
-        """Take a token for each draw and a logprob for each probe. A finished request has no sequences."""
-        drawn, scored = iter(tokens), iter(logprobs)
+    def apply(self, plan: Plan) -> dict[Request, list[Delta]]:
+        """Take in a plan that has been run. A request that has finished or failed has no sequences."""
         output: dict[Request, list[Delta]] = {}
-        for sequence, span in zip(plan.sequences, plan.spans, strict=True):
-            sequence.computed += len(span.tokens)
-            self.pool.seal(sequence.table, sequence.tokens, sequence.computed)
-            for position in range(sequence.computed - len(span.draws) + 1, sequence.computed + 1):
-                token, logprob = next(drawn), next(scored) if sequence.wants_logprobs else None
-                if position == len(sequence.tokens):
-                    self._extend(sequence, token, logprob, output.setdefault(sequence.request, []))
-                elif logprob:
-                    sequence.request.prompt_logprobs.append(logprob)
+        for index, sequence in enumerate(plan.sequences):
+            if not sequence.request.error:
+                self._advance(sequence, plan, index, output)
+        if plan.drafts:
+            self._count_drafts([draft for draft in plan.drafts.values() if draft.tokens])
         for request in output:
             self._time_tokens(request)
         return output
@@ -118,12 +116,13 @@ class Planner:
         """Return the sequences that sit this step out, since the next one's compressing will make room."""
         held_back = []
         for sequence in self.running.copy():
-            table = sequence.table
-            while (
-                table.pages
-                and not sequence.request.paused
-                and not self.pool.grow(table, len(sequence.tokens))
-            ):
+            table, length = sequence.table, len(sequence.tokens)
+            if length + self._draft_room <= len(table.pages) * PAGE_TOKENS:
+                continue
+            if table.pages and not self.waiting:  # a draft gets only a page that nobody else needs
+                ahead = min(self._draft_room, sequence.tokens_left - 1)
+                self.pool.grow(table, length + ahead, spare=len(self.running))
+            while table.pages and not sequence.request.paused and not self.pool.grow(table, length):
                 room = self._compress_for(sequence, 0, compressor)
                 if room is Room.SOON:
                     held_back.append(sequence)
@@ -171,7 +170,7 @@ class Planner:
         return True
 
     def _add_prompts(self, plan: Plan, prompts: list[Sequence]) -> None:
-        capacity = self._capacity
+        capacity, plan.has_prompts = self._capacity, True
         budget = capacity.streaming_step_tokens if plan.spans else capacity.step_tokens
         # Short prompts lead every other step: they get past a long one, and cannot starve it.
         if self._short_prompts_first:
@@ -191,18 +190,62 @@ class Planner:
                 sequence.request.cached_tokens += skipped
                 self._tally.cached_tokens += skipped
 
-    def _extend(
-        self, sequence: Sequence, token: int, logprob: TokenLogprob | None, deltas: list[Delta]
+    def _advance(
+        self, sequence: Sequence, plan: Plan, index: int, output: dict[Request, list[Delta]]
     ) -> None:
+        """A rejected draft needs no undoing: its keys and values lie past `computed`, and get overwritten."""
+        request, drawn, logprobs = sequence.request, plan.drawn[index], plan.logprobs.get(index)
+        first = first_drawn_position(plan.spans[index])
+        if not drawn:
+            self._mark_computed(sequence, first - 1)
+        for offset, token in enumerate(drawn):
+            self._mark_computed(sequence, first + offset)
+            logprob = logprobs[offset] if logprobs else None
+            if first + offset < len(sequence.tokens):
+                request.prompt_logprobs += [logprob] if logprob else []
+                continue
+            deltas = output.setdefault(request, [])
+            verdict = plan.verdicts.get(index) if offset == len(drawn) - 1 else None
+            if isinstance(verdict, ShohinError):
+                request.error = verdict
+                self.remove(request)
+            elif not self._extend(sequence, token, logprob, verdict, deltas):
+                break
+
+    def _mark_computed(self, sequence: Sequence, count: int) -> None:
+        sequence.computed = count
+        self.pool.seal(sequence.table, sequence.tokens, count)
+
+    def _extend(
+        self,
+        sequence: Sequence,
+        token: int,
+        logprob: TokenLogprob | None,
+        verdict: Verdict | None,
+        deltas: list[Delta],
+    ) -> bool:
+        """Return whether the sequence goes on."""
         request = sequence.request
         if not sequence.generated:
             if sequence.index == 0:  # the other choices begin now, when the prompt's pages can be shared
                 self._enqueue(request, range(1, request.options.n))
             if request.options.echo:
                 deltas.append(sequence.echo())
-        deltas.append(delta := sequence.append(token, logprob))
+        deltas.append(delta := sequence.append(token, logprob, verdict))
         if delta.finish_reason:
             self._retire(sequence)
+        return not delta.finish_reason
+
+    def _count_drafts(self, drafts: list[Draft]) -> None:
+        for draft in drafts:
+            request = draft.sequence.request
+            request.drafts += 1
+            request.drafted_tokens += len(draft.tokens)
+            request.accepted_tokens += draft.accepted
+            self._tally.drafted += draft.sources
+            self._tally.accepted += draft.sources[: draft.accepted]
+        if drafts:
+            self._tally.lookahead = sum(draft.history.lookahead.k for draft in drafts) / len(drafts)
 
     def _time_tokens(self, request: Request) -> None:
         timed = request.rates.tokens_emitted

@@ -39,7 +39,8 @@ class RequestRateTracker:
         self._alpha = alpha
         self._clock = clock
         self._gaps: deque[float] = deque(maxlen=window)
-        self._admitted = self._latest = clock()
+        self._admitted = self._first_at = self._latest = clock()
+        self._first_count = 0
         self._queue_wait: float | None = None
         self.tokens_emitted = 0
         self._rate = 0.0
@@ -52,13 +53,19 @@ class RequestRateTracker:
         waited, self._latest = now - self._latest, now
         self.tokens_emitted += count
         if self._queue_wait is None:
-            self._queue_wait = waited
+            self._queue_wait, self._first_at, self._first_count = waited, now, count
             return waited
         self._gaps.append(waited)
         if waited > 0:
             rate = count / waited
             self._rate += self._alpha * (rate - self._rate) if self._rate else rate
         return waited
+
+    @property
+    def mean_tokens_per_second(self) -> float:
+        """Of the tokens since the first ones."""
+        seconds = self._latest - self._first_at
+        return (self.tokens_emitted - self._first_count) / seconds if seconds > 0 else 0.0
 
     def snapshot(self) -> RequestRates:
         return RequestRates(

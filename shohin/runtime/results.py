@@ -10,6 +10,7 @@ from shohin.runtime.request_id import RequestId
 
 FinishReason = Literal["stop", "length"]
 
+GRAMMAR_COMPLETE = "grammar_complete"
 IMPOSSIBLE_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -34,7 +35,7 @@ class Delta(msgspec.Struct, frozen=True):
     tokens: tuple[int, ...] = ()
     logprobs: tuple[TokenLogprob, ...] | None = None  # one for each of `tokens`, if asked for
     finish_reason: FinishReason | None = None  # set on the choice's last delta
-    stop_reason: str | None = None  # the stop string that ended the choice
+    stop_reason: str | None = None  # the stop string that ended the choice, or "grammar_complete"
 
 
 class Choice(msgspec.Struct, frozen=True):
@@ -58,12 +59,21 @@ class Usage(msgspec.Struct, frozen=True):
         return self.prompt_tokens + self.completion_tokens
 
 
+class GenerationMetrics(msgspec.Struct, frozen=True):
+    tokens_per_second: float  # from the first token to the last
+    acceptance_rate: float  # of drafted tokens, in percent; 0 if there were none
+    ttft_ms: float  # from admission to the first token
+    grammar_constrained: bool
+    speculative_iterations: int  # drafts that the model checked
+
+
 class Result(msgspec.Struct, frozen=True):
     choices: tuple[Choice, ...]
     usage: Usage
     request_id: RequestId
     rates: RequestRates
     kv_precision: KvCacheLevel  # the lowest among the KV pages that shaped it
+    metrics: GenerationMetrics
 
     @property
     def text(self) -> str:

@@ -1,5 +1,6 @@
 """From a request's options to the draws that a back end makes."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 
@@ -60,11 +61,30 @@ class Draws:
             self._divisors = np.resize(self._divisors, size)
             self._shifts = np.resize(self._shifts, size)
         self._counts[token] += 1
-        penalty = self._options.presence_penalty + self._options.frequency_penalty * self._counts[token]
         self._tokens[slot] = token
         self._divisors[slot] = self._divisor
-        self._shifts[slot] = self._bias.get(token, 0) - penalty
+        self._shifts[slot] = self._shift(token, self._counts[token])
         self.next = Draw(self.next.sampler, self._adjustments())
+
+    def after(self, drafted: Sequence[int]) -> Draw:
+        """The draw that would be next once `drafted` were recorded. It has arrays of its own."""
+        if not (drafted and self._penalised):
+            return self.next
+        counts, now = Counter(drafted), self._adjustments()
+        slots = {token: self._slots[token] for token in counts if token in self._slots}
+        unseen = [token for token in counts if token not in slots]
+        slots.update(zip(unseen, itertools.count(len(self._slots))))
+        room = np.zeros(len(unseen), np.float32)
+        tokens = np.concatenate([now.tokens, np.array(unseen, np.int32)])
+        divisors, shifts = np.concatenate([now.divisors, room]), np.concatenate([now.shifts, room])
+        for token, slot in slots.items():
+            divisors[slot] = self._divisor
+            shifts[slot] = self._shift(token, self._counts[token] + counts[token])
+        return Draw(self.next.sampler, Adjustments(tokens, divisors, shifts))
+
+    def _shift(self, token: int, uses: int) -> float:
+        penalty = self._options.presence_penalty + self._options.frequency_penalty * uses
+        return self._bias.get(token, 0) - penalty
 
     def _adjustments(self) -> Adjustments:
         count = len(self._slots)

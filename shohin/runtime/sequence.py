@@ -6,15 +6,28 @@ import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from shohin.errors import ShohinError
+from shohin.grammar import Matcher
+from shohin.kernels.batch import Draw
 from shohin.kernels.kv import KvPrecision
+from shohin.runtime.constraining import Verdict
 from shohin.runtime.kv_policy import LEVELS, KvCacheLevel
 from shohin.runtime.language import Language
 from shohin.runtime.logs import Log
 from shohin.runtime.options import GenerationOptions
 from shohin.runtime.pages import PageTable
 from shohin.runtime.rates import RequestRates, RequestRateTracker
-from shohin.runtime.results import Delta, FinishReason, TokenLogprob, Usage
+from shohin.runtime.results import (
+    GRAMMAR_COMPLETE,
+    Delta,
+    FinishReason,
+    GenerationMetrics,
+    TokenLogprob,
+    Usage,
+)
 from shohin.runtime.sampling import Draws, make_sampler
+from shohin.runtime.speculation.history import History
+from shohin.runtime.speculation.lookup import NgramIndex
 from shohin.runtime.text import OutputText, StopString
 
 
@@ -29,8 +42,11 @@ class Request:
     stops: list[StopString]
     salt: Hashable
     log: Log
+    matchers: list[Matcher]  # one for each choice, or none
+    shaped: bool  # whether they constrain more than the answer's length
     admitted_at: float = field(default_factory=time.perf_counter)
     rates: RequestRateTracker = field(default_factory=RequestRateTracker)
+    prompt_index: NgramIndex | None = None  # the drafter's
 
     # The planner keeps the rest.
     arrival: int = 0
@@ -41,6 +57,10 @@ class Request:
     cached_tokens: int = 0
     completion_tokens: int = 0
     kv_loss: KvPrecision = KvPrecision.F16  # of the page tables that it has given up
+    drafts: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    error: ShohinError | None = None  # of its constraint
     final_rates: RequestRates | None = None
 
     @property
@@ -51,6 +71,16 @@ class Request:
     def kv_precision(self) -> KvCacheLevel:
         """The lowest that has shaped the answer so far."""
         return LEVELS[max([self.kv_loss, *(sequence.table.loss for sequence in self.sequences)])]
+
+    @property
+    def metrics(self) -> GenerationMetrics:
+        return GenerationMetrics(
+            tokens_per_second=self.rates.mean_tokens_per_second,
+            acceptance_rate=100 * self.accepted_tokens / max(1, self.drafted_tokens),
+            ttft_ms=1000 * (self.rates.snapshot().queue_wait_seconds or 0.0),
+            grammar_constrained=self.shaped,
+            speculative_iterations=self.drafts,
+        )
 
     def finish(self, outcome: str) -> RequestRates:
         """Stop the clock and log the end."""
@@ -70,7 +100,10 @@ class Request:
 
 
 class Sequence:
-    """Some tokens, of which the first `computed` have their keys and values in `table`'s pages."""
+    """Some tokens, of which the first `computed` have their keys and values in `table`'s pages.
+
+    A plan lends it to the device's actors, which change only its matcher and its history.
+    """
 
     def __init__(self, request: Request, index: int) -> None:
         options, language = request.options, request.language
@@ -85,7 +118,11 @@ class Sequence:
         self.draws = Draws(sampler, options, request.prompt)
         self.wants_logprobs = options.wants_logprobs
         self._tokenizer = language.tokenizer
-        self._stop_tokens = frozenset() if options.ignore_eos else language.stop_tokens
+        self.matcher = request.matchers[index] if request.matchers else None
+        self.history: History | None = None
+        self.stop_tokens = frozenset() if options.ignore_eos else language.stop_tokens
+        if self.matcher:  # a constraint outranks ignore_eos
+            self.stop_tokens = self.matcher.stop_tokens
         self._text = OutputText(request.stops)
         if options.echo and self.wants_logprobs and not request.prompt_logprobs:
             first = self.tokens[0]
@@ -100,33 +137,48 @@ class Sequence:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
+    def tokens_left(self) -> int:
+        return self.request.max_tokens - self.generated
+
+    @property
     def first_drawn(self) -> int:
         """The first position whose logits are still needed, so that no cache can stand in for it."""
         scored = len(self.request.prompt_logprobs)
         return (scored if 0 < scored < len(self.request.prompt) else len(self.tokens)) - 1
+
+    def next_draw(self, drafted: list[int]) -> Draw:
+        """For the token after `drafted`, which the matcher must have consumed."""
+        draw = self.draws.after(drafted)
+        return Draw(draw.sampler, draw.adjustments, self.matcher.mask()) if self.matcher else draw
 
     def echo(self) -> Delta:
         request = self.request
         logprobs = tuple(request.prompt_logprobs) if self.wants_logprobs else None
         return Delta(self.index, request.echo, tuple(request.prompt), logprobs)
 
-    def append(self, token: int, logprob: TokenLogprob | None) -> Delta:
-        """Take the token that was drawn after the last one."""
+    def append(self, token: int, logprob: TokenLogprob | None, verdict: Verdict | None) -> Delta:
+        """Take the token that was drawn after the last one. `verdict` is the matcher's, if it ends there."""
         request = self.request
         if not request.max_tokens:
-            return self._end("length")
+            return self._end("cut short")
         request.completion_tokens += 1
-        if token in self._stop_tokens:
-            return self._end("stop")
+        if token in self.stop_tokens:
+            return self._end(verdict or "complete")
         self.tokens.append(token)
         self.draws.record(token)
-        last = self.generated == request.max_tokens
+        last = verdict is not None or self.generated == request.max_tokens
         hidden = token in self._tokenizer.control_tokens
         text = self._text.feed(b"" if hidden else self._tokenizer.token_bytes[token], last=last)
-        stop = self._text.stopped_by
-        reason: FinishReason | None = "stop" if stop else "length" if last else None
+        reason, stop = self._reasons(verdict) if last or self._text.stopped_by else (None, None)
         return Delta(self.index, text, (token,), (logprob,) if logprob else None, reason, stop)
 
-    def _end(self, reason: FinishReason) -> Delta:
+    def _end(self, verdict: Verdict) -> Delta:
         text = self._text.feed(b"", last=True)
-        return Delta(self.index, text, (), () if self.wants_logprobs else None, reason, self._text.stopped_by)
+        return Delta(self.index, text, (), () if self.wants_logprobs else None, *self._reasons(verdict))
+
+    def _reasons(self, verdict: Verdict | None) -> tuple[FinishReason, str | None]:
+        if self._text.stopped_by:
+            return "stop", self._text.stopped_by
+        if verdict == "complete":
+            return "stop", GRAMMAR_COMPLETE if self.request.shaped else None
+        return "length", None

@@ -10,6 +10,8 @@ from msgspec import Meta
 from shohin.errors import SettingsError
 from shohin.runtime.fields import parse_fields
 
+LONGEST_DRAFT = 15  # with the token before them, they fill whole tiles
+
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
@@ -27,6 +29,17 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     quantize: Annotated[
         str | None, Meta(description="Quantize 16-bit weights at load, to a format such as q8_0.")
     ] = None
+    draft: Annotated[
+        str | None, Meta(description="A small model with the same tokens, to guess ahead of the large one.")
+    ] = None
+    draft_tokens: Annotated[
+        Annotated[int, Meta(ge=1, le=LONGEST_DRAFT)] | None,
+        Meta(description="Draft this many tokens a step. Default: as many as pay, by measurement."),
+    ] = None
+    speculation: Annotated[
+        Literal["auto", "off"],
+        Meta(description="Guess tokens from the grammar, the request's own text and any draft model."),
+    ] = "auto"
     backend: Annotated[str, Meta(description="The back end that runs the model.")] = "auto"
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,

@@ -1,6 +1,6 @@
 """How much an engine takes on, given its settings, its model and its device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shohin.errors import BackendError, SettingsError
 from shohin.kernels.backend import Backend
@@ -11,6 +11,7 @@ from shohin.runtime.allocator import with_working_room
 from shohin.runtime.settings import EngineSettings
 
 SCORING_DRAWS = 32  # prompt tokens scored in a step; each needs a row of logits
+DRAFT_TOKENS = 96  # drafted in a step, for all sequences together; so does each of these
 
 
 @dataclass(frozen=True)
@@ -21,35 +22,47 @@ class Capacity:
     streaming_step_tokens: int
     kv_bytes: int
     kv_shape: KvShape
+    drafted: int = 0  # tokens in a step
 
     @property
     def limits(self) -> Limits:
-        tokens = max(self.step_tokens, self.streaming_step_tokens + self.sequences)
-        draws = min(tokens, self.sequences + SCORING_DRAWS)
+        tokens = max(self.step_tokens, max(self.streaming_step_tokens, self.drafted) + self.sequences)
+        draws = min(tokens, self.sequences + max(SCORING_DRAWS, self.drafted))
         return Limits(
             tokens, self.sequences, draws, self.context, with_working_room(self.kv_bytes, self.kv_shape)
         )
 
+    def for_draft(self, draft: Model) -> "Capacity":
+        """A draft model gets as many pages as the target has at F16."""
+        shape = draft.network.kv_shape
+        kv_bytes = self.kv_bytes // self.kv_shape.page_bytes * shape.page_bytes
+        context = min(self.context, draft.context_length)
+        return replace(self, context=context, kv_bytes=kv_bytes, kv_shape=shape, drafted=0)
 
-def choose_capacity(settings: EngineSettings, model: Model, backend: Backend) -> Capacity:
-    """The pool always holds one whole context, so the oldest sequence can always go on."""
+
+def choose_capacity(
+    settings: EngineSettings, model: Model, backend: Backend, draft: Model | None = None
+) -> Capacity:
+    """The target's share. Its pool holds one whole context, so the oldest sequence can always go on."""
     on_cpu = backend.name in ("cpu", "reference")
     context = settings.context_length or model.context_length
     if context > model.context_length:
         raise SettingsError(f"context_length: {context} is more than the model's {model.context_length}")
 
-    page_bytes = model.network.kv_shape.page_bytes
+    models = [model, draft] if draft else [model]
+    weight_bytes = sum(each.weight_bytes for each in models)
+    page_bytes = sum(each.network.kv_shape.page_bytes for each in models)
     context_bytes = pages_for(context) * page_bytes
     free = backend.free_memory()
     if (kv_bytes := settings.kv_bytes) is None:
-        spare = free - model.weight_bytes
+        spare = free - weight_bytes
         share = spare // 2 if on_cpu else spare * 4 // 5  # main memory has other users
         kv_bytes = min(share, settings.max_sequences * context_bytes)
         if settings.context_length and context_bytes <= spare:
             kv_bytes = max(kv_bytes, context_bytes)
         if kv_bytes < page_bytes:
             raise BackendError(
-                f"{model.name} needs {_mib(model.weight_bytes)} for its weights and more for its KV cache, "
+                f"{model.name} needs {_mib(weight_bytes)} for its weights and more for its KV cache, "
                 f"but {_mib(free)} is free; set kv_memory to try anyway"
             )
     elif kv_bytes > free:
@@ -69,8 +82,9 @@ def choose_capacity(settings: EngineSettings, model: Model, backend: Backend) ->
         sequences=settings.max_sequences,
         step_tokens=step_tokens,
         streaming_step_tokens=settings.streaming_step_tokens or max(1, step_tokens // 4),
-        kv_bytes=pages * page_bytes,
+        kv_bytes=pages * model.network.kv_shape.page_bytes,
         kv_shape=model.network.kv_shape,
+        drafted=0 if settings.speculation == "off" else DRAFT_TOKENS,
     )
 
 

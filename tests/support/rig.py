@@ -5,7 +5,7 @@ from functools import cache
 
 from shohin import EngineSettings, GenerationOptions
 from shohin.actors.messages import Step
-from shohin.actors.target import Target
+from shohin.actors.stages import DeviceStages
 from shohin.runtime.admission import Admission, Backlog
 from shohin.runtime.kv_policy import policy_for
 from shohin.runtime.language import Language
@@ -17,13 +17,15 @@ from tests.support.toy_model import KV_SHAPE, ToyBackend, toy_model
 
 class Rig:
     def __init__(self, pages=200, **values):
-        chosen = EngineSettings.parse({"kv_memory": str(pages * KV_SHAPE.page_bytes), **values})
+        chosen = EngineSettings.parse(
+            {"kv_memory": str(pages * KV_SHAPE.page_bytes), "speculation": "off", **values}
+        )
         model, self.backend = toy_model(4096), ToyBackend()
         capacity = choose_capacity(chosen, model, self.backend)
         self.planner = Planner(capacity, prefix_cache=chosen.prefix_cache)
         self.planner.set_level(policy_for(chosen.kv_precision).level)
         self.admission = Admission(Language.of(model), chosen, capacity.context)
-        self.target = Target(model, self.backend, capacity.limits, None)
+        self.stages = DeviceStages(model, None, self.backend, capacity, chosen, None)
         self.deltas = defaultdict(list)
         self.finished = []
 
@@ -35,14 +37,14 @@ class Rig:
 
     def step(self):
         if plan := self.planner.plan():
-            self.target.compute(Step(plan), self._apply)
+            self.stages.compute(Step(plan), self._apply)
         self.planner.audit()
         return plan
 
     def _apply(self, step):
         if step.error:
             raise step.error
-        for request, deltas in self.planner.apply(step.plan, step.tokens, step.logprobs).items():
+        for request, deltas in self.planner.apply(step.plan).items():
             self.deltas[request] += deltas
             if not request.sequences:
                 self.finished.append(request)

@@ -8,7 +8,7 @@ Compressing loses nothing here, so an answer must be the same at every precision
 import threading
 import zlib
 from contextlib import contextmanager
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import anyio
 import numpy as np
@@ -26,6 +26,7 @@ class ByteTokenizer:
     vocab_size = VOCAB_SIZE
     token_bytes = (*(bytes([byte]) for byte in range(256)), b"<end>", b"<control>")
     control_tokens = frozenset({END, CONTROL})
+    added_tokens = MappingProxyType({})
 
     def encode(self, text, *, add_bos=False, parse_control=False):
         return list(text.encode())

@@ -1,0 +1,105 @@
+"""From a request's options to its matchers, and from drawn tokens to a matcher's verdict."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Literal
+
+from shohin.errors import EngineError, RequestError
+from shohin.grammar import Compiler, Constraint, LengthConstraint, Matcher, Reasoning, Spec, Vocabulary
+from shohin.runtime.language import Language
+from shohin.runtime.options import GenerationOptions
+
+Verdict = Literal["complete", "cut short"]  # on an answer that is over; steering counts as cutting short
+
+
+class Constrainer:
+    """Its methods block while a grammar compiles, so they are for a thread that nothing else needs."""
+
+    def __init__(self, language: Language) -> None:
+        self._language = language
+
+    def matchers(
+        self,
+        options: GenerationOptions,
+        constraints: Sequence[Constraint],
+        prompt: Sequence[int],
+        max_tokens: int,
+        *,
+        is_chat: bool,
+    ) -> list[Matcher]:
+        """One for each choice, or none if nothing is constrained."""
+        if options.ignore_eos and not (options.describes_output or constraints):
+            if options.thinking_budget is not None:
+                raise RequestError("thinking_budget: it cannot go with ignore_eos", param="thinking_budget")
+            return []  # an answer that ignores end tokens has its minimum anyway
+        spec = Spec(
+            regex=options.regex,
+            choice=options.choice,
+            grammar=options.grammar,
+            json_schema=options.json_schema,
+            json_object=options.json_object,
+            min_tokens=options.min_tokens,
+            constraints=constraints,
+        )
+        reasoning = self._reasoning(prompt, is_chat)
+        matchers = []
+        for _ in range(options.n):
+            matcher = self._compiler.matcher(
+                spec,
+                max_tokens=max_tokens,
+                close_on_length=options.close_on_length,
+                reasoning=reasoning,
+                thinking_budget=options.thinking_budget,
+            )
+            if matcher is None:
+                break
+            matcher.mask()  # now, so that a failure is a refusal
+            matchers.append(matcher)
+        return matchers
+
+    @cached_property
+    def _compiler(self) -> Compiler:
+        language, tokenizer = self._language, self._language.tokenizer
+        vocabulary = Vocabulary(
+            tokenizer.token_bytes,
+            tokenizer.control_tokens,
+            language.stop_tokens,
+            tokenizer.encode,
+            language.think_open,
+            language.think_close,
+        )
+        return Compiler(vocabulary)
+
+    def _reasoning(self, prompt: Sequence[int], is_chat: bool) -> Reasoning:
+        """A template may open the thinking, close it at once, or leave it to the model."""
+        language = self._language
+        for token in reversed(prompt):
+            if token == language.think_open:
+                return "open"
+            if token == language.think_close:
+                return "off"
+            if token in language.stop_tokens:
+                break
+        return "optional" if is_chat else "off"
+
+
+def as_constraints(given: Any) -> tuple[Constraint, ...]:
+    """None, one constraint or several. The compiler refuses whatever among them is not a constraint."""
+    if given is None:
+        return ()
+    return tuple(given) if isinstance(given, list | tuple) else (given,)
+
+
+def shapes_output(options: GenerationOptions, constraints: Sequence[Constraint]) -> bool:
+    """Whether more than the length of the answer is constrained."""
+    return options.describes_output or not all(isinstance(each, LengthConstraint) for each in constraints)
+
+
+def advance(matcher: Matcher, rejected: int, token: int) -> Verdict | None:
+    """Undo the `rejected` tokens of a draft and take the target's own. This computes the next mask too."""
+    matcher.rollback(rejected)
+    if not matcher.consume(token):
+        raise EngineError("the model gave no usable logit for any token that the constraint allows")
+    if not matcher.is_complete:
+        return None
+    return "cut short" if matcher.was_steered else "complete"

@@ -1,0 +1,1 @@
+"""Guessing tokens for the target to check, and deciding when that pays."""
