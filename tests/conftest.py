@@ -14,12 +14,16 @@ def anyio_backend(request):
     return request.param
 
 
+@pytest.fixture(autouse=True)
+def closed_gate(monkeypatch):
+    """Only `draft_tokens` makes drafts, or timings would decide what a step holds. Override to undo."""
+    monkeypatch.setattr("shohin.runtime.speculation.gate.Gate.open", lambda *_: 1.0)
+
+
 @pytest.fixture
 def toy(monkeypatch):
     """Engines opened in this test run the toy model on the back end that is returned."""
     backend = ToyBackend()
     monkeypatch.setattr("shohin.actors.device.open_backend", lambda *_: backend)
     monkeypatch.setattr("shohin.actors.device.load_model", lambda *_, **__: toy_model())
-    # Timings must not decide what a step holds, so only `draft_tokens` makes drafts.
-    monkeypatch.setattr("shohin.runtime.speculation.gate.Gate.open", lambda *_: 1.0)
     return backend
