@@ -11,7 +11,9 @@ from shohin.errors import ModelError
 from shohin.kernels.layers import Rope
 from shohin.kernels.weights import Floats
 
-Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e30)]
+# Far wider than any model needs, yet narrow enough that nothing below overflows.
+Positive = Annotated[float, msgspec.Meta(gt=1e-9, lt=1 << 31)]
+Moderate = Annotated[float, msgspec.Meta(gt=-1e9, lt=1e9)]
 
 
 class RopeConfig(msgspec.Struct, frozen=True):
@@ -26,8 +28,8 @@ class RopeConfig(msgspec.Struct, frozen=True):
     beta_fast: Positive = 32.0
     beta_slow: Positive = 1.0
     attention_factor: Positive | None = None
-    mscale: float = 0.0
-    mscale_all_dim: float = 0.0
+    mscale: Moderate = 0.0
+    mscale_all_dim: Moderate = 0.0
     truncate: bool = True
 
     def build(self, head_size: int, divisors: Floats | None = None) -> Rope:

@@ -115,7 +115,7 @@ def _read_config(path: Path) -> tuple[Config, _Fields]:
             raise ModelError(f"weights quantized by {method!r} are not supported; use a GGUF or MLX build")
         rope, context = _rope(rope_values, fields), fields.max_position_embeddings
         if rope.rope_type == "yarn":  # Qwen's instructions add the scaling and leave the old length in place
-            context = max(context, int(rope.original_max_position_embeddings * rope.factor))
+            context = max(context, min(int(rope.original_max_position_embeddings * rope.factor), 2**31 - 1))
     config = Config(
         architecture="llama" if is_mistral else fields.model_type,
         layers=fields.num_hidden_layers,
