@@ -23,7 +23,7 @@ from shohin.kernels.cpu.native.arithmetic import (
     where,
     zeros,
 )
-from shohin.kernels.cpu.native.language import ISA, Function, Tile, by_height, inline
+from shohin.kernels.cpu.native.language import ISA, Function, Tile, by_height, inline, not_unrolled
 from shohin.kernels.cpu.native.memory import (
     F16,
     F32,
@@ -191,9 +191,9 @@ def _scorer(size: int, precision: KvPrecision, height: int) -> Function:
         queries = Rows(visit.spare if compressed else visit.queries, 4 * size)
         start = zeros(height, lanes)
         if compressed:
-            fold(visit, height)
+            fold(visit, not_unrolled(height))
             start += load_rows(F32, visit.spare + shifts_at, 4, height, 1)
-        for token in range(0, PAGE_TOKENS, lanes):
+        for token in range(0, not_unrolled(PAGE_TOKENS), lanes):
             ahead = visit.ahead + token // lanes * chunk_bytes
             sums = accumulate(start, queries, visit.head + token * code_bytes, size, ahead)
             store_rows(F32, visit.scores.start + 4 * token, visit.scores.stride, sums)
@@ -238,7 +238,7 @@ def _mixer(size: int, precision: KvPrecision, height: int) -> Function:
             store_rows(
                 F32, shares.start, shares.stride, scaled * load(F16, visit.head + scales_at, PAGE_TOKENS)
             )
-        for channel in range(0, size, lanes):
+        for channel in range(0, not_unrolled(size), lanes):
             mixed, ahead = visit.mixed + 4 * channel, visit.ahead + channel // lanes * chunk_bytes
             sums = load_rows(F32, mixed, 4 * size, height, lanes)
             sums = accumulate(

@@ -11,23 +11,24 @@ from shohin.kernels.weights import Coding
 EACH_BYTE = 0x01010101
 
 
-def factor_reader(tiling: Tiling, field: str) -> Function:
-    """`read(block, group)` gives each row's factor; `field` is "scales" or "offsets"."""
+def factor_readers(tiling: Tiling, field: str) -> tuple[Function, Function]:
+    """`of_block(block)` and `of_group(block, its factors, group)`, for "scales" or "offsets"."""
     layout, lanes = tiling.layout, tiling.shape.lanes
     kind, place, sub_place = layout.scale_type.value, tiling.place(field), tiling.place(f"sub_{field}")
-    if field not in (tiling.record.names or ()):
-        neutral = 1.0 if field == "scales" else 0.0
-        return inline(lambda block, group: zeros(1, lanes) + neutral)
-    if not layout.group:
-        return inline(lambda block, group: load(kind, block + place, lanes))
+    present, neutral = field in (tiling.record.names or ()), 1.0 if field == "scales" else 0.0
+    has_groups = present and bool(layout.group)
 
     @inline
-    def read(block: Address, group: int) -> Tile:
-        return load(kind, block + place, lanes) * to_floats(
-            load(I8, block + sub_place + group * lanes, lanes)
+    def of_block(block: Address) -> Tile:
+        return load(kind, block + place, lanes) if present else zeros(1, lanes) + neutral
+
+    @inline
+    def of_group(block: Address, factors: Tile, group: int) -> Tile:
+        return (
+            factors * to_floats(load(I8, block + sub_place + group * lanes, lanes)) if has_groups else factors
         )
 
-    return read
+    return of_block, of_group
 
 
 def code_reader(tiling: Tiling) -> Function:

@@ -160,6 +160,12 @@ def intrinsic(builder: Builder, name: str, result: ir.Type, *arguments: Value) -
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
+@primitive
+def not_unrolled(builder: Builder, bound: int) -> Value:
+    """A loop's constant bound, hidden from LLVM where unrolling would only cost compile time."""
+    return builder.asm(ir.FunctionType(INT64, [INT64]), "", "=r,0", [INT64(bound)], side_effect=False)
+
+
 def by_height(heights: tuple[int, ...], make: Callable[[int], Function]) -> Function:
     """`run(count, arguments)`, which calls `make(height)(arguments)` for the first height >= `count`."""
     if len(heights) > 4:

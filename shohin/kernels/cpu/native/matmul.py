@@ -13,7 +13,7 @@ from shohin.kernels.cpu.native.arithmetic import (
     to_floats,
     zeros,
 )
-from shohin.kernels.cpu.native.blocks import factor_reader
+from shohin.kernels.cpu.native.blocks import factor_readers
 from shohin.kernels.cpu.native.language import Function, Tile, by_height, inline
 from shohin.kernels.cpu.native.memory import (
     F32,
@@ -103,7 +103,7 @@ def _float_product(tiling: Tiling, height: int) -> Function:
         tiling.place("low"),
         tiling.layout.bits * lanes // 8,
     )
-    read_scales = factor_reader(tiling, "scales")
+    block_scales, _ = factor_readers(tiling, "scales")
     run = max(1, CACHE_LINE // column_bytes)  # columns to a prefetch
     lines = run * column_bytes // CACHE_LINE
 
@@ -120,7 +120,7 @@ def _float_product(tiling: Tiling, height: int) -> Function:
                     column = start + offset
                     weights = load(kind, block + codes + column * column_bytes, lanes)
                     sums = fma(weights, load_rows(F32, x + 4 * column, walk.x_stride, height, 1), sums)
-            result = fma(sums, read_scales(block, 0), result)
+            result = fma(sums, block_scales(block), result)
         return result
 
     return product
@@ -130,7 +130,8 @@ def _integer_product(tiling: Tiling, height: int) -> Function:
     lanes, block_size, block_bytes = tiling.shape.lanes, tiling.block, tiling.record.itemsize
     groups, group_bytes = block_size // tiling.group, tiling.activations.value_bytes(tiling.group)
     has_offsets = tiling.layout.has_offsets
-    read_scales, read_offsets = factor_reader(tiling, "scales"), factor_reader(tiling, "offsets")
+    block_scales, group_scales = factor_readers(tiling, "scales")
+    block_offsets, group_offsets = factor_readers(tiling, "offsets")
     sum_group = group_summer(tiling, height)
     lines = -(-block_bytes // (groups * CACHE_LINE))
 
@@ -142,15 +143,15 @@ def _integer_product(tiling: Tiling, height: int) -> Function:
         for index in range(blocks):
             block = walk.strip + index * block_bytes
             ahead = walk.ahead + index * block_bytes * walk.pace // CACHE_LINE
+            scales, offsets = block_scales(block), block_offsets(block)
             for group in range(groups):
                 ahead = _fetch(ahead, walk.pace, lines)
                 sums = sum_group(block, group, values, factors + 4, stride)
-                scales = read_scales(block, group) * load_rows(F32, factors, stride, height, 1)
-                result = fma(to_floats(sums), scales, result)
+                x_scales = load_rows(F32, factors, stride, height, 1)
+                result = fma(to_floats(sums), group_scales(block, scales, group) * x_scales, result)
                 if has_offsets:
-                    result = fma(
-                        read_offsets(block, group), load_rows(F32, factors + 8, stride, height, 1), result
-                    )
+                    x_sums = load_rows(F32, factors + 8, stride, height, 1)
+                    result = fma(group_offsets(block, offsets, group), x_sums, result)
                 values += group_bytes
                 factors += FACTOR_BYTES
         return result

@@ -62,7 +62,8 @@ def _sum_pairs(builder: Builder, pairs: Value) -> Value:
 def _add_in_turn(builder: Builder, sums: Value, terms: Value) -> Value:
     """Add, behind an empty instruction. LLVM would regroup a chain of sums into a tree, and spill it."""
     result = builder.add(builder.bitcast(sums, terms.type), terms)
-    return builder.asm(ir.FunctionType(result.type, [result.type]), "", "=x,0", [result], side_effect=True)
+    fence = ir.InlineAsm(ir.FunctionType(result.type, [result.type]), "", "=x,0", side_effect=True)
+    return builder.call(fence, [result], attrs=["readnone"])
 
 
 def _dot(builder: Builder, sums: Value, codes: Value, values: Value) -> Value:
@@ -148,11 +149,12 @@ def add_picks(builder: Builder, sums: Tile, indices: Tile, tables: Tile) -> Tile
         operands = (
             builder.bitcast(x, _BYTES) for x in (shuffle(builder, table, [0, 1, 2, 3] * 2), indices[0])
         )
-        picks = builder.bitcast(intrinsic(builder, "llvm.x86.avx2.pshuf.b", _BYTES, *operands), _HALVES)
+        picks = intrinsic(builder, "llvm.x86.avx2.pshuf.b", _BYTES, *operands)
         both, upper = _registers(builder, row)
-        upper_picks = builder.lshr(picks, _HALVES([8] * 16))
-        parts = _add_in_turn(builder, both, picks), _add_in_turn(builder, upper, upper_picks)
-        return _joined(builder, parts)
+        both = _add_in_turn(builder, both, builder.bitcast(picks, _HALVES))
+        # A multiply, since a shift would compete with the shuffle for its execution ports.
+        upper = _add_in_turn(builder, upper, _pair_products(builder, picks, _BYTES([0, 1] * 16)))
+        return _joined(builder, [both, upper])
 
     return [add(row, table) for row, table in zip(sums, tables, strict=True)]
 

@@ -7,7 +7,7 @@ from shohin.kernels.cpu.native.arithmetic import (
     to_floats,
     transpose_runs,
 )
-from shohin.kernels.cpu.native.blocks import code_reader, factor_reader
+from shohin.kernels.cpu.native.blocks import code_reader, factor_readers
 from shohin.kernels.cpu.native.language import Function, inline
 from shohin.kernels.cpu.native.memory import (
     F32,
@@ -25,7 +25,8 @@ def make_embed(tiling: Tiling) -> Function:
     """Reads the tiled table that a tied head multiplies by, so that it is held only once."""
     lanes, block_size, block_bytes = tiling.shape.lanes, tiling.block, tiling.record.itemsize
     group_size = tiling.group
-    read_scales, read_offsets = factor_reader(tiling, "scales"), factor_reader(tiling, "offsets")
+    block_scales, group_scales = factor_readers(tiling, "scales")
+    block_offsets, group_offsets = factor_readers(tiling, "offsets")
     makers = {Method.FLOATS: _float_levels, Method.NARROW_TABLES: _bit_levels}
     write_levels = makers.get(tiling.method, _integer_levels)(tiling)
 
@@ -38,7 +39,8 @@ def make_embed(tiling: Tiling) -> Function:
             y = row_at(arguments.y, item) + 4 * index * block_size
             write_levels(block, row, y)
             for group in range(block_size // group_size):
-                scale, offset = lane(read_scales(block, group), row), lane(read_offsets(block, group), row)
+                scale = lane(group_scales(block, block_scales(block), group), row)
+                offset = lane(group_offsets(block, block_offsets(block), group), row)
                 store(F32, y, load(F32, y, group_size) * scale + offset)
                 y += 4 * group_size
 
