@@ -115,7 +115,7 @@ def second_half_logprobs(
         pool.grow(table, start + PAGE_TOKENS)
         if len(table.pages) > 2:
             for precision in (Q8, Q4)[:level]:
-                pool.compress(table.pages[-2], precision)
+                pool.allocator.compress(table.pages[-2], precision)
         executor.move_pages(pool.take_moves([table]))
         draws = [GREEDY] * PAGE_TOKENS if start >= len(tokens) // 2 else []
         executor.run([Span(tokens[start : start + PAGE_TOKENS], start, table.references, draws)])

@@ -40,7 +40,7 @@ class Compressor:
                 if page.precision < precision:
                     needed -= sizes[page.precision] - sizes[precision]
                     self._allowance -= 1
-                    self._pool.compress(page, precision)
+                    self._pool.allocator.compress(page, precision)
         return Room.MADE
 
 

@@ -2,6 +2,7 @@
 
 Full pages form a tree: each is filed under the page before it and its own tokens, with the salt as the
 root. A hit is therefore an exact match of the salt and the whole prefix, never of a hash alone.
+An F16 page that was computed from compressed ones is lossy too, but can be reached only through them.
 """
 
 from collections import Counter, OrderedDict
@@ -18,8 +19,6 @@ PrefixKey = tuple[Hashable, tuple[int, ...]]
 class Page(Block):
     holders: int = 1
     key: PrefixKey | None = None  # set once the page is sealed: full, shareable and never written again
-    # The lowest precision that has shaped it. An F16 page is lossy too if it was computed from lossy ones.
-    loss: KvPrecision = KvPrecision.F16
 
 
 @dataclass(eq=False, slots=True)
@@ -31,7 +30,7 @@ class PageTable:
     pages: list[Page] = field(default_factory=list)
     references: list[int] = field(default_factory=list)  # the same pages, as an executor takes them
     sealed: int = 0
-    loss: KvPrecision = KvPrecision.F16  # the greatest among its pages
+    loss: KvPrecision = KvPrecision.F16  # the lowest precision among its pages
 
     def next_key(self, tokens: Sequence[int]) -> PrefixKey:
         start = self.sealed * PAGE_TOKENS
@@ -65,7 +64,7 @@ class PagePool:
         allowed = KvPrecision.F16 if table.pinned else self.level
         while table.sealed < limit // PAGE_TOKENS:
             page = self._tree.get(table.next_key(tokens))
-            if page is None or page.loss > allowed:
+            if page is None or page.precision > allowed:
                 break
             self._adopt(table, page)
         return table.sealed * PAGE_TOKENS
@@ -94,24 +93,19 @@ class PagePool:
         """Offer for reuse the pages that tokens[:computed] fill. Of two twins, the less lossy is filed."""
         while table.sealed < computed // PAGE_TOKENS:
             key = table.next_key(tokens)
-            if (twin := self._tree.get(key)) and twin.loss <= table.loss:
+            if (twin := self._tree.get(key)) and twin.precision <= table.loss:
                 self._adopt(table, twin)
             else:
                 page = self._tree[key] = table.pages[table.sealed]
-                page.key, page.loss = key, table.loss
+                page.key = key
                 table.sealed += 1
-
-    def compress(self, page: Page, precision: KvPrecision) -> None:
-        """Shrink a page that is sealed and held."""
-        self.allocator.compress(page, precision)
-        page.loss = max(page.loss, precision)
 
     def take_moves(self, tables: Iterable[PageTable]) -> list[Move]:
         """What the executor must do first in the next step. `tables`, all that hold pages, catch up."""
         moves, self.allocator.moves = self.allocator.moves, []
         for table in tables:
             table.references[:] = [page.reference for page in table.pages]  # in place: spans hold the list
-            table.loss = max([table.loss, *(page.loss for page in table.pages)])
+            table.loss = max((page.precision for page in table.pages), default=KvPrecision.F16)
         return moves
 
     def release(self, table: PageTable) -> None:
@@ -128,7 +122,8 @@ class PagePool:
             holders.update(table.pages)
             current = table.references == [page.reference for page in table.pages]
             assert current or self.allocator.moves, "a table's references are stale"
-            assert not (table.pinned and any(page.loss for page in table.pages)), "a pinned table is lossy"
+            lossy = any(page.precision for page in table.pages)
+            assert not (table.pinned and lossy), "a pinned table is lossy"
             for index, page in enumerate(table.pages):
                 assert (page.key is not None) == (index < table.sealed), "a table's sealed count is wrong"
         pages = [*holders, *self._idle]
@@ -151,7 +146,7 @@ class PagePool:
             self._let_go(own)
         table.pages[place], table.references[place] = [page], [page.reference]
         table.sealed += 1
-        table.loss = max(table.loss, page.loss)
+        table.loss = max(table.loss, page.precision)
 
     def _let_go(self, page: Page) -> None:
         page.holders -= 1

@@ -60,6 +60,21 @@ def test_eviction_takes_the_end_of_the_least_recently_used_prefix():
     assert [cached_pages(pool, pages_of(*tokens)) for tokens in ([1, 2], [3, 4], [5])] == [2, 1, 1]
 
 
+def test_an_exact_page_takes_the_place_of_its_lossy_twin_and_outlives_it():
+    pool, tokens, lossy = make_pool(8, keep_released=False), pages_of(1, 2, 3), PageTable("")
+    exact = PageTable("")
+    pool.grow(lossy, len(tokens))
+    pool.seal(lossy, tokens, len(tokens))
+    pool.allocator.compress(lossy.pages[1], Q8)
+    assert pool.reuse(exact, tokens, len(tokens)) == PAGE_TOKENS
+    pool.grow(exact, len(tokens))
+    pool.seal(exact, tokens, len(tokens))
+    assert set(exact.pages) & set(lossy.pages) == {exact.pages[0]}  # the third was computed from the second
+    pool.release(lossy)
+    pool.audit([exact])
+    assert cached_pages(pool, tokens) == 3
+
+
 def test_the_audit_notices_a_lost_page():
     pool = make_pool(4)
     pool.grow(PageTable(""), 1)
@@ -116,6 +131,8 @@ class PoolMachine(RuleBasedStateMachine):
     def start(self, keep_released, level):
         self.pool, self.holders, self.memory = make_pool(14, keep_released=keep_released), [], Memory()
         self.pool.level = level
+        for token in 0, 1:  # nearly full from the start, of prefixes that later sequences will ask for
+            self.admit("a", False, [(token, 200)], True)
 
     @property
     def tables(self):
