@@ -12,26 +12,28 @@ from shohin.runtime.language import Language
 from shohin.runtime.logs import get_log
 from shohin.runtime.planner import Planner
 from shohin.runtime.sizing import choose_capacity
-from tests.support.toy_model import KV_SHAPE, ToyBackend, toy_model
+from tests.support.toy_model import KV_SHAPE, ToyBackend, babble, toy_model
 
 
 class Rig:
-    def __init__(self, pages=200, **values):
+    def __init__(self, pages=200, *, draft=None, logits=babble, **values):
+        """`draft` is a toy model and its own back end."""
         chosen = EngineSettings.parse(
             {"kv_memory": str(pages * KV_SHAPE.page_bytes), "speculation": "off", **values}
         )
-        model, self.backend = toy_model(4096), ToyBackend()
-        capacity = choose_capacity(chosen, model, self.backend)
+        model, self.backend = toy_model(4096), ToyBackend(logits)
+        draft_model, self.backend.draft = draft or (None, None)
+        capacity = choose_capacity(chosen, model, self.backend, draft_model)
         self.planner = Planner(capacity, prefix_cache=chosen.prefix_cache)
         self.planner.set_level(policy_for(chosen.kv_precision).level)
         self.admission = Admission(Language.of(model), chosen, capacity.context)
-        self.stages = DeviceStages(model, None, self.backend, capacity, chosen, None)
+        self.stages = DeviceStages(model, draft_model, self.backend, capacity, chosen, None)
         self.deltas = defaultdict(list)
         self.finished = []
 
-    def add(self, prompt, max_tokens=8, **options):
+    def add(self, prompt, max_tokens=8, constraints=(), **options):
         parsed = GenerationOptions.parse({"seed": 1, "max_tokens": max_tokens, **options})
-        request = self.admission.prepare(prompt, parsed, get_log("shohin.test"))
+        request = self.admission.prepare(prompt, parsed, get_log("shohin.test"), constraints)
         self.planner.add(request)
         return request
 
@@ -39,6 +41,8 @@ class Rig:
         if plan := self.planner.plan():
             self.stages.compute(Step(plan), self._apply)
         self.planner.audit()
+        if self.backend.draft:
+            self.stages.drafter.model.audit()
         return plan
 
     def _apply(self, step):

@@ -85,6 +85,8 @@ class ToyBackend:
         self.moves = []  # for each step that had any
         self.threads = set()
         self.closed = False
+        self.draft = None  # the executor of the second network that is loaded
+        self.limits = None
         self._pages = {}
         self._permits = None
 
@@ -107,6 +109,8 @@ class ToyBackend:
 
     def load(self, network, limits, progress=None):
         self.threads.add(threading.current_thread())
+        if self.limits and self.draft:
+            return self.draft.load(network, limits)
         self.limits = limits
         return self
 

@@ -28,13 +28,13 @@ class StepCosts:
     def observe(self, tokens: int, seconds: float) -> None:
         self.steps += 1
         self._measured_at[tokens] = self.steps
-        seconds = max(seconds, 1e-9)
+        seconds = seconds or 1e-9  # a coarse clock may not have moved
         if not self.scale:
             self.scale, self._shape[tokens] = seconds, 1.0
         elif tokens == self._last:
-            expected = self.scale * self._shape[tokens]
+            surprise = seconds / (self.scale * self._shape[tokens])
             step = _SCALE_STEP if self.steps > 3 else 1  # the first steps are slow with page faults
-            self.scale *= 1 + step * (min(seconds / expected, _WORST_SURPRISE) - 1)
+            self.scale *= 1 + step * ((surprise if surprise < _WORST_SURPRISE else _WORST_SURPRISE) - 1)
         else:
             self._compare(tokens, seconds / self.scale)
         self._last = tokens
@@ -56,6 +56,8 @@ class StepCosts:
         def estimate(tokens: int) -> float:
             place = bisect(sizes, tokens)
             low, high = sizes[max(place - 1, 0)], sizes[min(place, len(sizes) - 1)]
+            if tokens < low:  # hopeful here too, or a long first step would rule out all short ones
+                return shape[low] * tokens / low
             if low == high:
                 return shape[low] * (1 + _UNTRIED_SLOPE * (tokens - low) / low)
             return shape[low] + (shape[high] - shape[low]) * (tokens - low) / (high - low)

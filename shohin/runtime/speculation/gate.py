@@ -12,7 +12,7 @@ from shohin.runtime.sizing import DRAFT_TOKENS
 from shohin.runtime.speculation.costs import StepCosts
 
 _LEAST_PRICE = 0.04  # of a drafted token, whatever noisy timings say
-_MARGIN = 1.1  # by which a gain must exceed its cost, since both are estimates
+_MARGIN = 1.05  # by which a gain must exceed its cost, since both are estimates
 _PACE_STEP = 0.1
 _PLAIN_EVERY = 96  # steps; drafting is judged against a plain step, so that must be timed too
 _PROBING_SHARE = 0.005  # of the time, for trying a draft model that has not been paying

@@ -43,10 +43,9 @@ class Lookup:
         tokens, index, tail = self._tokens, self._answer_index, self._tail
         source, length = self.match
         for position in range(self._seen, len(tokens)):
-            for order in _ORDERS:
-                index[tail[-order:]] = position
+            index[tail[-1:]] = index[tail[-2:]] = index[tail] = position  # one for each order
             token = tokens[position]
-            tail = (*tail[1 - _ORDERS[-1] :], token)
+            tail = tail[-3:] + (token,)  # noqa: RUF005 - unpacking is slower, and every step pays for this
             right = length > 0 and tokens[source] == token
             if length:
                 self._odds[length].record(right)
@@ -75,4 +74,4 @@ class Lookup:
                 if not (found := self._answer_index.get(ngram) or self._prompt_index.get(ngram)):
                     break
                 source, length = found, len(ngram)
-        return source, min(length, _LONGEST)
+        return source, length if length < _LONGEST else _LONGEST
