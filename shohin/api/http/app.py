@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from quart import Quart, Response, current_app, request
 
-from shohin.api.http import openapi
+from shohin.api.http import openapi, ui
 from shohin.api.http.access import cors_headers, require_key
 from shohin.api.http.body import read_fields
 from shohin.api.http.errors import HttpError, as_http_error
@@ -25,7 +25,7 @@ def create_app(framework: type[Quart], service: Service) -> Exchanges:
     settings = service.settings
     app = framework(__name__, static_folder=None)
     app.config.update(RESPONSE_TIMEOUT=None, MAX_CONTENT_LENGTH=None)  # `read_fields` has the limit
-    public = {route.path for route in ROUTES if route.public}
+    public = {route.path for route in ROUTES if route.public} | ui.add_page(app)
 
     @app.before_request
     async def guard() -> None:
