@@ -44,17 +44,15 @@ def median(measure: Callable[[], float]) -> float:
     return statistics.median(measure() for _ in range(RUNS))
 
 
-def decode(executor: Executor, page_bytes: int, streams: int, context: int = PROMPT) -> float:
-    size = pages_for(context + ANSWER) * page_bytes
+def decode(executor: Executor, page_bytes: int, streams: int) -> float:
+    size = pages_for(PROMPT + ANSWER) * page_bytes
     spans = []
     for index in range(streams):
         pages, draws = (
             list(range(index * size, (index + 1) * size, page_bytes)),
             [Draw(Sampler(**SAMPLING, seed=index))],
         )
-        for start in range(0, context, LONG_PROMPT):
-            tokens = executor.run([Span(prompt(min(LONG_PROMPT, context - start)), start, pages, draws)])
-        spans.append(Span(tokens, context, pages, draws))
+        spans.append(Span(executor.run([Span(prompt(PROMPT), 0, pages, draws)]), PROMPT, pages, draws))
     started = time.perf_counter()
     for _ in range(ANSWER):
         for span, token in zip(spans, executor.run(spans), strict=True):
@@ -87,7 +85,9 @@ def at_executor(backend: CudaBackend, path: Path) -> list[float]:
 
 async def through_engine(path: Path) -> list[float]:
     """Decoding is timed from the moment when every stream has its first token."""
-    async with Engine(path, backend="cuda", kv_memory="4GiB", context_length=4096) as engine:
+    # Random weights repeat themselves, which would flatter speculation.
+    settings = {"speculation": "off", "kv_memory": "4GiB", "kv_precision": "f16", "context_length": 4096}
+    async with Engine(path, backend="cuda", **settings) as engine:
 
         async def generate(streams: int) -> float:
             arrivals: list[list[float]] = [[] for _ in range(streams)]

@@ -1,11 +1,14 @@
 """Whole generations from tiny files, against the same engine on the reference."""
 
+from contextlib import AsyncExitStack
+
 import anyio
 import pytest
 
 from shohin import Engine
 from shohin.kernels.formats import FORMATS
 from shohin.kernels.probe import probe
+from shohin.models import load_model
 from tests.support.model_files import write_tiny_model
 
 pytestmark = pytest.mark.cuda
@@ -13,6 +16,7 @@ pytestmark = pytest.mark.cuda
 SHARED = "The same long beginning, so that its pages are reused. "
 REQUESTS = [
     (SHARED + "One", {"temperature": 0, "max_tokens": 30}),
+    ("A number:", {"temperature": 1, "seed": 2, "regex": "[0-9]{3}, and (yes|no)", "max_tokens": 20}),
     ("hello", {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "seed": 1, "n": 2, "max_tokens": 12}),
     (
         "x",
@@ -21,12 +25,12 @@ REQUESTS = [
 ]
 
 
-async def generate(path, backend):
+async def generate(path, backend, settings):
     results = {}
-    async with Engine(path, backend=backend, kv_memory="4MiB", step_tokens=48) as engine:
+    async with Engine(path, backend=backend, kv_memory="4MiB", step_tokens=48, **settings) as engine:
 
         async def ask(prompt, options):
-            results[prompt] = await engine.complete(prompt, ignore_eos=True, **options)
+            results[prompt] = await engine.complete(prompt, ignore_eos="regex" not in options, **options)
 
         async with anyio.create_task_group() as group:
             for request in REQUESTS:
@@ -35,15 +39,38 @@ async def generate(path, backend):
     return {prompt: [choice.tokens for choice in result.choices] for prompt, result in results.items()}
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"format": "Q1_0", "tied": True, "yarn": True}, {"format": "Q8_0", "architecture": "qwen2"}],
-    ids=["qwen3", "qwen2"],
-)
-def test_generations_equal_the_reference(backend, monkeypatch, tmp_path, options):
+@pytest.fixture(autouse=True)
+def _the_sessions_device(backend, monkeypatch):
     monkeypatch.setattr("shohin.kernels.registry.CudaBackend", lambda: backend)
-    path = write_tiny_model(tmp_path / "tiny.gguf", **options)
-    assert anyio.run(generate, path, "cuda") == anyio.run(generate, path, "reference")
+
+
+def test_generations_equal_the_reference(tmp_path):
+    path = write_tiny_model(tmp_path / "tiny.gguf", format="Q1_0", tied=True, yarn=True)
+    assert anyio.run(generate, path, "cuda", {}) == anyio.run(generate, path, "reference", {})
+
+
+def test_a_draft_model_changes_no_answer(tmp_path):
+    path = write_tiny_model(tmp_path / "tiny.gguf", format="Q8_0", architecture="qwen2")
+    drafted = anyio.run(generate, path, "cuda", {"draft": path, "draft_tokens": 3})
+    assert drafted == anyio.run(generate, path, "reference", {})
+
+
+def test_a_short_pool_is_compressed_while_it_is_read(tmp_path):
+    """Two requests need 6 pages each. Their tokens are forced, and the model's odds for them compared."""
+
+    async def run(backend):
+        settings = {"kv_memory": str(10 * page_bytes), "kv_precision": "q8", "speculation": "off"}
+        options = {"max_tokens": 60, "logit_bias": {66: 100}, "logprobs": True}
+        async with Engine(path, backend=backend, **settings) as engine, AsyncExitStack() as stack:
+            requests = [engine.stream_complete([*range(first, first + 128)], **options) for first in (0, 1)]
+            streams = [await stack.enter_async_context(request) for request in requests]
+            results = [await stream.result() for stream in streams]
+        assert "q8" in [result.kv_precision for result in results]
+        return [each.logprob for result in results for each in result.choices[0].logprobs]
+
+    path = write_tiny_model(tmp_path / "tiny.gguf", format="Q8_0", architecture="qwen2")
+    page_bytes = load_model(path).network.kv_shape.page_bytes
+    assert anyio.run(run, "cuda") == pytest.approx(anyio.run(run, "reference"), abs=0.03)
 
 
 def test_the_full_probe_passes(backend):

@@ -25,7 +25,9 @@ INLINE u32 operand_index(int token, int column, int width) {
     return ((tile * 4 + c % 32 / 8) * 32 + g * 4 + c / 32) * 8 + c % 8;
 }
 
-INLINE float gain_of(const Output& output, int column) { return output.gain ? __ldg(output.gain + column) : 1; }
+INLINE float gain_of(const Output& output, int column) {
+    return output.gain ? __ldg(output.gain + column) : 1;
+}
 
 INLINE void emit(const Output& output, int token, int column, float value, float gain) {
     if (output.values) output.values[u64(token) * output.width + column] = value;

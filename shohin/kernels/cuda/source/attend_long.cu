@@ -9,7 +9,8 @@ KERNEL(THREADS, RESIDENT_BLOCKS) attend_long(const Attend p) {
     Rotor rotor = Rotor::prepare(p);
     wait_for_earlier_kernels();
     if (first_row >= piece.rows) return;
-    _Pragma("unroll 4") for (int row = 0; row < WARP_ROWS; row++)
+    UNROLL_BY(4)
+    for (int row = 0; row < WARP_ROWS; row++)
         rotor.load_query(piece, min(first_row + row, piece.rows - 1), queries[warp()][row]);
     __syncwarp();
 
@@ -19,7 +20,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) attend_long(const Attend p) {
         float inverse = __fdividef(1, softmax.of_own_row(warp_sum<4>(softmax.masses[r]), n));
         int row = first_row + r * TILE_ROWS + lane() % 4 * 2 + n;
         if (row >= piece.rows) continue;
-        UNROLL for (int slab = 0; slab < SLABS; slab++) UNROLL for (int i = 0; i < 2; i++)
-            emit_row(p, piece, row, slab * 16 + i * 8 + lane() / 4, softmax.mixed[r][slab][2 * i + n] * inverse);
+        UNROLL for (int slab = 0; slab < SLABS; slab++) UNROLL for (int i = 0; i < 2; i++) emit_row(
+            p, piece, row, slab * 16 + i * 8 + lane() / 4, softmax.mixed[r][slab][2 * i + n] * inverse);
     }
 }

@@ -12,9 +12,10 @@ struct Merged {
 
     // One channel of one row, from `count` partial results that lie WARP_ROWS apart.
     INLINE Merged(const Partial* partials, int count, int channel) {
-        _Pragma("unroll 8") for (int i = 0; i < count; i++) {
+        UNROLL_BY(8) for (int i = 0; i < count; i++) {
             const Partial& other = partials[i * WARP_ROWS];
-            float higher = fmaxf(top, other.top), ours = exp2f(top - higher), theirs = exp2f(other.top - higher);
+            float higher = fmaxf(top, other.top);
+            float ours = exp2f(top - higher), theirs = exp2f(other.top - higher);
             mixed = mixed * ours + other.mixed[channel] * theirs;
             mass = mass * ours + other.mass * theirs;
             top = higher;
@@ -39,9 +40,10 @@ KERNEL(THREADS, RESIDENT_BLOCKS) attend_short(const Attend p) {
     __shared__ __align__(16) u16 queries[WARP_ROWS][QUERY_PITCH];
     __shared__ Partial by_warp[WARPS][WARP_ROWS];
     let_next_kernel_start();
-    const Piece piece = p.pieces[blockIdx.x];
+    const Piece piece = p.pieces[blockIdx.x];  // before the count, so that the two loads overlap
     if (blockIdx.x >= *p.count) return;
-    int tokens = (piece.first_row + piece.rows - 1) / SHARING + 1, pages = ceil_div(piece.start + tokens, PAGE_TOKENS);
+    int tokens = (piece.first_row + piece.rows - 1) / SHARING + 1;
+    int pages = ceil_div(piece.start + tokens, PAGE_TOKENS);
     int blocks = min(int(gridDim.z), ceil_div(pages, SPLIT_PAGES));
     if (blockIdx.z >= blocks) return;
     int first_page = blockIdx.z * WARPS + warp(), stride = blocks * WARPS;
@@ -54,7 +56,8 @@ KERNEL(THREADS, RESIDENT_BLOCKS) attend_short(const Attend p) {
     for (int job = warp(); job < piece.rows + 2 * tokens; job += WARPS) {
         int token = (job - piece.rows) / 2;
         if (job < piece.rows) rotor.load_query(piece, job, queries[job]);
-        else if ((piece.start + token) / PAGE_TOKENS % stride / WARPS == blockIdx.z) rotor.store(piece, token, job % 2);
+        else if ((piece.start + token) / PAGE_TOKENS % stride / WARPS == blockIdx.z)
+            rotor.store(piece, token, job % 2);
     }
     __syncthreads();
 
@@ -64,8 +67,10 @@ KERNEL(THREADS, RESIDENT_BLOCKS) attend_short(const Attend p) {
         Partial* rows = by_warp[warp()] + r * TILE_ROWS;
         float mass = warp_sum<4>(softmax.masses[r]);
         if (lane() % 4 == 0) rows[lane() / 4].top = softmax.tops[r], rows[lane() / 4].mass = mass;
-        UNROLL for (int slab = 0; slab < SLABS; slab++) UNROLL for (int i = 0; i < 4; i++)
-            rows[lane() % 4 * 2 + i % 2].mixed[slab * 16 + i / 2 * 8 + lane() / 4] = softmax.mixed[r][slab][i];
+        UNROLL for (int slab = 0; slab < SLABS; slab++) UNROLL for (int i = 0; i < 4; i++) {
+            int row = lane() % 4 * 2 + i % 2, channel = slab * 16 + i / 2 * 8 + lane() / 4;
+            rows[row].mixed[channel] = softmax.mixed[r][slab][i];
+        }
     }
     __syncthreads();
 

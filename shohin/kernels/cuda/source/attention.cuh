@@ -1,7 +1,7 @@
 // Paged attention on the tensor cores, with the head norms, the rotation and the KV store before it.
 //
-// A row is one query head of one token. The rows that share a KV head are numbered through a span, and the host
-// cuts them into pieces of a block each. Set by the host, beside the page's shape: HEADS and ROW_TILES.
+// A row is one query head of one token. The rows that share a KV head are numbered through a span, and the
+// host cuts them into pieces of a block each. Set by the host, beside the page's shape: HEADS and ROW_TILES.
 #include "activations.cuh"
 #include "pages.cuh"
 
@@ -47,12 +47,12 @@ struct Rotor {
     struct Constants {
         u64 turns[HALF];
         float gains[2][HEAD_SIZE];  // of queries and of keys
-    }& constants;
+    } & constants;
 
     // The whole block fetches the constants, and does so before it waits for earlier kernels.
     static INLINE Rotor prepare(const Attend& p) {
         __shared__ Constants constants;
-        _Pragma("unroll 1") for (int i = threadIdx.x; i < HEAD_SIZE; i += THREADS) {
+        ROLLED for (int i = threadIdx.x; i < HEAD_SIZE; i += THREADS) {
             if (i < HALF) constants.turns[i] = __ldg(p.turns + i);
             constants.gains[0][i] = p.query_gain ? __ldg(p.query_gain + i) : 1;
             constants.gains[1][i] = p.key_gain ? __ldg(p.key_gain + i) : 1;
@@ -78,7 +78,8 @@ struct Rotor {
         UNROLL for (int j = 0; j < PER_LANE; j++) {
             int i = j * 32 + lane();
             if (i >= HALF) break;
-            float angle = int(constants.turns[i] * u32(position) >> 32) * (3.14159265f / 0x80000000u);  // whole turns wrap away
+            int phase = constants.turns[i] * u32(position) >> 32;  // whole turns wrap away
+            float angle = phase * (3.14159265f / 0x80000000u);
             float cos = __cosf(angle) * scale, sin = __sinf(angle) * scale;
             float a = low[j] * constants.gains[key][i], b = high[j] * constants.gains[key][HALF + i];
             put(i, half_of(a * cos - b * sin));
@@ -87,20 +88,24 @@ struct Rotor {
     }
 
     INLINE void load_query(const Piece& piece, int row, u16* into) const {
-        int token = (piece.first_row + row) / SHARING, index = blockIdx.y * SHARING + (piece.first_row + row) % SHARING;
-        rotate(head(piece.first_token + token, index), false, piece.start + token, [&](int c, u16 x) { into[c] = x; });
+        int token = (piece.first_row + row) / SHARING;
+        int index = blockIdx.y * SHARING + (piece.first_row + row) % SHARING;
+        rotate(head(piece.first_token + token, index), false, piece.start + token,
+               [&](int c, u16 x) { into[c] = x; });
     }
 
     // Store the key, or else the value, of the span's token-th token.
     INLINE void store(const Piece& piece, int token, bool key) const {
         int position = piece.start + token, slot = position % PAGE_TOKENS;
-        Head<16> page(p.pool, __ldg(p.pages + piece.table + position / PAGE_TOKENS), p.layer * KV_HEADS + blockIdx.y);
+        Head<16> page(p.pool, __ldg(p.pages + piece.table + position / PAGE_TOKENS),
+                      p.layer * KV_HEADS + blockIdx.y);
         const float* from = head(piece.first_token + token, HEADS + (key ? 0 : KV_HEADS) + blockIdx.y);
-        if (key) return rotate(from, true, position, [&](int c, u16 x) { page.unit(key_place(slot, c)) = x; });
+        if (key)
+            return rotate(from, true, position, [&](int c, u16 x) { page.unit(key_place(slot, c)) = x; });
         float values[2 * PER_LANE];
         UNROLL for (int j = 0; j < 2 * PER_LANE; j++) values[j] = from[min(j * 32 + lane(), HEAD_SIZE - 1)];
-        UNROLL for (int j = 0; j < 2 * PER_LANE; j++)
-            if (j * 32 + lane() < HEAD_SIZE) page.unit(value_place(slot, j * 32 + lane())) = half_of(values[j]);
+        UNROLL for (int j = 0; j < 2 * PER_LANE; j++) if (j * 32 + lane() < HEAD_SIZE)
+            page.unit(value_place(slot, j * 32 + lane())) = half_of(values[j]);
     }
 };
 
@@ -112,15 +117,19 @@ struct Softmax {
     float tops[ROW_TILES], masses[ROW_TILES] = {}, mixed[ROW_TILES][SLABS][4] = {};
 
     INLINE Softmax(const Piece& piece, int first_row, const u16* queries) : queries(queries) {
-        auto position = [&](int row) { return piece.start + (piece.first_row + min(row, piece.rows - 1)) / SHARING; };
-        UNROLL for (int r = 0; r < ROW_TILES; r++)
-            positions[r] = position(first_row + r * TILE_ROWS + lane() / 4), tops[r] = NO_SCORE;
+        auto position = [&](int row) {
+            return piece.start + (piece.first_row + min(row, piece.rows - 1)) / SHARING;
+        };
+        UNROLL for (int r = 0; r < ROW_TILES; r++) positions[r] =
+            position(first_row + r * TILE_ROWS + lane() / 4),
+                                                   tops[r] = NO_SCORE;
         last_position = position(first_row + WARP_ROWS - 1);
     }
 
     INLINE uint2 query(int row_tile, int slab) const {
         if (row_tile >= ROW_TILES) return {0, 0};
-        return *(const uint2*)(queries + (row_tile * TILE_ROWS + lane() / 4) * QUERY_PITCH + slab * 16 + lane() % 4 * 4);
+        return *(const uint2*)(queries + (row_tile * TILE_ROWS + lane() / 4) * QUERY_PITCH + slab * 16 +
+                               lane() % 4 * 4);
     }
 
     template <int BITS>
@@ -140,22 +149,25 @@ struct Softmax {
         u32 shares[ROW_TILES][4];
         UNROLL for (int r = 0; r < ROW_TILES; r++) {
             float own[8];
-            UNROLL for (int i = 0; i < 8; i++)
-                own[i] = first + i <= positions[r] ? scores[r / 2][i / 2][r % 2 * 2 + i % 2] * score_scale : minus_infinity();
+            UNROLL for (int i = 0; i < 8; i++) own[i] =
+                first + i <= positions[r] ? scores[r / 2][i / 2][r % 2 * 2 + i % 2] * score_scale
+                                          : minus_infinity();
             raise_top(r, own);
             UNROLL for (int i = 0; i < 8; i++) masses[r] += own[i] = exp2f(own[i] - tops[r]);
             UNROLL for (int j = 0; j < 4; j++) shares[r][j] = pair_of(own[2 * j], own[2 * j + 1]);
         }
 
         u32 written[4];  // slots yet to be written may hold NaN, which even a share of zero would spread
-        UNROLL for (int j = 0; j < 4; j++)
-            written[j] = first + 2 * j < last_position ? 0xffffffff : first + 2 * j == last_position ? 0xffff : 0;
+        UNROLL for (int j = 0; j < 4; j++) written[j] = first + 2 * j < last_position    ? 0xffffffff
+                                                        : first + 2 * j == last_position ? 0xffff
+                                                                                         : 0;
         UNROLL for (int slab = 0; slab < SLABS; slab++) {
             u32 v[8];
             head.load_values(slab, v);
             if constexpr (BITS == 16) UNROLL for (int i = 0; i < 8; i++) v[i] &= written[i / 2];
             UNROLL for (int r = 0; r < ROW_TILES; r++) UNROLL for (int j = 0; j < 4; j += 2)
-                mma(mixed[r][slab], {v[2 * j], v[2 * j + 1], v[2 * j + 2], v[2 * j + 3]}, shares[r][j], shares[r][j + 1]);
+                mma(mixed[r][slab], {v[2 * j], v[2 * j + 1], v[2 * j + 2], v[2 * j + 3]}, shares[r][j],
+                    shares[r][j + 1]);
         }
     }
 
@@ -167,23 +179,23 @@ struct Softmax {
         tops[r] = top, masses[r] *= fade;
         UNROLL for (int n = 0; n < 2; n++) {
             float theirs = of_own_row(fade, n);
-            UNROLL for (int slab = 0; slab < SLABS; slab++) mixed[r][slab][n] *= theirs, mixed[r][slab][n + 2] *= theirs;
+            UNROLL for (int slab = 0; slab < SLABS; slab++) mixed[r][slab][n] *= theirs,
+                mixed[r][slab][n + 2] *= theirs;
         }
     }
 
     // A number that lanes keep for row g, as it is for row 2t + n.
-    static INLINE float of_own_row(float value, int n) { return __shfl_sync(ALL_LANES, value, (lane() % 4 * 2 + n) * 4); }
+    static INLINE float of_own_row(float value, int n) {
+        return __shfl_sync(ALL_LANES, value, (lane() % 4 * 2 + n) * 4);
+    }
 
     // Take in every stride-th page from `page` on.
     INLINE void walk(const Attend& p, const u64* table, int page, int stride, bool prefetching) {
         int head = p.layer * KV_HEADS + blockIdx.y, last_page = last_position / PAGE_TOKENS;
-        u64 next = __ldg(table + min(page, last_page));
         for (; page <= last_page; page += stride) {
-            u64 reference = next;
-            next = __ldg(table + min(page + stride, last_page));
             if (prefetching && page + 2 * stride <= last_page)
                 prefetch_head(p.pool, __ldg(table + page + 2 * stride), head);
-            with_head(p.pool, reference, head, [&](auto now) { add(now, page, p.score_scale); });
+            with_head(p.pool, __ldg(table + page), head, [&](auto now) { add(now, page, p.score_scale); });
         }
     }
 };

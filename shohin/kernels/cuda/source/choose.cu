@@ -11,8 +11,12 @@ INLINE T across_block(T value, Reduce across_warp) {
     return across_warp(lane() < WARPS ? partial[lane()] : T(0));
 }
 
-INLINE u64 block_max(u64 value) { return across_block(value, [](u64 each) { return warp_max(each); }); }
-INLINE float block_sum(float value) { return across_block(value, [](float each) { return warp_sum(each); }); }
+INLINE u64 block_max(u64 value) {
+    return across_block(value, [](u64 each) { return warp_max(each); });
+}
+INLINE float block_sum(float value) {
+    return across_block(value, [](float each) { return warp_sum(each); });
+}
 
 // Searches of one draw's scores. A floor is a rank, and admits the scores at or above it.
 struct Scores {
@@ -22,7 +26,7 @@ struct Scores {
     int count;
     float top;
 
-    // Offer each chunk that reaches the floor to `whole`, and if that declines, its admitted scores to `each`.
+    // Offer each chunk that reaches the floor to `whole`. If that declines, its admitted scores go to `each`.
     template <typename Whole, typename Each>
     INLINE void visit(u32 floor, Whole whole, Each each) const {
         for (int base = warp(); base < count; base += THREADS) {
@@ -32,8 +36,8 @@ struct Scores {
                 int first = (base + (__ffs(pending) - 1) * WARPS) * CHUNK + lane();
                 float loaded[PER_LANE];
                 UNROLL for (int j = 0; j < PER_LANE; j++) loaded[j] = scores[first + j * 32];
-                UNROLL for (int j = 0; j < PER_LANE; j++)
-                    if (rank_of(loaded[j]) >= floor) each(loaded[j], first + j * 32);
+                UNROLL for (int j = 0; j < PER_LANE; j++) if (rank_of(loaded[j]) >= floor)
+                    each(loaded[j], first + j * 32);
             }
         }
     }
@@ -50,7 +54,11 @@ struct Scores {
                 u32 byte = (rank_of(score) - found) >> shift;
                 if (byte < 256) atomicAdd(&tally[255 - byte], 1);
             };
-            visit(max(floor, found), [&](const Chunk& c) { return tops_only && (note(c.top, 0), true); }, note);
+            auto note_top = [&](const Chunk& chunk) {
+                if (tops_only) note(chunk.top, 0);
+                return tops_only;
+            };
+            visit(max(floor, found), note_top, note);
             __syncthreads();
 
             int mine = 0;  // every warp finds the same byte, each lane adding up eight tallies
@@ -71,7 +79,10 @@ struct Scores {
         float sum = 0;
         visit(
             floor,
-            [&](const Chunk& c) { return floor == 0 && (sum += c.mass * __expf(scaled(draw, c.top, top)), true); },
+            [&](const Chunk& c) {
+                if (floor == 0) sum += c.mass * __expf(scaled(draw, c.top, top));
+                return floor == 0;
+            },
             [&](float score, int) { sum += __expf(scaled(draw, score, top)); });
         return block_sum(sum);
     }
@@ -85,20 +96,22 @@ struct Scores {
                 best = max(best, bid_of(scaled(draw, c.top, top) + c.noisy, c.token));
                 return true;
             },
-            [&](float score, int token) { best = max(best, bid_of(scaled(draw, score, top) + noise(draw, token), token)); });
+            [&](float score, int token) {
+                best = max(best, bid_of(scaled(draw, score, top) + noise(draw, token), token));
+            });
         return ~u32(block_max(best));
     }
 
     INLINE int filtered_winner() const {
         u32 floor = 0;
         if (draw.top_k > 0) {
-            if (draw.top_k <= count) floor = kth(draw.top_k, 0, true);  // which rules out all but about k chunks
+            if (draw.top_k <= count) floor = kth(draw.top_k, 0, true);  // leaves about k chunks
             floor = kth(draw.top_k, floor, false);
         }
         float allowance = draw.top_p < 1 ? draw.top_p * mass(floor) : 0;
         floor = max(floor, rank_of(top + draw.temperature * draw.log_min_p));
-        // Top-p keeps a token if those above it weigh less than the allowance. A winner that fails takes all below
-        // it out of the running, so a few rounds settle it.
+        // Top-p keeps a token if those above it weigh less than the allowance. A winner that fails takes all
+        // below it out of the running, so a few rounds settle it.
         while (true) {
             int token = winner(floor);
             if (draw.top_p >= 1 || scores[token] == top) return token;
@@ -116,11 +129,13 @@ KERNEL(THREADS, 1) choose(const Sample p) {
     wait_for_earlier_kernels();
 
     u64 best = 0;
-    for (int i = threadIdx.x; i < count; i += THREADS) best = max(best, bid_of(chunks[i].top, chunks[i].token));
+    for (int i = threadIdx.x; i < count; i += THREADS)
+        best = max(best, bid_of(chunks[i].top, chunks[i].token));
     best = block_max(best);
     float top = value_of(best >> 32);
     int token = ~u32(best);
     if (draw.temperature > 0 && fabsf(top) < -minus_infinity())
-        token = Scores{draw, p.scores + u64(blockIdx.x) * count * CHUNK, chunks, count, top}.filtered_winner();
+        token =
+            Scores{draw, p.scores + u64(blockIdx.x) * count * CHUNK, chunks, count, top}.filtered_winner();
     if (threadIdx.x == 0) p.drawn[blockIdx.x] = p.drawn_on_host[blockIdx.x] = token;
 }

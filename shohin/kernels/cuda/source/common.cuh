@@ -1,8 +1,12 @@
 // Small helpers that all kernels share.
 #include "intrinsics.cuh"
 
-#define UNROLL _Pragma("unroll")
-#define KERNEL(threads, resident_blocks) extern "C" __global__ __launch_bounds__(threads, resident_blocks) void
+#define PRAGMA(words) _Pragma(#words)
+#define UNROLL PRAGMA(unroll)
+#define UNROLL_BY(count) PRAGMA(unroll count)
+#define ROLLED UNROLL_BY(1)
+#define KERNEL(threads, resident_blocks) \
+    extern "C" __global__ __launch_bounds__(threads, resident_blocks) void
 
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -35,11 +39,12 @@ INLINE T warp_max(T value) {
     return value;
 }
 
-// The index-th pair of BITS-bit codes in a word, less `zero`, in half precision. No conversion is needed: a code
-// that lies `place` bits up a mantissa, under the exponent of 1024 >> place, adds itself to that power of two.
+// The index-th pair of BITS-bit codes in a word, less `zero`, in half precision. No conversion is needed:
+// a code that lies `place` bits up a mantissa, under the exponent of 1024 >> place, adds itself to that.
 template <int BITS>
 INLINE u32 integer_pair(u32 word, int index, int zero) {
     int place = index * BITS % 8;
     u32 mask = ((1u << BITS) - 1) * BOTH << place, exponent = ((25 - place) << 10) * BOTH;
-    return pair_sub(and_xor(word >> (index * BITS - place), mask, exponent), exponent + (zero << place) * BOTH);
+    return pair_sub(and_xor(word >> (index * BITS - place), mask, exponent),
+                    exponent + (zero << place) * BOTH);
 }

@@ -17,7 +17,9 @@ INLINE void expand(const Head<BITS>& head, bool keys, Numbers& numbers) {
         int code = head.unit(at) >> at.pair % head.PAIRS * BITS & (1 << BITS) - 1;
         float& number = numbers[token][channel];
         if (BITS == 16) number = low_of(code);
-        else if (keys) number = low_of(head.key_offsets[channel]) + low_of(head.key_scales[channel / head.KEY_GROUP]) * code;
+        else if (keys)
+            number =
+                low_of(head.key_offsets[channel]) + low_of(head.key_scales[channel / head.KEY_GROUP]) * code;
         else number = low_of(head.value_scales[token]) * (code - head.VALUE_ZERO);
     }
 }
@@ -37,18 +39,23 @@ INLINE void code_keys(const Head<BITS>& head, Numbers& keys) {
     if (threadIdx.x >= HEAD_SIZE) return;
     head.key_offsets[channel] = offset;
     if (channel % head.KEY_GROUP == 0) head.key_scales[channel / head.KEY_GROUP] = scale;
-    for (int token = 0; token < PAGE_TOKENS; token++) keys[token][channel] = steps(keys[token][channel] - low_of(offset), scale);
+    for (int token = 0; token < PAGE_TOKENS; token++)
+        keys[token][channel] = steps(keys[token][channel] - low_of(offset), scale);
 }
 
 template <int BITS>
 INLINE void code_values(const Head<BITS>& head, Numbers& values) {
     for (int token = warp(); token < PAGE_TOKENS; token += THREADS / 32) {
         float above = minus_infinity(), below = above;
-        for (int c = lane(); c < HEAD_SIZE; c += 32) above = fmaxf(above, values[token][c]), below = fmaxf(below, -values[token][c]);
+        for (int c = lane(); c < HEAD_SIZE; c += 32) {
+            above = fmaxf(above, values[token][c]);
+            below = fmaxf(below, -values[token][c]);
+        }
         above = warp_max(above), below = warp_max(below);
         u16 scale = half_of((above >= below ? above : -below) / -head.VALUE_ZERO);
         if (lane() == 0) head.value_scales[token] = scale;
-        for (int c = lane(); c < HEAD_SIZE; c += 32) values[token][c] = steps(values[token][c], scale) + head.VALUE_ZERO;
+        for (int c = lane(); c < HEAD_SIZE; c += 32)
+            values[token][c] = steps(values[token][c], scale) + head.VALUE_ZERO;
     }
 }
 
@@ -65,12 +72,14 @@ INLINE void compress_to(const Compress& p, Numbers& numbers) {
         for (int i = threadIdx.x; i < PAGE_TOKENS * HEAD_SIZE; i += THREADS) {
             int token = i / HEAD_SIZE, channel = i % HEAD_SIZE;
             Place at = keys ? key_place(token, channel) : value_place(token, channel);
-            placed[at.slab % SLABS][at.lane][at.half][at.pair] = fminf(fmaxf(numbers[token][channel], 0), (1 << BITS) - 1);
+            placed[at.slab % SLABS][at.lane][at.half][at.pair] =
+                fminf(fmaxf(numbers[token][channel], 0), (1 << BITS) - 1);
         }
         __syncthreads();
         for (int i = threadIdx.x * head.PAIRS; i < PAGE_TOKENS * HEAD_SIZE; i += THREADS * head.PAIRS) {
             int slab = i / 512, owner = i / 16 % 32, half = i / 8 % 2, pair = i % 8, unit = 0;
-            UNROLL for (int j = 0; j < head.PAIRS; j++) unit |= placed[slab][owner][half][pair + j] << j * BITS;
+            UNROLL for (int j = 0; j < head.PAIRS; j++) unit |= placed[slab][owner][half][pair + j]
+                                                                << j * BITS;
             head.unit({keys ? slab : SLABS + slab, owner, pair, half}) = unit;
         }
     }

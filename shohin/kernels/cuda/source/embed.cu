@@ -3,7 +3,7 @@
 
 struct Embed {
     const int* tokens;
-    const int* ids;    // ~n stands for the last step's n-th draw, which the host has yet to see
+    const int* ids;  // ~n stands for the last step's n-th draw, which the host has yet to see
     const int* drawn;
     const char* weights;
     Output output;

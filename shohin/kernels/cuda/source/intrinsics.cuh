@@ -6,7 +6,8 @@
 INLINE unsigned pair_of(float low, float high) {
     unsigned pair;
     asm("{.reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
-        : "=r"(pair) : "f"(low), "f"(high));
+        : "=r"(pair)
+        : "f"(low), "f"(high));
     return pair;
 }
 
@@ -47,7 +48,8 @@ INLINE unsigned and_xor(unsigned a, unsigned mask, unsigned flip) {
 //   sums[0], sums[1]: row g, columns 2t and 2t + 1                         sums[2], sums[3]: row g + 8
 INLINE void mma(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) {
 #if __CUDA_ARCH__ >= 800
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 #else
@@ -61,7 +63,8 @@ INLINE void mma(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) {
 // Ask for bytes in the L2 cache. The whole warp calls it; address and length are multiples of 16.
 INLINE void prefetch(const char* address, int bytes) {
 #if __CUDA_ARCH__ >= 900
-    if (threadIdx.x % 32 == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+    if (threadIdx.x % 32 == 0)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 #else
     for (int at = threadIdx.x % 32 * 128; at < bytes; at += 32 * 128)
         asm volatile("prefetch.global.L2 [%0];" ::"l"(address + at));

@@ -1,8 +1,9 @@
 // Activations times packed weights, with the norm before and the bias, gate or residual after.
 //
 // Weights are unpacked in registers and multiplied on the tensor cores, so eight tokens cost what one does.
-// Set by the host, beside the layout: a warp computes ROW_TILES x TOKEN_TILES tiles of results; a block has
-// ROW_WARPS x COLUMN_WARPS warps; DEPTH tiles of weights and AHEAD quarters of operands are on their way at a time.
+// Set by the host, beside the layout: a warp computes ROW_TILES x TOKEN_TILES fragments of results; a block
+// has ROW_WARPS x COLUMN_WARPS warps; and DEPTH tiles of weights and AHEAD quarters of operands are on their
+// way at a time.
 #include "tile.cuh"
 
 constexpr int BLOCK_ROWS = ROW_WARPS * ROW_TILES * TILE_ROWS;
@@ -55,21 +56,22 @@ struct Walk {
 
     INLINE void load_weights(int step) {
         if (step >= steps) return;
-        UNROLL for (int m = 0; m < ROW_TILES; m++)
-            tiles[step % DEPTH][m].load(weights[m] + step * COLUMN_WARPS * TILE_BYTES, lane());
+        UNROLL for (int m = 0; m < ROW_TILES; m++) tiles[step % DEPTH][m].load(
+            weights[m] + step * COLUMN_WARPS * TILE_BYTES, lane());
     }
 
     INLINE void load_operands(int quarter) {
         if (quarter / 4 >= steps || !has_token) return;
-        UNROLL for (int n = 0; n < TOKEN_TILES; n++)
-            quarters[quarter % AHEAD][n] = (operands + n * operand_pitch)[(quarter / 4 * COLUMN_WARPS * 4 + quarter % 4) * 32];
+        UNROLL for (int n = 0; n < TOKEN_TILES; n++) quarters[quarter % AHEAD][n] =
+            (operands + n * operand_pitch)[(quarter / 4 * COLUMN_WARPS * 4 + quarter % 4) * 32];
     }
 
     INLINE void multiply(int quarter) {
         UNROLL for (int half = 0; half < 2; half++) UNROLL for (int m = 0; m < ROW_TILES; m++) {
             const Tile& w = tiles[quarter / 4][m];
             int pair = quarter % 4 * 4 + half * 2;
-            uint4 a = {w.weights(0, pair), w.weights(1, pair), w.weights(0, pair + 1), w.weights(1, pair + 1)};
+            uint4 a = {w.weights(0, pair), w.weights(1, pair), w.weights(0, pair + 1),
+                       w.weights(1, pair + 1)};
             UNROLL for (int n = 0; n < TOKEN_TILES; n++) {
                 const uint4& x = quarters[quarter % AHEAD][n];
                 mma(sums[n * ROW_TILES + m], a, half ? x.z : x.x, half ? x.w : x.y);
@@ -78,7 +80,7 @@ struct Walk {
     }
 
     INLINE void run() {
-        _Pragma("unroll 1") for (; steps > 0; steps -= DEPTH) {
+        ROLLED for (; steps > 0; steps -= DEPTH) {
             UNROLL for (int step = 0; step < DEPTH; step++) {
                 if (step >= steps) break;
                 UNROLL for (int quarter = 4 * step; quarter < 4 * step + 4; quarter++) {
@@ -93,8 +95,8 @@ struct Walk {
     }
 };
 
-// Sums pass through shared memory, ROUND fragments at a time, to be added up and dealt out afresh: a warp then
-// takes half a fragment at a time, and a lane two neighbouring rows for one token.
+// Sums pass through shared memory, ROUND fragments at a time, to be added up and dealt out afresh: a warp
+// then takes half a fragment at a time, and a lane two neighbouring rows for one token.
 constexpr int ROUND_LIMIT = COLUMN_WARPS == 1 ? 4 : 2048 / THREADS;
 constexpr int ROUND = FRAGMENTS < ROUND_LIMIT ? FRAGMENTS : ROUND_LIMIT;
 constexpr int TURNS = (2 * ROUND + COLUMN_WARPS - 1) / COLUMN_WARPS;
@@ -113,15 +115,16 @@ struct Finish {
     float2 residuals[TURNS] = {};
 
     struct Share {
-        int half;              // among the round's halves of fragments
-        int block_row, row;    // the first of the two
+        int half;            // among the round's halves of fragments
+        int block_row, row;  // the first of the two
         int block_token, token;
-        bool first, second;    // whether each row has a result
+        bool first, second;  // whether each row has a result
     };
 
     INLINE Share share(int round, int turn) const {
         int half = turn * COLUMN_WARPS + warp() % COLUMN_WARPS, fragment = round * ROUND + half / 2;
-        int block_row = (warp() / COLUMN_WARPS * ROW_TILES + fragment % ROW_TILES) * TILE_ROWS + lane() % 8 * 2;
+        int block_row =
+            (warp() / COLUMN_WARPS * ROW_TILES + fragment % ROW_TILES) * TILE_ROWS + lane() % 8 * 2;
         int block_token = fragment / ROW_TILES * TILE_TOKENS + half % 2 * 4 + lane() / 8;
         int row = blockIdx.x * BLOCK_ROWS + block_row, token = blockIdx.y * BLOCK_TOKENS + block_token;
         bool first = half < 2 * ROUND && token < tokens && row < p.rows;
@@ -129,7 +132,7 @@ struct Finish {
     }
 
     INLINE void load_constants() {
-        _Pragma("unroll 1") for (int i = threadIdx.x; i < BLOCK_ROWS; i += THREADS) {
+        ROLLED for (int i = threadIdx.x; i < BLOCK_ROWS; i += THREADS) {
             int column = p.first_column + (min(int(blockIdx.x) * BLOCK_ROWS + i, p.rows - 1) >> p.paired);
             ((float*)shared.biases)[i] = p.bias ? __ldg(p.bias + column) : 0;
             ((float*)shared.gains)[i] = gain_of(p.output, column);
@@ -143,10 +146,10 @@ struct Finish {
         float scale = 1, sum = 0;
         if (p.squares) {
             const float4* parts = (const float4*)(p.squares + (blockIdx.y * BLOCK_TOKENS + token) * p.parts);
-            _Pragma("unroll 1") for (int first = threadIdx.x % SHARERS; first < p.parts / 4; first += 4 * SHARERS) {
+            ROLLED for (int first = threadIdx.x % SHARERS; first < p.parts / 4; first += 4 * SHARERS) {
                 float4 some[4] = {};
-                UNROLL for (int i = 0; i < 4; i++)
-                    if (first + i * SHARERS < p.parts / 4) some[i] = parts[first + i * SHARERS];
+                UNROLL for (int i = 0; i < 4; i++) if (first + i * SHARERS < p.parts / 4) some[i] =
+                    parts[first + i * SHARERS];
                 UNROLL for (int i = 0; i < 4; i++) sum += some[i].x + some[i].y + (some[i].z + some[i].w);
             }
             scale = p.gain_scale * rsqrtf(warp_sum<SHARERS>(sum) * p.inverse_width + p.epsilon);
@@ -166,7 +169,8 @@ struct Finish {
 
     INLINE void stage(const float (&sums)[FRAGMENTS][4], int round) {
         UNROLL for (int f = 0; f < FRAGMENTS; f++) {
-            float4& into = shared.sums[warp() / COLUMN_WARPS][f % ROUND][warp() % COLUMN_WARPS][lane() % 4 * 8 + lane() / 4];
+            float4& into = shared.sums[warp() / COLUMN_WARPS][f % ROUND][warp() % COLUMN_WARPS]
+                                      [lane() % 4 * 8 + lane() / 4];
             if (f / ROUND == round) into = {sums[f][0], sums[f][2], sums[f][1], sums[f][3]};
         }
     }
@@ -177,12 +181,14 @@ struct Finish {
         float first = 0, second = 0;
         UNROLL for (int other = 0; other < COLUMN_WARPS; other++) {
             const float4* staged = shared.sums[warp() / COLUMN_WARPS][own.half / 2][other];
-            float2 both = ((const float2*)(staged + own.half % 2 * 16 + lane() / 16 * 8 + lane() % 8))[lane() / 8 % 2];
+            float2 both =
+                ((const float2*)(staged + own.half % 2 * 16 + lane() / 16 * 8 + lane() % 8))[lane() / 8 % 2];
             first += both.x, second += both.y;
         }
         float scale = shared.token_scales[own.block_token];
         float2 bias = shared.biases[own.block_row / 2], gain = shared.gains[own.block_row / 2];
-        first = first * scale + bias.x + residuals[turn].x, second = second * scale + bias.y + residuals[turn].y;
+        first = first * scale + bias.x + residuals[turn].x;
+        second = second * scale + bias.y + residuals[turn].y;
 
         int column = p.first_column + (own.row >> p.paired);
         if (p.paired) first = silu(first) * second;
@@ -220,7 +226,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) matmul(const Matmul p) {
     finish.load_norms();
     walk.run();
 
-    _Pragma("unroll 1") for (int round = 0; round < FRAGMENTS / ROUND; round++) {
+    ROLLED for (int round = 0; round < FRAGMENTS / ROUND; round++) {
         if (!FEW_RESIDUALS) finish.load_residuals(round);
         if (round) __syncthreads();
         finish.stage(walk.sums, round);

@@ -1,8 +1,8 @@
 // The bytes of a KV page, whose numbers kv.py defines. Set by the host: LAYERS, KV_HEADS and HEAD_SIZE.
 //
-// A page has the codes of all its heads, then their key offsets, value scales and key scales; at F16 the codes
-// are the numbers and nothing follows. A head's keys, and then its values, come in slabs of 16 channels by 32
-// tokens, in which each lane finds the eight pairs that it hands to the tensor cores.
+// A page has the codes of all its heads, then their key offsets, value scales and key scales; at F16 the
+// codes are the numbers and nothing follows. A head's keys, and then its values, come in slabs of 16 channels
+// by 32 tokens, in which each lane finds the eight pairs that it hands to the tensor cores.
 #include "common.cuh"
 
 constexpr int PAGE_TOKENS = 32;
@@ -37,7 +37,8 @@ struct HeadParts {
         codes = (u32*)(page + head * code_bytes(bits));
         key_offsets = factors + head * HEAD_SIZE;
         value_scales = factors + PAGE_HEADS * HEAD_SIZE + head * PAGE_TOKENS;
-        key_scales = factors + PAGE_HEADS * (HEAD_SIZE + PAGE_TOKENS) + head * (bits == 8 ? SLABS : HEAD_SIZE);
+        key_scales =
+            factors + PAGE_HEADS * (HEAD_SIZE + PAGE_TOKENS) + head * (bits == 8 ? SLABS : HEAD_SIZE);
     }
 
     static INLINE int code_bytes(int bits) { return 2 * PAGE_TOKENS * HEAD_SIZE / 8 * bits; }
@@ -66,7 +67,8 @@ struct Head : HeadParts {
     INLINE u16& unit(Place at) const {
         constexpr int RUN = BITS == 4 ? 2 : 4;
         int word = at.pair / PAIRS;
-        return ((u16*)(codes + at.slab * SLAB_WORDS + (word / RUN * 32 + at.lane) * RUN + word % RUN))[at.half];
+        return (
+            (u16*)(codes + at.slab * SLAB_WORDS + (word / RUN * 32 + at.lane) * RUN + word % RUN))[at.half];
     }
 
     // This lane's codes in a slab, less `zero`, as half-precision pairs.
@@ -79,11 +81,12 @@ struct Head : HeadParts {
         } else {
             UNROLL for (int i = 0; i < BITS / 8; i++) {
                 uint4 four = ((const uint4*)from)[i * 32 + lane()];
-                words[4 * i] = four.x, words[4 * i + 1] = four.y, words[4 * i + 2] = four.z, words[4 * i + 3] = four.w;
+                words[4 * i] = four.x, words[4 * i + 1] = four.y, words[4 * i + 2] = four.z,
+                          words[4 * i + 3] = four.w;
             }
         }
-        UNROLL for (int i = 0; i < 8; i++)
-            pairs[i] = BITS == 16 ? words[i] : integer_pair<BITS>(words[i / PAIRS], i % PAIRS, zero);
+        UNROLL for (int i = 0; i < 8; i++) pairs[i] =
+            BITS == 16 ? words[i] : integer_pair<BITS>(words[i / PAIRS], i % PAIRS, zero);
     }
 
     INLINE void load_keys(int slab, u32 (&pairs)[8]) const {
@@ -92,8 +95,8 @@ struct Head : HeadParts {
             uint2 offsets = ((const uint2*)key_offsets)[slab * 4 + lane() % 4], scales;
             if constexpr (KEY_GROUP == 1) scales = ((const uint2*)key_scales)[slab * 4 + lane() % 4];
             else scales.x = scales.y = key_scales[slab] * BOTH;
-            UNROLL for (int i = 0; i < 8; i++)
-                pairs[i] = pair_fma(pairs[i], i % 2 ? scales.y : scales.x, i % 2 ? offsets.y : offsets.x);
+            UNROLL for (int i = 0; i < 8; i++) pairs[i] =
+                pair_fma(pairs[i], i % 2 ? scales.y : scales.x, i % 2 ? offsets.y : offsets.x);
         }
     }
 

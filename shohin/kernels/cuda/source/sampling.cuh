@@ -1,7 +1,7 @@
 // Sampling as `Sampler` defines it, in two launches and without sorting.
 //
-// `summarise` spreads over the device and sums up each chunk of 256 logits. `choose` has one block for each draw,
-// and goes back to a chunk's scores only where a filter cuts through it.
+// `summarise` spreads over the device and sums up each chunk of 256 logits. `choose` has one block for each
+// draw, and goes back to a chunk's scores only where a filter cuts through it.
 #include "common.cuh"
 
 constexpr int CHUNK = 256;
@@ -20,11 +20,11 @@ struct Draw {
 };
 
 struct Chunk {
-    float top;     // the highest score, to which the next two are relative
+    float top;  // the highest score, to which the next two are relative
     float mass;
-    float noisy;   // the highest scaled score plus noise,
-    int token;     // who has it,
-    float score;   // and that token's own score
+    float noisy;  // the highest scaled score plus noise,
+    int token;    // who has it,
+    float score;  // and that token's own score
 };
 
 struct Sample {

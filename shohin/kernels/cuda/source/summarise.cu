@@ -19,7 +19,8 @@ KERNEL(THREADS, 1) summarise(const Sample p) {
     for (int j = threadIdx.x; j < draw.adjustments; j += THREADS) {
         u32 i = draw.adjusted[j] - first;
         if (i >= WARPS * CHUNK) continue;
-        staged[i] = (staged[i] > 0 ? staged[i] / divisors[j] : staged[i] * divisors[j]) + divisors[draw.adjustments + j];
+        staged[i] = (staged[i] > 0 ? staged[i] / divisors[j] : staged[i] * divisors[j]) +
+                    divisors[draw.adjustments + j];
     }
     __syncthreads();
 
@@ -44,5 +45,7 @@ KERNEL(THREADS, 1) summarise(const Sample p) {
     }
     best = warp_max(best), mass = warp_sum(mass);
     int token = ~u32(best);
-    if (lane() == 0) p.chunks[index] = {top, mass, value_of(best >> 32), token, fmaxf(staged[token - first], minus_infinity())};
+    if (lane() == 0)
+        p.chunks[index] = {top, mass, value_of(best >> 32), token,
+                           fmaxf(staged[token - first], minus_infinity())};
 }

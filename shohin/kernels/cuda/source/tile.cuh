@@ -1,7 +1,7 @@
 // One lane's share of a tile of 16 x 128 weights, for any layout. tiles.py describes the bytes.
 //
-// Set by the host: CODING, LOW_BITS and HIGH_BITS (the planes), STEP, ZERO, SCALES (to a row of a tile), GROUP,
-// HAS_OFFSETS, and LEVELS_0 to LEVELS_3 (the nonlinear levels plus 128, a byte each).
+// Set by the host: CODING, LOW_BITS and HIGH_BITS (the planes), STEP, ZERO, SCALES (to a row of a tile),
+// GROUP, HAS_OFFSETS, and LEVELS_0 to LEVELS_3 (the nonlinear levels plus 128, a byte each).
 #include "activations.cuh"
 
 enum Coding { INTEGER, NONLINEAR, E4M3, E5M2, F16 };
@@ -65,15 +65,18 @@ struct Tile {
     INLINE u32 weights(int row, int pair) const {
         if constexpr (SCALES == 0) return levels(row, pair);
         u32 scale = factor(0, row, pair);
-        if constexpr (SIGNS_ONLY) return and_xor(low.word(row, pair) << (15 - pair), 0x8000 * BOTH, scale ^ 0x8000 * BOTH);
-        if constexpr (HAS_OFFSETS) return pair_fma(levels(row, pair), scale, factor(FACTOR_KINDS - 1, row, pair));
+        if constexpr (SIGNS_ONLY)
+            return and_xor(low.word(row, pair) << (15 - pair), 0x8000 * BOTH, scale ^ 0x8000 * BOTH);
+        if constexpr (HAS_OFFSETS)
+            return pair_fma(levels(row, pair), scale, factor(FACTOR_KINDS - 1, row, pair));
         return pair_mul(levels(row, pair), scale);
     }
 
     INLINE u32 factor(int kind, int row, int pair) const {
         u32 both = factors[kind];
         if constexpr (GROUP > 0)
-            both = pair_mul(both, from_biased_bytes(sub_factors[kind], GROUP == 16 && pair >= 8 ? 0x4342 : 0x4140));
+            both = pair_mul(both,
+                            from_biased_bytes(sub_factors[kind], GROUP == 16 && pair >= 8 ? 0x4342 : 0x4140));
         return __byte_perm(both, 0, row ? 0x3232 : 0x1010);
     }
 
@@ -81,7 +84,8 @@ struct Tile {
         u32 codes = low.codes(row, pair);
         if constexpr (CODING == F16) return codes;
         if constexpr (CODING == E5M2) return codes << 8;
-        if constexpr (CODING == E4M3) return pair_mul((codes + (codes & 0x80 * BOTH)) << 7, 0x5c00 * BOTH);  // 256
+        if constexpr (CODING == E4M3)  // the sign moves up a bit, and a factor of 256 mends the exponent
+            return pair_mul((codes + (codes & 0x80 * BOTH)) << 7, 0x5c00 * BOTH);
         if constexpr (CODING == NONLINEAR) {
             u32 nibbles = codes | codes >> 12;
             u32 below = __byte_perm(LEVELS_0, LEVELS_1, nibbles & 0x77);
@@ -90,7 +94,8 @@ struct Tile {
         }
         constexpr int LESS = STEP == 1 ? ZERO : 0;
         u32 integers;
-        if constexpr (HIGH_BITS == 0) integers = integer_pair<LOW_BITS>(low.word(row, pair), pair % low.PAIRS, LESS);
+        if constexpr (HIGH_BITS == 0)
+            integers = integer_pair<LOW_BITS>(low.word(row, pair), pair % low.PAIRS, LESS);
         else integers = integer_pair<8>(codes | high.codes(row, pair) << LOW_BITS, 0, LESS);
         return STEP == 1 ? integers : pair_fma(integers, twice(STEP), twice(-ZERO));
     }

@@ -116,7 +116,6 @@ class _Queue:
 def _entry(kernel, struct):
     _runtime()
     source = kernel.source({"intrinsics.cuh": (_HERE / "intrinsics.h").read_text()})
-    source = source.replace('_Pragma("unroll")', "")
     source += _ENTRY.replace("STRUCT", struct).replace("NAME", kernel.name)
     emulate = ctypes.CDLL(_build(source, _KERNEL_FLAGS)).emulate
     emulate.restype = ctypes.c_char_p

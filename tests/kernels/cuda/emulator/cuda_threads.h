@@ -1,8 +1,12 @@
 // What threads.cpp offers to a kernel.
 #pragma once
 
-struct Index { unsigned x, y, z; };
-struct alignas(16) Offer { unsigned char bytes[48]; };
+struct Index {
+    unsigned x, y, z;
+};
+struct alignas(16) Offer {
+    unsigned char bytes[48];
+};
 
 extern Index threadIdx, blockIdx, gridDim;
 extern bool has_waited;

@@ -7,17 +7,34 @@
 #define __shared__ static  // blocks run one after another
 #define __align__(bytes) __attribute__((aligned(bytes)))
 
-struct alignas(8) uint2 { unsigned x, y; };
-struct alignas(8) float2 { float x, y; };
-struct alignas(16) uint4 { unsigned x, y, z, w; };
-struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(8) uint2 {
+    unsigned x, y;
+};
+struct alignas(8) float2 {
+    float x, y;
+};
+struct alignas(16) uint4 {
+    unsigned x, y, z, w;
+};
+struct alignas(16) float4 {
+    float x, y, z, w;
+};
 
-template <typename T> T min(T a, T b) { return b < a ? b : a; }
-template <typename T> T max(T a, T b) { return a < b ? b : a; }
-template <typename T> T __ldg(const T* address) { return *address; }
+template <typename T>
+T min(T a, T b) {
+    return b < a ? b : a;
+}
+template <typename T>
+T max(T a, T b) {
+    return a < b ? b : a;
+}
+template <typename T>
+T __ldg(const T* address) {
+    return *address;
+}
 
-extern "C" float fminf(float, float), fmaxf(float, float), fabsf(float), rintf(float), sqrtf(float), logf(float),
-    expf(float), exp2f(float), sinf(float), cosf(float);
+extern "C" float fminf(float, float), fmaxf(float, float), fabsf(float), rintf(float), sqrtf(float),
+    logf(float), expf(float), exp2f(float), sinf(float), cosf(float);
 #define __expf expf
 #define __sinf sinf
 #define __cosf cosf
@@ -49,7 +66,9 @@ T __shfl_sync(unsigned, T value, int lane) {
 }
 
 template <typename T>
-T __shfl_xor_sync(unsigned mask, T value, int bits) { return __shfl_sync(mask, value, threadIdx.x % 32 ^ bits); }
+T __shfl_xor_sync(unsigned mask, T value, int bits) {
+    return __shfl_sync(mask, value, threadIdx.x % 32 ^ bits);
+}
 
 inline unsigned __ballot_sync(unsigned, bool vote) {
     const Offer* votes = exchange(&vote, sizeof vote);
@@ -64,8 +83,12 @@ inline unsigned half_bits(_Float16 value) { return __builtin_bit_cast(unsigned s
 inline unsigned pair_of(float low, float high) { return half_bits(low) | half_bits(high) << 16; }
 inline float low_of(unsigned pair) { return __builtin_bit_cast(_Float16, (unsigned short)pair); }
 inline float high_of(unsigned pair) { return low_of(pair >> 16); }
-inline unsigned pair_sub(unsigned a, unsigned b) { return pair_of(low_of(a) - low_of(b), high_of(a) - high_of(b)); }
-inline unsigned pair_mul(unsigned a, unsigned b) { return pair_of(low_of(a) * low_of(b), high_of(a) * high_of(b)); }
+inline unsigned pair_sub(unsigned a, unsigned b) {
+    return pair_of(low_of(a) - low_of(b), high_of(a) - high_of(b));
+}
+inline unsigned pair_mul(unsigned a, unsigned b) {
+    return pair_of(low_of(a) * low_of(b), high_of(a) * high_of(b));
+}
 inline unsigned and_xor(unsigned a, unsigned mask, unsigned flip) { return (a & mask) ^ flip; }
 
 inline unsigned pair_fma(unsigned a, unsigned b, unsigned c) {

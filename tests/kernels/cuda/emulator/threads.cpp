@@ -1,8 +1,8 @@
 // CUDA's threads as coroutines on one processor.
 //
-// Blocks run in turn. Within a block, a warp runs until it meets __syncthreads, and within a warp the lanes take
-// turns from one exchange to the next. So warps drift as far apart as a GPU may let them, which shows up a missing
-// barrier. Lanes that disagree on where they are end the launch with an error.
+// Blocks run in turn. Within a block, a warp runs until it meets __syncthreads, and within a warp the lanes
+// take turns from one exchange to the next. So warps drift as far apart as a GPU may let them, which shows up
+// a missing barrier. Lanes that disagree on where they are end the launch with an error.
 #undef _FORTIFY_SOURCE  // which would refuse a longjmp to another stack
 #include <cuda_threads.h>
 
