@@ -199,7 +199,7 @@ if __name__ == "__main__":
     parser.add_argument("--small-target", help="for the row `small`")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--prompts", type=int, default=12, help="for each row")
-    parser.add_argument("--tokens", type=int, default=40, help="in each answer that has no constraint")
+    parser.add_argument("--tokens", type=int, default=32, help="in each answer that has no constraint")
     parser.add_argument("--llama-server", metavar="PROGRAM", help="run it too, with its default drafting")
     parsed = parser.parse_args()
     if "small" in parsed.rows and not parsed.small_target:
