@@ -40,10 +40,11 @@ function addRates(before, now) {
   speed.add(now.time, rate);
   speed.label(rounded(rate), `peak ${rounded(speed.peak)}`);
 
-  const [drafted, accepted] = [now.drafted - before.drafted, now.accepted - before.accepted];
+  const drafted = now.drafted - before.drafted;
+  const acceptance = Math.round((100 * (now.accepted - before.accepted)) / drafted);
   const length = drafted > 0 ? now.lookahead : 0; // the gauge keeps its last value while nothing drafts
   draft.add(now.time, length);
-  draft.label(rounded(length), drafted > 0 ? `${Math.round((100 * accepted) / drafted)}% accepted` : "no drafts");
+  draft.label(rounded(length), drafted > 0 ? `${acceptance}% accepted` : "no drafts");
 }
 
 /** Reads Prometheus text. Names are matched by their ends, since --metrics-prefix sets how they begin. */

@@ -51,7 +51,7 @@ export class Exchange {
       `${rounded(metrics.tokens_per_second)} tokens/s`,
       `first token in ${rounded(metrics.ttft_ms)} ms`,
       `${usage.prompt_tokens} tokens in, ${usage.completion_tokens} out`,
-      drafts && `${drafts} ${drafts === 1 ? "draft" : "drafts"}, ${rounded(metrics.acceptance_rate)}% accepted`,
+      drafts && `${drafts} draft${drafts > 1 ? "s" : ""}, ${rounded(metrics.acceptance_rate)}% accepted`,
       `KV ${kv_precision.toUpperCase()}`,
       metrics.grammar_constrained && "constrained",
     ];
@@ -60,7 +60,9 @@ export class Exchange {
   }
 
   #addFact(text) {
-    return this.#part(".facts").appendChild(Object.assign(document.createElement("li"), { textContent: text }));
+    const fact = this.#part(".facts").appendChild(document.createElement("li"));
+    fact.textContent = text;
+    return fact;
   }
 
   #part(selector) {

@@ -15,14 +15,16 @@ const STATUS_NAMES = {
   offline: "Offline",
 };
 
-const nextEvent = (target, type) => new Promise((resolve) => target.addEventListener(type, resolve, { once: true }));
+const nextEvent = (target, type) =>
+  new Promise((resolve) => target.addEventListener(type, resolve, { once: true }));
 
 /** Gives the server's status, or the reason why it would not say. */
 async function poll(wasReady) {
   try {
     if (!wasReady) {
       const [model] = (await (await get("v1/models")).json()).data;
-      Object.assign(byId("model"), { textContent: model.id, title: `${model.max_model_len} tokens of context` });
+      byId("model").textContent = model.id;
+      byId("model").title = `${model.max_model_len} tokens of context`;
     }
     return await sample();
   } catch (error) {
