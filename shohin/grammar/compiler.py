@@ -32,7 +32,6 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     grammar: str | None = None
     json_schema: Mapping[str, Any] | bool | str | None = None  # a schema, or its JSON text
     json_object: bool = False
-    source: Source | None = None  # a language put together from expressions
     min_tokens: int = 0
     constraints: Sequence[Constraint] = ()
 
@@ -79,7 +78,8 @@ class Compiler:
         room = min(max_tokens - (reasoning == "open"), max_answer)
         if min_answer > min(max_tokens, max_answer):
             raise _too_few_tokens("min_tokens asks for", min_answer, min(max_tokens, max_answer))
-        if close_on_length and fewest > room:
+        never_closed = source.never_closed if source else None
+        if close_on_length and fewest > room and never_closed != b"":
             closing = reasoning == "open" and fewest >= max_tokens
             limit = max_tokens if closing else room
             raise _too_few_tokens("the shortest valid output found takes", fewest + closing, limit)
@@ -104,6 +104,7 @@ class Compiler:
             min_answer=min_answer,
             max_answer=max_answer,
             steer=close_on_length and not allowed,
+            never_closed=never_closed,
             reasoning=reasoning,
             last_thought=last_thought,
         )
@@ -120,7 +121,7 @@ class Compiler:
                 lists.append(each.sequences)
             elif isinstance(each, TokenConstraint):
                 own.append(each)
-            elif not isinstance(each, GrammarConstraint | LengthConstraint):
+            elif not isinstance(each, GrammarConstraint | LengthConstraint | Source):
                 problem = f"{type(each).__name__} lacks allowed_tokens() or is_satisfied()"
                 raise RequestError(f"constraints: {problem}", param="constraints")
         if not lists:
@@ -172,7 +173,7 @@ def _source(spec: Spec) -> Source | None:
         *map(from_grammar, grammars if spec.grammar is None else [spec.grammar, *grammars]),
         *([] if spec.json_schema is None else [from_schema(spec.json_schema)]),
         *([from_schema({"type": "object"})] if spec.json_object else []),
-        *([spec.source] if spec.source else []),
+        *(each for each in spec.constraints if isinstance(each, Source)),
     ]
     if len(sources) > 1:
         first, second = (source.param for source in sources[:2])

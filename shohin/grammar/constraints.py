@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shohin.errors import RequestError
+from shohin.grammar.language import Source
 
 
 @runtime_checkable
@@ -86,4 +87,4 @@ class LengthConstraint(msgspec.Struct, frozen=True):
             raise RequestError(f"no length is from {self.minimum} to {self.maximum}", param="constraints")
 
 
-Constraint = TokenConstraint | GrammarConstraint | LengthConstraint
+Constraint = TokenConstraint | GrammarConstraint | LengthConstraint | Source

@@ -43,6 +43,8 @@ class Source(NamedTuple):
     param: str
     key: Hashable
     build: Callable[[], Expr]
+    never_closed: bytes | None = None  # a text that begins with this is cut off by the budget, not steered
+    steps: int = COMPILE_STEPS
 
 
 def from_regex(pattern: str) -> Source:
@@ -98,7 +100,7 @@ class Language:
 
     def __init__(self, source: Source, vocabulary: Vocabulary) -> None:
         self.param = source.param
-        with blaming(self.param), budget(COMPILE_STEPS):
+        with blaming(self.param), budget(source.steps):
             start = start_rule(source)
             lark = to_lark(separate_lexemes(start))
             self.closer = Closer(start, vocabulary)

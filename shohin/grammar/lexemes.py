@@ -42,6 +42,7 @@ from shohin.grammar.shortest import settle, shortest
 
 _ANALYSIS_STEPS = 60_000
 _LARGE_COUNT = 40
+_FIRST, _LATER = 1, 2  # where in a text a lexeme may stand
 
 
 class Quoted(Rule):
@@ -141,7 +142,7 @@ def _rewrite(start: Rule, replace: Callable[[Expr], Expr]) -> Rule:
 
 def _overrunning(rules: list[Rule]) -> set[Expr]:
     """The lexemes that can go on with a byte before which some lexeme might have to end."""
-    follows = _follows(rules)
+    follows, places = _follows(rules), _places(rules[-1])
     quoted = {rule.body for rule in rules if isinstance(rule, Quoted)}
     others = [lexeme for lexeme in follows if lexeme not in quoted]
     relax: Callable[[Expr], Expr] = cache(lambda expr: _relax(expr, relax))
@@ -155,7 +156,9 @@ def _overrunning(rules: list[Rule]) -> set[Expr]:
         if any(
             _overruns(relax(longer), relax(rival), follows[rival])
             for rival in rivals
-            if rival.first & longer.first and follows[rival] & alphabet(longer)
+            if rival.first & longer.first
+            and places[rival] & places[longer]
+            and follows[rival] & alphabet(longer)
         ):
             found.add(longer)
     return found
@@ -184,6 +187,27 @@ def _follows(rules: list[Rule]) -> dict[Expr, int]:
     return {expr: after for expr, after in follows.items() if expr.regular}
 
 
+def _places(start: Rule) -> dict[Expr, int]:
+    """A lexeme that can only open the text, such as free prose, never meets one that cannot open it."""
+    places: dict[Expr, int] = defaultdict(int)
+    pending = [(start.body, _FIRST)]
+    while pending:
+        expr, place = pending.pop()
+        if not place & ~places[expr]:
+            continue
+        places[expr] |= place
+        if isinstance(expr, Call):
+            pending.append((expr.rule.body, place))
+        elif not expr.regular:
+            if isinstance(expr, Repeat) and expr.high != 1:
+                place |= _LATER
+            for part in expr.parts:
+                pending.append((part, place))
+                if isinstance(expr, Concat):
+                    place = _LATER | (place if shortest(part) == b"" else 0)
+    return places
+
+
 def _overruns(longer: Expr, rival: Expr, after_rival: int) -> bool:
     pairs, seen = [(longer, rival)], set()
     for longer, rival in pairs:
@@ -192,12 +216,16 @@ def _overruns(longer: Expr, rival: Expr, after_rival: int) -> bool:
             if not allowed & longer.first & rival.first:
                 continue
             pair = longer.derive(lowest_byte(allowed)), rival.derive(lowest_byte(allowed))
-            if pair[1].nullable and pair[0].first & after_rival:
+            if pair[1].nullable and _may_go_on(pair[0], after_rival):
                 return True
             if pair not in seen:
                 seen.add(pair)
                 pairs.append(pair)
     return False
+
+
+def _may_go_on(expr: Expr, with_bytes: int) -> bool:
+    return bool(expr.first & with_bytes) and any(allowed & with_bytes for allowed, _ in transitions(expr))
 
 
 def _relax(expr: Expr, relax: Callable[[Expr], Expr]) -> Expr:

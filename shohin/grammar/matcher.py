@@ -32,6 +32,7 @@ class Plan(msgspec.Struct, frozen=True):
     min_answer: int
     max_answer: int
     steer: bool
+    never_closed: bytes | None  # see Source
     reasoning: Reasoning
     last_thought: int  # the position by which thinking must close
 
@@ -188,7 +189,7 @@ class Matcher:
         if self._cursor:
             mask = self._cursor.mask()
             left = min(plan.max_tokens - position, plan.max_answer - answered)
-            if plan.steer and (affordable := self._cursor.affordable(mask, left)) is not None:
+            if self._steers() and (affordable := self._cursor.affordable(mask, left)) is not None:
                 mask, narrowed = affordable, True
         for each in plan.constraints:
             if (allowed := _ask(each, each.allowed_tokens, self._answer, self._to_mask)) is not None:
@@ -206,6 +207,12 @@ class Matcher:
             problem = f"no token can follow the first {answered} of the answer, which may not end there"
             raise RequestError(f"constraints: {problem}", param="constraints", code="constraint_failed")
         return _Options(self._set_stops(mask, True), complete=True, narrowed=narrowed)
+
+    def _steers(self) -> bool:
+        if (exempt := self._plan.never_closed) is None or not self._plan.steer:
+            return self._plan.steer
+        beginning = b"".join(self._vocabulary.texts[token] for token in self._answer[: len(exempt)])
+        return not beginning.startswith(exempt)
 
     def _set_stops(self, mask: Mask, allowed: bool) -> Mask:
         for word, bit in self._stop_bits:

@@ -121,7 +121,7 @@ def test_slack_is_never_less_than_an_ending_needs(source):
     closer = Language(source, VOCABULARY).closer
     for seed in range(4):
         state, slack = closer.start, closer.slack - closer.weights.max()
-        for token in generate(Spec(source=source), 60, seed, close_on_length=False)[0]:
+        for token in generate(Spec(constraints=[source]), 60, seed, close_on_length=False)[0]:
             state, slack = closer.advance(state, token), slack + closer.weights[token]
             assert len(state.ending) <= slack
 
@@ -242,6 +242,6 @@ def test_languages_can_be_put_together():
         call = concat(literal("<b>"), json_value(TREE), literal("</b>"))
         return concat(text, repeat(concat(call, text)))
 
-    spec = Spec(source=Source("tools", "tagged", build))
+    spec = Spec(constraints=[Source("tools", "tagged", build)])
     assert accepts(spec, 'a <<b>{"name":"</b>","children":[]}</b> <b') and accepts(spec, "<b")
     assert not accepts(spec, "a <b>{}</b>") and not accepts(spec, "<b>")

@@ -1,6 +1,7 @@
 """A real server on a loopback port, in a thread, over a back end that a test can pace and script."""
 
 import json
+import re
 import socket
 import threading
 import time
@@ -20,12 +21,14 @@ from shohin.api.http.server import Server
 from shohin.api.http.settings import ServerSettings
 from shohin.kernels.reference import ReferenceBackend
 from shohin.models import load_model
+from tests.support.model_files import TAGS
 
 LOOPS = ("asyncio", "trio")
 PATIENCE = 60  # seconds after which a test is taken to hang
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -39,7 +42,7 @@ def eventually(condition):
 
 def events_in(text):
     """The data of each server-sent event."""
-    lines = [line.removeprefix("data: ") for line in text.split("\n\n") if line.startswith("data: ")]
+    lines = [line.removeprefix("data: ") for line in text.split("\n") if line.startswith("data: ")]
     return [line if line == "[DONE]" else json.loads(line) for line in lines]
 
 
@@ -113,12 +116,17 @@ class LiveServer:
             return self.client.completions.create(model="any", prompt=prompt, **fields)
 
     def will_say(self, text, *, then_stop=True):
-        """Script the next answer, one byte to a token."""
+        """Script the next answer, one byte or tag to a token."""
         tokens = list(self.model.tokenizer.token_bytes)
         raw = text.encode() if isinstance(text, str) else text
         self.device.script.clear()
-        self.device.script.extend(tokens.index(bytes([byte])) for byte in raw)
+        self.device.script.extend(map(tokens.index, re.findall("|".join([*TAGS, "."]).encode(), raw, re.S)))
         self.device.script.extend([min(self.model.stop_tokens)] if then_stop else [])
+
+    def seen(self):
+        """The text that has reached the model, which leaves out whatever the prefix cache had."""
+        tokens = [token for step in self.device.steps for token in step[0].tokens]
+        return b"".join(self.model.tokenizer.token_bytes[token] for token in tokens).decode(errors="replace")
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
@@ -141,7 +149,8 @@ class LiveServer:
 def live_server(model_path, loop="asyncio", *, loaded=True, defaults=None, **settings):
     """`settings` are the server's and the engine's. Unless `loaded`, loading waits for `device.allow()`."""
     own = {name: settings.pop(name) for name in ServerSettings.__struct_fields__ if name in settings}
-    engine = Engine(model_path, backend="reference", kv_memory="16MiB", **settings)
+    settings.setdefault("speculation", "off")  # a script has one token for each step
+    engine = Engine(model_path, backend="reference", **{"kv_memory": "16MiB", **settings})
     own = ServerSettings(port=0, loop=loop, **own)
     device = Device()
     device.allow(0)

@@ -1,6 +1,7 @@
 """The `shohin` command. Each subcommand has a file, and imports what is slow only when it runs."""
 
 import sys
+from collections.abc import Callable
 
 import typer
 
@@ -17,9 +18,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (serve.serve, run.run, chat.chat, info.info, bench.bench):
-    app.command()(with_settings_flags(command))
-for command in (convert.convert, validate.validate, perplexity.perplexity):
+_COMMANDS: list[Callable[..., None]] = [serve.serve, run.run, chat.chat, info.info, bench.bench]
+_COMMANDS += [convert.convert, validate.validate, perplexity.perplexity]
+for command in _COMMANDS:
     app.command()(with_settings_flags(command))
 app.command()(doctor.doctor)
 

@@ -20,10 +20,13 @@ Settings = TypeVar("Settings", bound=msgspec.Struct)
 
 # Options that belong to one request, and that no command has a use for.
 PER_REQUEST = frozenset({"n", "logprobs", "top_logprobs", "echo", "cache_salt"})
+# Options that a person gives as the path of a file.
+FROM_FILE = frozenset({"grammar", "json_schema"})
 
 _KEYS = {
     name for kind in (EngineSettings, ServerSettings, GenerationOptions) for name in kind.__struct_fields__
 } - PER_REQUEST
+_MAX_FILE_BYTES = 8 << 20
 _SWITCHES = {"true": True, "yes": True, "on": True, "1": True}
 _SWITCHES |= {"false": False, "no": False, "off": False, "0": False}
 
@@ -37,12 +40,21 @@ def decode_text(raw: bytes, source: str) -> str:
         raise SettingsError(f"{source} is not UTF-8 text: {error.reason} at byte {error.start}") from None
 
 
+def read_text(path: str) -> str:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            raw = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise SettingsError(f"cannot read {path}: {error.strerror}") from None
+    if len(raw) > _MAX_FILE_BYTES:
+        raise SettingsError(f"{path} is larger than {_MAX_FILE_BYTES >> 20} MiB")
+    return decode_text(raw, path)
+
+
 def read_config(path: str) -> dict[str, Any]:
     """The file's settings. One file serves every command, so a key is unknown only if none takes it."""
     try:
-        table = tomllib.loads(decode_text(Path(path).expanduser().read_bytes(), path))
-    except OSError as error:
-        raise SettingsError(f"cannot read {path}: {error.strerror}") from None
+        table = tomllib.loads(read_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise SettingsError(f"{path} is not valid TOML: {error}") from None
     values: dict[str, Any] = {}
@@ -92,6 +104,8 @@ def plain_type(kind: inspect.Type) -> inspect.Type:
 
 
 def _convert(kind: type[msgspec.Struct], field: inspect.Field, value: Any, source: str) -> Any:
+    if field.name in FROM_FILE and isinstance(value, str):
+        return read_text(value)
     plain = plain_type(field.type)
     try:
         value = _from_text(plain, value) if isinstance(value, str) else value

@@ -8,6 +8,7 @@ import anyio
 import msgspec
 from prompt_toolkit import PromptSession
 
+from shohin.api.cli.answer import show_answer
 from shohin.api.cli.config import decode_text
 from shohin.api.cli.signals import on_signals
 from shohin.api.cli.terminal import say, show
@@ -19,7 +20,7 @@ from shohin.runtime.options import GenerationOptions
 class Conversation:
     def __init__(self, engine: Engine, options: GenerationOptions, opening: list[dict[str, str]]) -> None:
         self._engine = engine
-        self._options = msgspec.structs.asdict(options)
+        self._options = options
         self._opening = opening
         self._turns: list[dict[str, str]] = []
 
@@ -40,12 +41,11 @@ class Conversation:
     async def _answer(self, line: str) -> None:
         """What was said before a Ctrl-C stays in the conversation."""
         turns = [*self._turns, {"role": "user", "content": line}]
-        pieces = []
+        pieces: list[str] = []
+        values = msgspec.structs.asdict(self._options)
         with anyio.CancelScope() as scope, on_signals(scope.cancel, signal.SIGINT):
-            async with self._engine.stream_chat([*self._opening, *turns], **self._options) as stream:
-                async for delta in stream:
-                    pieces.append(delta.text)
-                    show(delta.text)
+            async with self._engine.stream_chat([*self._opening, *turns], **values) as stream:
+                await show_answer(self._engine, stream, self._options, pieces)
         show("\n\n")
         if pieces:
             self._turns = [*turns, {"role": "assistant", "content": "".join(pieces)}]

@@ -11,7 +11,7 @@ import msgspec
 import typer
 from msgspec import inspect as types
 
-from shohin.api.cli.config import PER_REQUEST, flag_name, plain_type, read_config, resolve
+from shohin.api.cli.config import FROM_FILE, PER_REQUEST, flag_name, plain_type, read_config, resolve
 from shohin.runtime.options import GenerationOptions
 from shohin.runtime.settings import EngineSettings
 
@@ -80,7 +80,7 @@ def _flag(field: types.Field) -> inspect.Parameter:
     elif field.default is not None:
         text += f" Default: {field.default}."
     choices = "|".join(map(str, plain.values)) if isinstance(plain, types.LiteralType) else None
-    metavar = choices or _METAVARS.get(type(plain), "TEXT")
+    metavar = "FILE" if field.name in FROM_FILE else choices or _METAVARS.get(type(plain), "TEXT")
     option = typer.Option(name, *_SHORT_FLAGS.get(field.name, ()), metavar=metavar, help=text)
     return _parameter(field.name, list[str] if repeatable else str, option)
 

@@ -24,6 +24,7 @@ def run(
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt, with no chat template.")] = False,
 ) -> None:
     """Print a model's answer to one prompt."""
+    from shohin.api.cli.answer import show_answer
     from shohin.api.cli.session import open_engine, run_session
 
     if raw and system is not None:
@@ -34,12 +35,13 @@ def run(
 
     async def answer() -> None:
         async with open_engine(settings) as engine:
-            opening = (
-                engine.stream_complete(text, **values) if raw else engine.stream_chat(messages, **values)
-            )
-            async with opening as stream:
-                async for delta in stream:
-                    show(delta.text)
+            if raw:
+                async with engine.stream_complete(text, **values) as stream:
+                    async for delta in stream:
+                        show(delta.text)
+            else:
+                async with engine.stream_chat(messages, **values) as stream:
+                    await show_answer(engine, stream, options, [])
             show("\n")
 
     run_session(answer)

@@ -14,11 +14,14 @@ from shohin.api.http.settings import ServerSettings
 from shohin.runtime.options import GenerationOptions
 from shohin.runtime.settings import EngineSettings
 
+# --max-tokens is the engine's ceiling here, and a default constraint would clash with a request's own.
+_NO_DEFAULT = {"max_tokens", "regex", "choice", "grammar", "json_schema", "json_object"}
+
 
 def serve(
     engine: EngineSettings,
     server: ServerSettings,
-    defaults: Annotated[GenerationOptions, Omit(PER_REQUEST | {"max_tokens"})],
+    defaults: Annotated[GenerationOptions, Omit(PER_REQUEST | _NO_DEFAULT)],
 ) -> None:
     """Serve a model over an OpenAI-compatible HTTP API.
 

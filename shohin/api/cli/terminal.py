@@ -28,6 +28,11 @@ def show(text: str) -> None:
     sys.stdout.flush()
 
 
+def show_aside(text: str) -> None:
+    """Write a model's text to stderr, made harmless for a terminal."""
+    print(text.translate(_LINES), end="", file=sys.stderr, flush=True)
+
+
 def show_table(rows: Mapping[str, object]) -> None:
     width = max(map(len, rows), default=0)
     for name, value in rows.items():

@@ -4,15 +4,17 @@ import codecs
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 from msgspec import Meta
 
 from shohin.api.engine import Engine, Stream
 from shohin.api.http.body import Fields
-from shohin.api.http.generation import Generation, GenerationRequest
+from shohin.api.http.choices import ChoiceGeneration
+from shohin.api.http.generation import GenerationRequest
 from shohin.api.http.service import Service
+from shohin.api.http.shaping import OutputFormat, apply_format
 from shohin.errors import RequestError
 from shohin.runtime.results import Choice, Delta, FinishReason, TokenLogprob
 
@@ -20,6 +22,8 @@ MAX_CHOICES = 128
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"best_of": (1,), "suffix": ("",)}
+
     prompt: Annotated[
         str | Annotated[list[int | str | list[int]], Meta(min_length=1)],
         Meta(description="Text or token ids, or a list of several such prompts."),
@@ -28,6 +32,7 @@ class CompletionRequest(GenerationRequest, kw_only=True):
         Annotated[int, Meta(ge=0, le=20)] | None,
         Meta(description="Report each token's log-probability, and this many likeliest tokens."),
     ] = None
+    response_format: OutputFormat | None = None
 
 
 class CompletionLogprobs(msgspec.Struct):
@@ -42,19 +47,22 @@ class CompletionChoice(msgspec.Struct):
     text: str
     logprobs: CompletionLogprobs | None
     finish_reason: FinishReason | None
+    stop_reason: str | None
 
 
-class CompletionGeneration(Generation[CompletionRequest]):
-    id_prefix = "cmpl"
+class CompletionGeneration(ChoiceGeneration[CompletionRequest]):
+    id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, fields: Fields, service: Service) -> None:
         super().__init__(CompletionRequest, fields, service)
         self._offsets: defaultdict[int, _TextOffsets] = defaultdict(_TextOffsets)
 
-    def renamed_options(self) -> Mapping[str, object]:
-        count = self.request.logprobs
-        return {} if count is None else {"logprobs": True, "top_logprobs": count}
+    def translate(self) -> None:
+        apply_format(self, self.request.response_format, "response_format")
+        if self.request.logprobs is not None:
+            self.set_option("logprobs", True, "logprobs")
+            self.set_option("top_logprobs", self.request.logprobs, "logprobs")
 
     def streams(self, engine: Engine, options: Fields) -> Sequence[AbstractAsyncContextManager[Stream]]:
         prompt = self.request.prompt
@@ -69,10 +77,12 @@ class CompletionGeneration(Generation[CompletionRequest]):
 
     def whole_choice(self, index: int, choice: Choice | Delta) -> CompletionChoice:
         logprobs = None if choice.logprobs is None else _logprobs(choice.logprobs, self._offsets[index])
-        return CompletionChoice(index, choice.text, logprobs, choice.finish_reason)
+        return CompletionChoice(index, choice.text, logprobs, choice.finish_reason, choice.stop_reason)
 
-    def chunk_choice(self, index: int, delta: Delta) -> CompletionChoice:
-        return self.whole_choice(index, delta)
+    def chunk_choice(self, index: int, delta: Delta) -> CompletionChoice | None:
+        return (
+            self.whole_choice(index, delta) if delta.text or delta.logprobs or delta.finish_reason else None
+        )
 
 
 class _TextOffsets:

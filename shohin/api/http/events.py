@@ -19,7 +19,7 @@ _HEADERS = {
 _encode = msgspec.json.Encoder().encode
 
 
-def event(payload: msgspec.Struct) -> bytes:
+def event(payload: msgspec.Struct | dict[str, object]) -> bytes:
     return b"data: %b\n\n" % _encode(payload)
 
 

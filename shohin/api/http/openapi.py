@@ -27,7 +27,8 @@ def describe(routes: Sequence[Route], *, keyed: bool) -> Json:
         schema = components[request.__name__]
         if issubclass(request, GenerationRequest):
             unused = {name: {"description": "Accepted and not used."} for name in sorted(BOOKKEEPING)}
-            schema["properties"] = options | schema["properties"] | unused
+            taken = {name: option for name, option in options.items() if name not in request.unsupported}
+            schema["properties"] = taken | schema["properties"] | unused
     schema_of = dict(zip(types, schemas, strict=True))
     return {
         "openapi": "3.1.0",

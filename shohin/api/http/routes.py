@@ -11,8 +11,11 @@ import prometheus_client
 from shohin.api.http import tokens
 from shohin.api.http.body import Fields
 from shohin.api.http.chat import ChatChoice, ChatGeneration, ChatRequest
+from shohin.api.http.choices import Reply
 from shohin.api.http.completions import CompletionChoice, CompletionGeneration, CompletionRequest
-from shohin.api.http.generation import Reply
+from shohin.api.http.responses.generation import ResponseGeneration
+from shohin.api.http.responses.output import Response
+from shohin.api.http.responses.request import ResponseRequest
 from shohin.api.http.service import Service, Status
 from shohin.runtime.results import WorkloadStats
 
@@ -48,12 +51,16 @@ class ModelList(msgspec.Struct):
     object: str = "list"
 
 
-async def chat(service: Service, fields: Fields) -> Reply[ChatChoice] | bytes:
+async def chat(service: Service, fields: Fields) -> msgspec.Struct | bytes:
     return await ChatGeneration(fields, service).respond()
 
 
-async def complete(service: Service, fields: Fields) -> Reply[CompletionChoice] | bytes:
+async def complete(service: Service, fields: Fields) -> msgspec.Struct | bytes:
     return await CompletionGeneration(fields, service).respond()
+
+
+async def respond(service: Service, fields: Fields) -> msgspec.Struct | bytes:
+    return await ResponseGeneration(fields, service).respond()
 
 
 async def model(service: Service, _: Fields) -> ModelCard:
@@ -83,6 +90,7 @@ async def workload_stats(service: Service, _: Fields) -> Fields:
 ROUTES = (
     Route("/v1/chat/completions", "Answer a conversation", chat, Reply[ChatChoice], ChatRequest),
     Route("/v1/completions", "Continue a prompt", complete, Reply[CompletionChoice], CompletionRequest),
+    Route("/v1/responses", "Answer a conversation, as items", respond, Response, ResponseRequest),
     Route("/v1/models", "List the model", models, ModelList),
     Route("/v1/models/<path:name>", "Describe the model, by any name", model, ModelCard),
     Route("/tokenize", "Text to ids", tokens.tokenize, tokens.TokenizeReply, tokens.TokenizeRequest),

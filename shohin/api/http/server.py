@@ -62,7 +62,7 @@ class Server:
         log.info("stopped")
 
     async def _serve(self, engine: Engine) -> None:
-        self._service.open(engine)
+        await self._service.open(engine)
         log.info("ready", url=self.url, model=engine.model_name, context_length=engine.context_length)
         while engine.healthy and not self._stopping.is_set():
             with anyio.move_on_after(_HEALTH_POLL_SECONDS):

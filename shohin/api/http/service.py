@@ -1,7 +1,7 @@
 """What the routes share: the settings, the engine once it has loaded, and the requests that are open."""
 
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Literal
 
 import anyio
@@ -9,7 +9,8 @@ import anyio
 from shohin.api.engine import Engine
 from shohin.api.http.errors import HttpError, unavailable
 from shohin.api.http.settings import ServerSettings
-from shohin.models import Tokenizer, load_model
+from shohin.api.reasoning import language_of
+from shohin.api.tools.formats import GENERIC, format_of
 
 Status = Literal["loading", "ok", "draining", "failed"]
 
@@ -24,12 +25,12 @@ class Service:
     def __init__(self, settings: ServerSettings, defaults: Mapping[str, object]) -> None:
         self.settings = settings
         self.defaults = defaults  # generation options, for requests that leave them out
+        self.call_format = GENERIC
+        self.tokenizing = anyio.CapacityLimiter(1)  # so that /tokenize cannot take the model's cores
         self._engine: Engine | None = None
         self._draining = False
         self._open: set[anyio.CancelScope] = set()
         self._drained = anyio.Event()
-        self._tokenizer: Tokenizer | None = None
-        self._tokenizing = anyio.Lock()
 
     @property
     def status(self) -> Status:
@@ -45,19 +46,9 @@ class Service:
             raise self._refusal()
         return self._engine
 
-    def open(self, engine: Engine) -> None:
+    async def open(self, engine: Engine) -> None:
+        self.call_format = await anyio.to_thread.run_sync(format_of, language_of(engine))
         self._engine = engine
-
-    @asynccontextmanager
-    async def borrow_tokenizer(self) -> AsyncIterator[Tokenizer]:
-        """One caller at a time. It is a second copy, read on first use, since the engine shares none."""
-        settings = self.engine.settings
-        async with self._tokenizing:
-            if self._tokenizer is None:
-                self._tokenizer = await anyio.to_thread.run_sync(
-                    lambda: load_model(settings.model, tokenizer=settings.tokenizer).tokenizer
-                )
-            yield self._tokenizer
 
     @contextmanager
     def admit(self) -> Iterator[Engine]:

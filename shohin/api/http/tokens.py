@@ -1,5 +1,6 @@
 """POST /tokenize and /detokenize."""
 
+from functools import partial
 from typing import Annotated
 
 import anyio
@@ -8,6 +9,7 @@ from msgspec import Meta
 
 from shohin.api.http.body import Fields, parse
 from shohin.api.http.service import Service
+from shohin.api.reasoning import language_of
 from shohin.errors import RequestError
 
 
@@ -33,10 +35,9 @@ class DetokenizeReply(msgspec.Struct):
 
 async def tokenize(service: Service, fields: Fields) -> TokenizeReply:
     text = parse(TokenizeRequest, fields).prompt
-    async with service.borrow_tokenizer() as tokenizer:
-        tokens = await anyio.to_thread.run_sync(
-            lambda: tokenizer.encode(text, add_bos=True, parse_control=True)
-        )
+    tokenizer = language_of(service.engine).tokenizer
+    encode = partial(tokenizer.encode, text, add_bos=True, parse_control=True)
+    tokens = await anyio.to_thread.run_sync(encode, limiter=service.tokenizing)
     return TokenizeReply(tokens, len(tokens), service.engine.context_length)
 
 
@@ -44,10 +45,10 @@ async def detokenize(service: Service, fields: Fields) -> DetokenizeReply:
     tokens = parse(DetokenizeRequest, fields).tokens
     if len(tokens) > (most := service.engine.context_length):
         raise RequestError(f"tokens: {len(tokens)} are more than the context's {most}", param="tokens")
-    async with service.borrow_tokenizer() as tokenizer:
-        if (highest := max(tokens, default=0)) >= tokenizer.vocab_size:
-            message = f"tokens: token {highest} is outside the vocabulary of {tokenizer.vocab_size}"
-            raise RequestError(message, param="tokens")
-        return DetokenizeReply(
-            b"".join(tokenizer.token_bytes[token] for token in tokens).decode(errors="replace")
-        )
+    tokenizer = language_of(service.engine).tokenizer
+    if (highest := max(tokens, default=0)) >= tokenizer.vocab_size:
+        message = f"tokens: token {highest} is outside the vocabulary of {tokenizer.vocab_size}"
+        raise RequestError(message, param="tokens")
+    return DetokenizeReply(
+        b"".join(tokenizer.token_bytes[token] for token in tokens).decode(errors="replace")
+    )

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import sys
 
 import pytest
@@ -10,6 +11,7 @@ from shohin.api.cli import main
 from shohin.api.cli.progress import show_progress
 from shohin.api.engine import Engine
 from shohin.models import Model, load_model
+from tests.support.model_files import CHATML, write_tiny_model
 
 
 @pytest.fixture
@@ -60,6 +62,35 @@ def test_run_reads_stdin_and_prints_only_the_answer(shohin, on_tiny_model, sayin
 def test_run_raw_skips_the_template(shohin, on_tiny_model, saying, conversations):
     assert shohin("run", "--raw", "-p", "a", *on_tiny_model, *saying("z"))[:2] == (0, "zz\n")
     assert not conversations
+
+
+def test_constraints_as_flags(shohin, on_tiny_model, tmp_path):
+    def answer(*flags):
+        status, out, _ = shohin("run", "-p", "a", *on_tiny_model, "--thinking-budget", 0, *flags)
+        assert status == 0
+        return out.removesuffix("\n")
+
+    assert re.fullmatch("[A-Z]{3}-[0-9]{4}", answer("--regex", "[A-Z]{3}-[0-9]{4}"))
+    assert answer("--choice", "yes, é", "--choice", "no") in ("yes, é", "no")
+    grammar, schema = tmp_path / "pair.bnf", tmp_path / "schema.json"
+    grammar.write_bytes('# two\r\n<pair> ::= <a> \\\r\n <a>\r\n<a> ::= "é"\r\n'.encode("utf-8-sig"))
+    schema.write_bytes('{\r\n"const": {"a": "é"}\r\n}\r\n'.encode("utf-16"))
+    assert answer("--grammar", grammar) == "éé"
+    assert json.loads(answer("--json-schema", schema)) == {"a": "é"}
+
+
+def test_a_bad_constraint_file_is_one_line(shohin, on_tiny_model, tmp_path):
+    (tmp_path / "bad").write_text('root ::= "a"\nb ::= )')
+    for name, complaint in (("missing", "cannot read"), ("bad", "line 2")):
+        status, out, err = shohin("run", "-p", "a", *on_tiny_model, "--grammar", tmp_path / name)
+        assert (status, out) == (1, "") and complaint in err.splitlines()[-1]
+
+
+def test_thinking_stays_out_of_the_answer(shohin, saying, tmp_path):
+    model = write_tiny_model(tmp_path / "thinker.gguf", template=CHATML + "<think>")
+    flags = ["-m", model, "--backend", "reference", *saying("z"), "--max-tokens", 9, "--thinking-budget", 3]
+    status, out, err = shohin("run", "-p", "a", *flags, "--choice", "yes")
+    assert (status, out) == (0, "yes\n") and err.endswith("zzz\n\n")
 
 
 @pytest.mark.parametrize(("terminal", "expected"), [(True, "\\x1b\\x1b\n"), (False, "\x1b\x1b\n")])

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.model_files import write_tiny_model
 from tests.support.server import LOOPS, live_server
+from tests.support.tools import HERMES_TEMPLATE, SMALL
 
 
 @pytest.fixture(scope="session")
@@ -29,6 +30,21 @@ def server(shared_server):
     shared_server.device.script.clear()
     shared_server.device.steps.clear()
     shared_server.device.allow()
+
+
+@pytest.fixture(scope="session")
+def shared_agent(tmp_path_factory):
+    path = write_tiny_model(tmp_path_factory.mktemp("agent") / "tiny.gguf", template=HERMES_TEMPLATE, **SMALL)
+    with live_server(path, prefix_cache=False) as live:
+        yield live
+
+
+@pytest.fixture
+def agent(shared_agent):
+    """A server whose model's template knows of tools and of thinking."""
+    yield shared_agent
+    shared_agent.device.script.clear()
+    shared_agent.device.steps.clear()
 
 
 @pytest.fixture

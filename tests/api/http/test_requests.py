@@ -8,8 +8,9 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming as ChatParams
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as CompletionParams
+from openai.types.responses.response_create_params import ResponseCreateParamsStreaming as ResponseParams
 
-from tests.support.server import CHAT, COMPLETIONS, HELLO
+from tests.support.server import CHAT, COMPLETIONS, HELLO, RESPONSES
 
 ENDLESS = {"extra_body": {"ignore_eos": True}}
 
@@ -19,12 +20,6 @@ def refusal(response, status=400):
     error = response.json()["error"]
     assert set(error) == {"message", "type", "param", "code"}
     return error
-
-
-def prompt_of(server):
-    """The text that reached the model in the last request, which must have missed the prefix cache."""
-    tokens = [token for step in server.device.steps for token in step[0].tokens]
-    return b"".join(server.model.tokenizer.token_bytes[token] for token in tokens).decode(errors="replace")
 
 
 def test_a_chat_reply_is_what_the_sdk_describes(server):
@@ -46,7 +41,11 @@ def test_max_completion_tokens_beside_bookkeeping_fields(server):
 
 @pytest.mark.parametrize(
     ("path", "params", "needed"),
-    [(CHAT, ChatParams, {"messages": HELLO}), (COMPLETIONS, CompletionParams, {"prompt": "a"})],
+    [
+        (CHAT, ChatParams, {"messages": HELLO}),
+        (COMPLETIONS, CompletionParams, {"prompt": "a"}),
+        (RESPONSES, ResponseParams, {"input": "a"}),
+    ],
 )
 def test_every_field_of_the_sdk_is_known_and_may_be_null(server, path, params, needed):
     names = params.__required_keys__ | params.__optional_keys__
@@ -86,10 +85,15 @@ def test_values_that_ask_for_nothing_are_accepted(server):
         {"messages": None},
         {"messages": [{"content": "no role"}]},
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]},
-        {"tools": [{"type": "function", "function": {"name": "f"}}]},
+        {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": 7}}]}]},
+        {"tools": [{"type": "function", "function": {"name": "two words"}}]},
+        {"tools": [{"type": "custom", "custom": {"name": "f"}}]},
         {"tool_choice": "required"},
-        {"response_format": {"type": "json_object"}},
-        {"reasoning_effort": "high"},
+        {"response_format": {"type": "json_schema"}},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/nowhere"}}}},
+        {"regex": "("},
+        {"functions": [{"name": "f"}]},
+        {"reasoning_effort": "some"},
         {"request_id": "0" * 32},
     ],
     ids=str,
@@ -144,7 +148,7 @@ def test_history_with_tool_calls_and_text_parts(server):
         {"role": "tool", "tool_call_id": "c1", "content": parts},
     ]
     server.chat(history, max_tokens=1, extra_body={"cache_salt": "history"})
-    seen = prompt_of(server)
+    seen = server.seen()
     assert all(text in seen for text in ("Earlier", "Weather?", "sunny", "and warm"))
     assert "None" not in seen and "'text'" not in seen
 
@@ -235,7 +239,7 @@ def test_nesting_is_limited_and_a_bom_is_not_a_mistake(server):
 
 
 def test_unknown_routes_and_methods(server):
-    assert refusal(server.http.post("/v1/responses", json={}), 404)["code"] == "not_found"
+    assert refusal(server.http.post("/v1/embeddings", json={}), 404)["code"] == "not_found"
     response = server.http.get(CHAT)
     assert refusal(response, 405)["code"] == "method_not_allowed"
     assert "POST" in response.headers["allow"]

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from shohin.api.http.routes import ROUTES
-from tests.support.server import CHAT, COMPLETIONS, HELLO
+from tests.support.server import CHAT, COMPLETIONS, HELLO, RESPONSES
 
 PAGE = "https://app.example"
 PREFLIGHT = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
@@ -50,6 +50,7 @@ def test_the_openapi_description_fits_real_requests_and_replies(server):
     bodies = {
         CHAT: {"messages": HELLO, "max_tokens": 2, "top_logprobs": 1, "stop": "x", "user": "ada"},
         COMPLETIONS: {"prompt": [5, 6], "max_tokens": 2, "logprobs": 1, "echo": True, "stop": ["x"]},
+        RESPONSES: {"input": "a", "max_output_tokens": 2},
         "/tokenize": {"prompt": "a"},
         "/detokenize": {"tokens": [5]},
     }

@@ -1,0 +1,100 @@
+"""Prose and calls, from text that `tool_language` allows. Where the text is split makes no difference."""
+
+import re
+from collections.abc import Callable
+
+from shohin.api.reasoning import Piece, PieceKind
+from shohin.api.tools.formats import CallFormat
+
+_STRUCTURE = re.compile(r'[{}"\\]')
+
+
+class CallReader:
+    """A call is a piece with its name, and then pieces of its arguments exactly as they were written."""
+
+    def __init__(self, form: CallFormat, *, required: bool = False, first_only: bool = False) -> None:
+        """With `first_only`, calls begin the answer or are not there: a JSON answer may quote the trigger."""
+        self.calls = 0
+        self._form = form
+        self._header = re.compile(f'"([^"]+)"{re.escape(form.before_arguments)}')
+        self._leads = [gap + form.trigger for gap in ("\n\n", "\n", "")]
+        self._held = ""
+        self._pieces: list[Piece] = []
+        self._depth, self._in_string, self._skip = 0, False, 0
+        self._read: Callable[[], bool] = self._read_prose  # gives whether the state changed
+        if required:
+            self._read = self._read_header
+        elif first_only or not form.tag:
+            self._read = self._read_beginning
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether the text so far ends inside a call."""
+        if self._read == self._read_header:
+            return not self.calls or self._held != self._form.after_arguments
+        return self._read == self._read_arguments
+
+    def feed(self, text: str, *, last: bool = False) -> list[Piece]:
+        self._held += text
+        while self._read():
+            pass
+        if last and self._read in (self._read_prose, self._read_beginning):
+            if len(self._held.lstrip("\n")) > len(self._form.trigger) // 2:
+                self._read = self._read_header  # so much of a trigger is markup, not prose
+            else:
+                self._release("content", len(self._held))
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+    def _read_beginning(self) -> bool:
+        beginning = self._held.lstrip("\n")
+        if beginning.startswith(self._form.trigger):
+            self._read = self._read_header
+        elif self._form.trigger.startswith(beginning):
+            return False
+        else:
+            self._read = self._read_answer
+        return True
+
+    def _read_answer(self) -> bool:
+        self._release("content", len(self._held))
+        return False
+
+    def _read_prose(self) -> bool:
+        held = self._held
+        for start in (found.start() for found in re.finditer(f"[\n{self._form.trigger[0]}]", held)):
+            for lead in self._leads:
+                if lead.startswith(ahead := held[start : start + len(lead)]):
+                    self._release("content", start)
+                    if ahead == lead:
+                        self._read = self._read_header
+                    return ahead == lead
+        return self._read_answer()
+
+    def _read_header(self) -> bool:
+        if not (header := self._header.search(self._held)):
+            return False
+        self.calls += 1
+        self._pieces.append(Piece("name", header[1]))
+        self._held, self._read = self._held[header.end() :], self._read_arguments
+        return True
+
+    def _read_arguments(self) -> bool:
+        while found := _STRUCTURE.search(self._held, self._skip):
+            self._skip = found.end() + (found[0] == "\\")
+            if found[0] == '"':
+                self._in_string = not self._in_string
+            elif not self._in_string:
+                self._depth += 1 if found[0] == "{" else -1
+                if not self._depth:
+                    self._release("arguments", found.end())
+                    self._skip, self._read = 0, self._read_header
+                    return True
+        self._skip = max(0, self._skip - len(self._held))  # an escaped character may be yet to come
+        self._release("arguments", len(self._held))
+        return False
+
+    def _release(self, kind: PieceKind, length: int) -> None:
+        if length:
+            self._pieces.append(Piece(kind, self._held[:length]))
+            self._held = self._held[length:]

@@ -1,0 +1,119 @@
+"""A request's tools and its `tool_choice`, checked."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from shohin.errors import RequestError
+
+MAX_TOOLS_BYTES = 1_000_000
+
+Json = dict[str, Any]
+Mode = Literal["none", "auto", "required"]
+Shape = TypeVar("Shape")
+
+_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+_ADD_MEMBERS = frozenset(
+    {"additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames", "minProperties"}
+    | {
+        "$ref",
+        "allOf",
+        "anyOf",
+        "oneOf",
+        "not",
+        "if",
+        "dependencies",
+        "dependentRequired",
+        "dependentSchemas",
+    }
+)
+
+
+class Function(msgspec.Struct):
+    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:-]{1,128}$(?!\n)")]
+    description: str | None = None
+    parameters: Json | None = None
+
+
+class Tool(msgspec.Struct):
+    type: Literal["function"]
+    function: Function
+
+
+class _Allowed(msgspec.Struct):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[Tool], Meta(min_length=1)]
+
+
+class _Named(msgspec.Struct, tag="function"):
+    function: Function
+
+
+class _Subset(msgspec.Struct, tag="allowed_tools"):
+    allowed_tools: _Allowed
+
+
+class Toolbox(msgspec.Struct, frozen=True):
+    """What the model is shown, and what it may call."""
+
+    shown: Sequence[Json]  # as they were sent, since the order of their keys shapes the prompt
+    schemas: Mapping[str, Json]  # of the arguments, for each tool that may be called
+    mode: Mode
+    parallel: bool
+    withheld: bool = False  # there are tools, but none may be called
+
+    @classmethod
+    def parse(cls, tools: Sequence[Json], choice: str | Json, *, parallel: bool = True) -> Self:
+        """`tools` and `choice` are shaped as in a chat request."""
+        if len(msgspec.json.encode(tools)) > MAX_TOOLS_BYTES:
+            raise RequestError(f"tools: they take more than {MAX_TOOLS_BYTES:,} bytes", param="tools")
+        schemas: dict[str, Json] = {}
+        checked: list[Tool] = convert(tools, list[Tool], "tools")
+        for tool in checked:
+            if (name := tool.function.name) in schemas:
+                raise RequestError(f"tools: two are named {name!r}", param="tools")
+            schemas[name] = _arguments_schema(tool.function)
+        mode: Mode
+        match convert(choice, Mode | _Named | _Subset, "tool_choice"):
+            case _Named(function):
+                mode, names, parallel = "required", [function.name], False
+            case _Subset(allowed):
+                mode, names = allowed.mode, [tool.function.name for tool in allowed.tools]
+            case plain:
+                mode, names = plain, list(schemas)
+        for name in names:
+            if name not in schemas:
+                raise RequestError(f"tool_choice: no tool is named {name!r}", param="tool_choice")
+        if mode == "required" and not names:
+            raise RequestError("tool_choice: a call is required, but there are no tools", param="tool_choice")
+        if mode == "none" or not names:
+            return cls((), {}, "none", parallel, withheld=bool(tools))
+        return cls(tools, {name: schemas[name] for name in names}, mode, parallel)
+
+
+def convert(value: object, shape: type[Shape] | Any, param: str, place: str | None = None) -> Shape:
+    """`value`, which stands at `place` in the field `param`, as a `shape`."""
+    try:
+        converted: Shape = msgspec.convert(value, shape)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).replace("`", "").partition(" - at $")
+        message = f"{place or param}{path}: {problem[0].lower()}{problem[1:200]}"
+        raise RequestError(message, param=param) from None
+    return converted
+
+
+def _arguments_schema(function: Function) -> Json:
+    if not function.parameters:
+        return _NO_ARGUMENTS
+    kinds = function.parameters.get("type", "object")
+    if "object" not in (kinds if isinstance(kinds, list) else [kinds]):
+        raise RequestError(f"tools: the parameters of {function.name!r} must be an object", param="tools")
+    schema = function.parameters | {"type": "object"}
+    named, required = schema.get("properties"), schema.get("required", [])
+    # A function takes no argument that it does not declare, and small models like to invent some.
+    is_plain = isinstance(named, dict) and isinstance(required, list) and _ADD_MEMBERS.isdisjoint(schema)
+    if is_plain and set(map(str, required)).issubset(named or ()):
+        schema["additionalProperties"] = False
+    return schema
