@@ -70,7 +70,7 @@ def attention_kernels(kv: KvShape, heads: int) -> tuple[Kernel, Kernel, Kernel]:
 
     wide = kv.head_size > 128
     return (
-        kernel("attend_short", 4 if wide else 8, 1, 2, split_pages=16),
+        kernel("attend_short", 4 if wide else 8, 1, 1, split_pages=16),
         kernel("store", 16, 1, 1),
         kernel("attend_long", 4, 2, 2 if wide else 3),
     )
