@@ -64,7 +64,8 @@ def _intrinsic(builder, name, result, *arguments):
 
 def _compile_here(kernels, tier, progress):
     for kernel, path in kernels.items():
-        path.write_bytes(library.target_machine(tier).emit_object(compiler.optimised_module(kernel, path.stem)))
+        module = compiler.optimised_module(kernel, path.stem)
+        library.write_object(path, library.target_machine(tier).emit_object(module))
 
 
 def pytest_configure(config):

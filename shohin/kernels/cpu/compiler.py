@@ -6,7 +6,6 @@ application, and lets several kernels compile at once.
 
 import gc
 import importlib
-import os
 import pickle
 import sys
 from pathlib import Path
@@ -15,7 +14,7 @@ from llvmlite import binding
 from numba import cfunc, types
 
 from shohin.kernels.cpu.abi import Kernel
-from shohin.kernels.cpu.library import target_machine
+from shohin.kernels.cpu.library import target_machine, write_object
 from shohin.kernels.cpu.native.language import ISA, OPTIONS
 
 
@@ -60,9 +59,7 @@ def main() -> None:
         except EOFError:
             return
         path = Path(name)
-        partial = path.with_suffix(f".{os.getpid()}")
-        partial.write_bytes(target_machine(ISA).emit_object(optimised_module(kernel, path.stem)))
-        partial.replace(path)
+        write_object(path, target_machine(ISA).emit_object(optimised_module(kernel, path.stem)))
         print(flush=True)
 
 

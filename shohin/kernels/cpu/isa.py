@@ -1,5 +1,6 @@
 """The instruction sets that the kernels are built for, and the choice among them."""
 
+import ctypes
 import os
 import platform
 import sys
@@ -10,6 +11,7 @@ from llvmlite import binding
 from shohin.errors import BackendError
 
 VARIABLE = "SHOHIN_CPU_ISA"
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -54,14 +56,22 @@ ISAS = {
 }
 
 
-def supported_isas() -> list[Isa]:
-    if sys.platform == "darwin" and platform.machine() == "arm64":
-        present = {"dotprod"}  # every Apple processor has it, and LLVM does not report it there
-    else:
+def _features() -> set[str]:
+    """LLVM reports what an x86 processor has, but not Arm's dot product."""
+    if platform.machine().lower() not in ("arm64", "aarch64"):
         try:
-            present = {feature for feature, enabled in binding.get_host_cpu_features().items() if enabled}
+            return {feature for feature, enabled in binding.get_host_cpu_features().items() if enabled}
         except RuntimeError:
-            present = set()
+            return set()
+    if sys.platform == "linux":
+        present = bool(ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)
+    else:
+        present = sys.platform == "darwin"  # every Apple processor has it
+    return {"dotprod"} if present else set()
+
+
+def supported_isas() -> list[Isa]:
+    present = _features()
     return [isa for isa in ISAS.values() if present.issuperset(isa.features)]
 
 

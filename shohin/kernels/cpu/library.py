@@ -44,11 +44,29 @@ def target_machine(isa: Isa) -> binding.TargetMachine:
 def load_kernels(kernels: Iterable[Kernel], isa: Isa, progress: Progress) -> dict[Kernel, Address]:
     """The entry point of each kernel. The code stays loaded for the life of the process."""
     with _lock:
-        paths = {kernel: _folder() / f"k{_digest(repr((kernel, isa)).encode())}.o" for kernel in kernels}
-        missing = {kernel: path for kernel, path in paths.items() if not path.exists()}
+        paths = {
+            kernel: _folder() / f"k{_digest(repr((kernel, isa)).encode())}.o"
+            for kernel in dict.fromkeys(kernels)
+        }
+        missing = {kernel: path for kernel, path in paths.items() if _read_object(path) is None}
         if missing:
             _compile(missing, isa, progress)
         return {kernel: _entry_point(path, isa) for kernel, path in paths.items()}
+
+
+def write_object(path: Path, code: bytes) -> None:
+    partial = path.with_suffix(f".{os.getpid()}")
+    partial.write_bytes(_digest(code).encode() + b"\n" + code)
+    partial.replace(path)
+
+
+def _read_object(path: Path) -> bytes | None:
+    """None if it is missing or damaged, as after a power cut; LLVM would abort the process on that."""
+    try:
+        digest, _, code = path.read_bytes().partition(b"\n")
+    except OSError:
+        return None
+    return code if digest == _digest(code).encode() else None
 
 
 def _digest(content: bytes) -> str:
@@ -66,7 +84,9 @@ def _folder() -> Path:
     folder = root.absolute() / "cpu" / _digest(sources + tools.encode())
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        probe = folder / f"probe.{os.getpid()}"
+        probe.touch()
+        probe.unlink(missing_ok=True)
     except OSError:  # a read-only home: use what was compiled there, and compile the rest at each start
         fallback = Path(tempfile.mkdtemp(prefix="shohin-"))
         atexit.register(shutil.rmtree, fallback, ignore_errors=True)
@@ -85,7 +105,7 @@ def _loader(isa: Isa) -> binding.ExecutionEngine:
 @cache
 def _entry_point(path: Path, isa: Isa) -> Address:
     loader = _loader(isa)
-    loader.add_object_file(binding.ObjectFileRef.from_data(path.read_bytes()))
+    loader.add_object_file(binding.ObjectFileRef.from_data(_read_object(path)))
     loader.finalize_object()
     return int(loader.get_function_address(path.stem))
 
@@ -112,7 +132,7 @@ def _run_compiler(jobs: Iterator[tuple[Kernel, Path]], isa: Isa) -> Iterator[Pat
     """Feed one compiler process from `jobs`, which other threads share, and yield each finished path."""
     settings = {
         VARIABLE: isa.name,
-        "PYTHONPATH": os.pathsep.join([str(_PACKAGE.parents[2]), *filter(None, sys.path)]),
+        "PYTHONPATH": os.pathsep.join([*filter(None, sys.path), str(_PACKAGE.parents[2])]),
         "NUMBA_CPU_NAME": isa.cpu,
         "NUMBA_CPU_FEATURES": isa.llvm_features,
         "NUMBA_OPT": "0",  # compiler.py optimises once, with everything inlined

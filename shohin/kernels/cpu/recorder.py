@@ -53,7 +53,7 @@ class Recorder:
     def __init__(self, isa: Isa, threads: int, limits: Limits, kv: KvShape, pool: Address) -> None:
         self._isa, self._threads, self._limits, self._kv, self._pool = isa, threads, limits, kv, pool
         self._weights, self._scratch = Arena(huge_pages=True), Arena(huge_pages=False)
-        self._unused: defaultdict[int, list[Rows]] = defaultdict(list)
+        self._unused: defaultdict[tuple[int, int], list[Rows]] = defaultdict(list)
         self._workspaces: dict[tuple[str, int, int], Rows] = {}
         self.step = Step(limits, self._scratch)
         self.matrices: dict[Weight, Matrix] = {}
@@ -182,9 +182,10 @@ class Recorder:
 
     def _tensor(self, columns: int, counter: Address) -> Tensor:
         """Its memory is recycled once the forward pass lets go of it, since calls replay in order."""
-        unused = self._unused[columns]
+        count = self._limits.draws if counter == self.step.draw_count else self._limits.tokens
+        unused = self._unused[count, columns]
         size = 4 * (columns + _SPARE_COLUMNS)
-        rows = unused.pop() if unused else self._scratch.rows(self._limits.tokens + _SPARE_ROWS, size)
+        rows = unused.pop() if unused else self._scratch.rows(count + _SPARE_ROWS, size)
         tensor = Tensor(rows, columns, counter)
         weakref.finalize(tensor, unused.append, rows)
         return tensor
