@@ -95,8 +95,10 @@ def decode_signed_bytes(records: Records) -> Blocks:
 
 
 def scale_down(blocks: Floats, scales: Floats) -> Floats:
-    """blocks / scales as ggml computes it: by the inverse, and zero where the scale is zero."""
-    inverse = np.divide(1, scales, out=np.zeros_like(scales), where=scales != 0)
+    """blocks / scales as ggml computes it: by the inverse, and zero where the scale has none."""
+    inverse = np.divide(
+        1, scales, out=np.zeros_like(scales), where=np.abs(scales) >= np.finfo(np.float32).tiny
+    )
     scaled: Floats = blocks * inverse[..., None]
     return scaled
 

@@ -14,6 +14,7 @@ from shohin.kernels.formats import FORMATS
 from shohin.kernels.kv import KvPrecision, page_reference
 from shohin.kernels.layers import Linear
 from shohin.kernels.reference import ReferenceBackend
+from shohin.kernels.reference.sampling import sample
 from shohin.kernels.weights import FLOAT_TYPES, Coding, Layout
 from shohin.models.decoder import Decoder
 from tests.support.networks import LIMITS, random_weight, tiny_decoder
@@ -194,3 +195,25 @@ def test_closing_ends_the_threads_and_returns_the_memory():
     assert psutil.Process().memory_info().vms < reserved - 2 * LIMITS.kv_bytes
     with pytest.raises(BackendError, match="closed"):
         target.run([Span([1], 0, [0])])
+
+
+@pytest.mark.tier
+def test_one_network_with_each_kind_of_kernel(load):
+    """It needs few kernels, since compiling them in an emulator is slow."""
+    network = tiny_decoder([LAYOUTS[name] for name in ("Q1_0", "Q2_0", "IQ4_NL")], layers=1, head_norms=True)
+    tokens, sampled = prompt(75), Draw(Sampler(0.8, top_k=20, top_p=0.9, seed=3))
+
+    def continued(executor, step):
+        table = pages(network, 0)
+        logits_of(executor, tokens[:64], table)
+        moved = page_reference(table[6], KvPrecision.Q8), page_reference(table[7], KvPrecision.Q4)
+        executor.move_pages([(table[0], moved[0]), (table[1], moved[1])])
+        table[:2] = moved
+        return logits_of(executor, tokens[64:], table, start=64, step=step)
+
+    executor = load(network)
+    whole = continued(executor, 11)
+    assert error(whole, continued(load(network, ReferenceBackend()), 11)) < 0.04
+    assert all(np.array_equal(continued(executor, step), whole) for step in (1, 2, 3))
+    picked = executor.run([Span(tokens[:20], 0, pages(network, 0), [sampled] * 20)])
+    assert picked == [sample(executor.logits(index), sampled, index + 1) for index in range(20)]

@@ -1,0 +1,62 @@
+"""Compiling kernels, and the cache of their machine code."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from shohin.errors import BackendError
+from shohin.kernels.backend import no_progress
+from shohin.kernels.cpu.abi import Kernel
+from shohin.kernels.cpu.isa import ISAS, choose_isa, supported_isas
+from shohin.kernels.cpu.library import CACHE_VARIABLE, load_kernels
+from shohin.kernels.cpu.tiling import Tiling
+from shohin.kernels.formats import FORMATS
+
+LOAD_ONE = """
+import sys
+from shohin.kernels.cpu import abi, isa, library
+library.load_kernels([abi.Kernel("rows.make_gather")], isa.choose_isa(), lambda *report: print(report[1:]))
+print("numba" in sys.modules)
+"""
+
+
+def load_in_new_process(cache):
+    environment = os.environ | {CACHE_VARIABLE: str(cache), "NUMBA_DISABLE_JIT": "1"}
+    return subprocess.check_output([sys.executable, "-c", LOAD_ONE], env=environment, text=True).splitlines()
+
+
+def test_a_kernel_is_compiled_once_with_progress_and_numba_stays_out_of_the_process(tmp_path):
+    assert load_in_new_process(tmp_path) == ["(0, 1)", "(1, 1)", "False"]
+    assert load_in_new_process(tmp_path) == ["False"]
+
+
+@pytest.mark.slow
+def test_a_damaged_file_is_compiled_again(tmp_path):
+    load_in_new_process(tmp_path)
+    (path,) = tmp_path.rglob("*.o")
+    path.write_bytes(path.read_bytes()[:100])
+    assert load_in_new_process(tmp_path) == ["(0, 1)", "(1, 1)", "False"]
+
+
+@pytest.mark.slow
+def test_a_cache_that_cannot_be_written_does_not_stop_a_start(tmp_path):
+    (tmp_path / "a file").touch()
+    assert load_in_new_process(tmp_path / "a file") == ["(0, 1)", "(1, 1)", "False"]
+
+
+@pytest.mark.slow
+def test_a_failed_compile_names_the_kernel_and_the_cause():
+    with pytest.raises(BackendError, match=r"rows\.make_nothing: AttributeError"):
+        load_kernels([Kernel("rows.make_nothing")], choose_isa(), no_progress)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(ISAS["avx2"] not in supported_isas(), reason="LLVM builds only for its own architecture")
+@pytest.mark.parametrize(
+    ("name", "form"), [("avx512-vbmi", "Q1_0"), ("avx512-vnni", "IQ4_NL"), ("avx-vnni", "Q2_0")]
+)
+def test_the_instructions_beyond_avx2_compile(name, form):
+    kernel = Kernel("matmul.make_matmul", (Tiling(FORMATS[form].layout, ISAS[name]),))
+    assert load_kernels([kernel], ISAS[name], no_progress)[kernel] > 0
