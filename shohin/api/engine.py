@@ -14,6 +14,7 @@ from shohin.api.stream import Stream
 from shohin.errors import EngineError, RequestError
 from shohin.kernels.backend import Progress, no_progress
 from shohin.runtime.admission import Conversation, Prompt
+from shohin.runtime.language import Language
 from shohin.runtime.logs import get_log
 from shohin.runtime.request_id import TRACE_FIELDS, RequestId, trace_fields
 from shohin.runtime.results import Result, WorkloadStats
@@ -79,8 +80,13 @@ class Engine:
         return self._supervisor is not None and self._supervisor.failure is None
 
     @property
+    def language(self) -> Language:
+        """The tokenizer and template, for the server and the command line. Not a stable interface."""
+        return self._opened().language
+
+    @property
     def model_name(self) -> str:
-        return self._opened().language.model_name
+        return self.language.model_name
 
     @property
     def context_length(self) -> int:
@@ -109,12 +115,12 @@ class Engine:
     ) -> Value:
         """The answer as an instance of a msgspec or pydantic type. Raises OutputError if it is not whole."""
         output = OutputType(kind)
-        return output.read(await self.chat(messages, **output.constrain(options)), self._opened().language)
+        return output.read(await self.chat(messages, **output.constrain(options)), self.language)
 
     async def complete_as(self, kind: type[Value], prompt: str | Sequence[int], **options: Any) -> Value:
         """As `chat_as`, for text or token ids."""
         output = OutputType(kind)
-        return output.read(await self.complete(prompt, **output.constrain(options)), self._opened().language)
+        return output.read(await self.complete(prompt, **output.constrain(options)), self.language)
 
     def stream_chat(
         self,

@@ -18,21 +18,6 @@ class Piece(NamedTuple):
     text: str
 
 
-def language_of(engine: Engine) -> Language:
-    return engine._opened().language
-
-
-def reasoning_of(stream: Stream, language: Language) -> Reasoning:
-    for token in reversed(stream._request.prompt):
-        if token == language.think_open:
-            return "open"
-        if token == language.think_close:
-            return "off"
-        if token in language.stop_tokens:
-            break
-    return "optional"
-
-
 class ReasoningSplitter:
     """For one choice. Only the tags' own tokens count, as they do for a constraint; their spelling is text.
 
@@ -43,7 +28,7 @@ class ReasoningSplitter:
         """Newlines around the thinking are dropped, except that an `exact` answer keeps its own."""
         self.reasoning_tokens = 0
         self._language = language
-        self._state: Reasoning = "off" if language.think_close is None else reasoning
+        self._state = reasoning
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         # Characters yet to arrive: of the opening tag, of the thinking, and of the closing tag.
         self._opening = self._thinking = self._closing = 0
@@ -54,8 +39,8 @@ class ReasoningSplitter:
 
     @classmethod
     def of(cls, engine: Engine, stream: Stream, options: GenerationOptions) -> Self:
-        language = language_of(engine)
-        return cls(language, reasoning_of(stream, language), exact=options.describes_output)
+        reasoning = engine.language.reasoning_after(stream.prompt_tokens, is_chat=True)
+        return cls(engine.language, reasoning, exact=options.describes_output)
 
     def feed(self, delta: Delta | Choice) -> tuple[str, str]:
         """The thinking and the answer that `delta` adds."""

@@ -1,5 +1,6 @@
 """The reading end of one request."""
 
+from collections.abc import Sequence
 from typing import Self
 
 from shohin.actors.outbox import Outbox
@@ -17,6 +18,11 @@ class Stream:
         self.request_id = request_id
         self._request = request
         self._outbox = outbox
+
+    @property
+    def prompt_tokens(self) -> Sequence[int]:
+        """The prompt as the model sees it."""
+        return self._request.prompt
 
     @property
     def usage(self) -> Usage:

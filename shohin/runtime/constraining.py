@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from shohin.errors import EngineError, RequestError
-from shohin.grammar import Compiler, Constraint, LengthConstraint, Matcher, Reasoning, Spec, Vocabulary
+from shohin.grammar import Compiler, Constraint, LengthConstraint, Matcher, Spec, Vocabulary
 from shohin.runtime.language import Language
 from shohin.runtime.options import GenerationOptions
 
@@ -41,7 +41,7 @@ class Constrainer:
             min_tokens=options.min_tokens,
             constraints=constraints,
         )
-        reasoning = self._reasoning(prompt, is_chat)
+        reasoning = self._language.reasoning_after(prompt, is_chat=is_chat)
         matchers = []
         for _ in range(options.n):
             matcher = self._compiler.matcher(
@@ -69,18 +69,6 @@ class Constrainer:
             language.think_close,
         )
         return Compiler(vocabulary)
-
-    def _reasoning(self, prompt: Sequence[int], is_chat: bool) -> Reasoning:
-        """A template may open the thinking, close it at once, or leave it to the model."""
-        language = self._language
-        for token in reversed(prompt):
-            if token == language.think_open:
-                return "open"
-            if token == language.think_close:
-                return "off"
-            if token in language.stop_tokens:
-                break
-        return "optional" if is_chat else "off"
 
 
 def as_constraints(given: Any) -> tuple[Constraint, ...]:

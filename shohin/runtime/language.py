@@ -1,8 +1,10 @@
 """The part of a model that deals in text."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from shohin.grammar import Reasoning
 from shohin.models import ChatTemplate, Model, Tokenizer
 
 
@@ -22,3 +24,16 @@ class Language:
         tags = map(model.tokenizer.added_tokens.get, ("<think>", "</think>"))
         opening, closing = (None if tag is None else tag.id for tag in tags)
         return cls(model.name, model.tokenizer, model.template, model.stop_tokens, opening, closing)
+
+    def reasoning_after(self, prompt: Sequence[int], *, is_chat: bool) -> Reasoning:
+        """A template may open the thinking, close it at once, or leave it to the model."""
+        if self.think_close is None:
+            return "off"
+        for token in reversed(prompt):
+            if token == self.think_open:
+                return "open"
+            if token == self.think_close:
+                return "off"
+            if token in self.stop_tokens:
+                break
+        return "optional" if is_chat else "off"

@@ -49,7 +49,7 @@ def bench(
             if (needed := prompt_tokens + decode_tokens + 1) > engine.context_length:
                 raise SettingsError(f"the run needs {needed} tokens; the context has {engine.context_length}")
             model = load_model(settings.model, tokenizer=settings.tokenizer, quantize=settings.quantize)
-            prompt = random.Random(0).choices(range(model.tokenizer.vocab_size), k=prompt_tokens)
+            prompt = random.Random(0).choices(range(model.network.vocab_size), k=prompt_tokens)
             _warm_up, *runs = [await _time(engine, prompt, decode_tokens) for _ in range(1 + repeats)]
         prefill, decode = map(median, zip(*runs, strict=True))
         backend = open_backend(settings.backend, settings.threads)

@@ -9,7 +9,6 @@ import anyio
 from shohin.api.engine import Engine
 from shohin.api.http.errors import HttpError, unavailable
 from shohin.api.http.settings import ServerSettings
-from shohin.api.reasoning import language_of
 from shohin.api.tools.formats import GENERIC, format_of
 
 Status = Literal["loading", "ok", "draining", "failed"]
@@ -47,7 +46,7 @@ class Service:
         return self._engine
 
     async def open(self, engine: Engine) -> None:
-        self.call_format = await anyio.to_thread.run_sync(format_of, language_of(engine))
+        self.call_format = await anyio.to_thread.run_sync(format_of, engine.language)
         self._engine = engine
 
     @contextmanager

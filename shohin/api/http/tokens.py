@@ -9,7 +9,6 @@ from msgspec import Meta
 
 from shohin.api.http.body import Fields, parse
 from shohin.api.http.service import Service
-from shohin.api.reasoning import language_of
 from shohin.errors import RequestError
 
 
@@ -35,7 +34,7 @@ class DetokenizeReply(msgspec.Struct):
 
 async def tokenize(service: Service, fields: Fields) -> TokenizeReply:
     text = parse(TokenizeRequest, fields).prompt
-    tokenizer = language_of(service.engine).tokenizer
+    tokenizer = service.engine.language.tokenizer
     encode = partial(tokenizer.encode, text, add_bos=True, parse_control=True)
     tokens = await anyio.to_thread.run_sync(encode, limiter=service.tokenizing)
     return TokenizeReply(tokens, len(tokens), service.engine.context_length)
@@ -45,7 +44,7 @@ async def detokenize(service: Service, fields: Fields) -> DetokenizeReply:
     tokens = parse(DetokenizeRequest, fields).tokens
     if len(tokens) > (most := service.engine.context_length):
         raise RequestError(f"tokens: {len(tokens)} are more than the context's {most}", param="tokens")
-    tokenizer = language_of(service.engine).tokenizer
+    tokenizer = service.engine.language.tokenizer
     if (highest := max(tokens, default=0)) >= tokenizer.vocab_size:
         message = f"tokens: token {highest} is outside the vocabulary of {tokenizer.vocab_size}"
         raise RequestError(message, param="tokens")
