@@ -2,10 +2,12 @@
 
 import io
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import msgspec
 from huggingface_hub import constants, errors
 from huggingface_hub.utils.tqdm import tqdm
 
@@ -29,6 +31,20 @@ def list_files(repo: str) -> list[str]:
     return [sibling.rfilename for sibling in siblings or ()]
 
 
+def remember_files(folder: Path, names: Sequence[str]) -> None:
+    """Keep the hub's listing beside a cached snapshot, if the cache is writable."""
+    with suppress(OSError):
+        _listing_path(folder).parent.mkdir(exist_ok=True)
+        _listing_path(folder).write_bytes(msgspec.json.encode(names))
+
+
+def remembered_files(folder: Path) -> list[str]:
+    try:
+        return msgspec.json.decode(_listing_path(folder).read_bytes(), type=list[str])
+    except (OSError, ValueError, msgspec.DecodeError):
+        return []
+
+
 def download(repo: str, names: Sequence[str], progress: Progress) -> Path:
     """Fetch the files into the cache, and return the folder that holds them."""
     for name in names:
@@ -46,6 +62,11 @@ def explain(error: Exception) -> str:
     if isinstance(error, errors.HfHubHTTPError):
         return f"the hub refused it (HTTP {error.response.status_code})"
     return f"it could not be downloaded ({' '.join(str(error).split())[:200] or type(error).__name__})"
+
+
+def _listing_path(folder: Path) -> Path:
+    """It is named for the snapshot's commit, so updating the cache makes it lapse."""
+    return folder.parent.parent / "shohin-listings" / f"{folder.name}.json"
 
 
 def _reporter(task: str, progress: Progress) -> Any:

@@ -86,10 +86,11 @@ def load_model(
     if quantize is not None and quantize.lower() not in _QUANTIZERS:
         raise SettingsError(f"cannot quantize to {quantize!r} at load; choose from {', '.join(_QUANTIZERS)}")
     if source is None:
-        source = _default_source(progress, notify)
+        source, path = _find_default(progress, notify)
         quantize = "q8_0" if source == FALLBACK_MODEL else quantize
-    path = find_model(source, progress)
-    override = None if tokenizer is None else find_tokenizer(tokenizer, progress)
+    else:
+        path = find_model(source, progress, notify)
+    override = None if tokenizer is None else find_tokenizer(tokenizer, progress, notify)
     checkpoint, vocabulary = read_contents(path, override, progress, notify)[:2]
     if quantize is not None:
         checkpoint = _quantized(checkpoint, _QUANTIZERS[quantize.lower()], notify)
@@ -100,13 +101,12 @@ def load_model(
     return model
 
 
-def _default_source(progress: Progress, notify: Notify) -> str:
+def _find_default(progress: Progress, notify: Notify) -> tuple[str, Path]:
     try:
-        find_model(DEFAULT_MODEL, progress)
+        return DEFAULT_MODEL, find_model(DEFAULT_MODEL, progress, notify)
     except HubError as error:
         notify(f"{error}; starting {FALLBACK_MODEL} at Q8_0 instead")
-        return FALLBACK_MODEL
-    return DEFAULT_MODEL
+    return FALLBACK_MODEL, find_model(FALLBACK_MODEL, progress, notify)
 
 
 def _quantized(checkpoint: Checkpoint, form: Format, notify: Notify) -> Checkpoint:

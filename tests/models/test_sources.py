@@ -1,10 +1,11 @@
 import shutil
+from contextlib import suppress
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 
-from shohin.errors import ModelError, SettingsError
+from shohin.errors import EngineError, ModelError, SettingsError
 from shohin.models import DEFAULT_MODEL, load_model
 from shohin.models.model import FALLBACK_MODEL
 from tests.support.model_files import write_tiny_folder, write_tiny_model
@@ -54,6 +55,79 @@ def test_a_file_is_chosen_downloaded_and_then_found_offline(hub, selector, chose
         load_model("a/b:q5_k")
     shutil.rmtree(hub)
     assert load_model(f"a/b{selector}").path.stem == chosen
+
+
+def publish(folder, *names):
+    folder.mkdir(parents=True)
+    for name in names:
+        write_tiny_model(folder / f"{name}.gguf", layers=1)
+
+
+@pytest.mark.parametrize("source", [None, DEFAULT_MODEL])
+def test_what_was_fetched_before_does_not_change_the_choice(hub, source):
+    publish(hub / DEFAULT_MODEL, "m-Q2_0", "m-F16")
+    load_model(f"{DEFAULT_MODEL}:F16")
+    lines = []
+    assert load_model(source, notify=lines.append).path.stem == "m-Q2_0"
+    shutil.rmtree(hub)
+    assert load_model(source, notify=lines.append).path.stem == "m-Q2_0"
+    assert lines == []
+
+
+@pytest.mark.parametrize("source", [None, DEFAULT_MODEL])
+def test_without_the_hub_another_cached_file_is_used_with_a_notice(hub, source):
+    publish(hub / DEFAULT_MODEL, "m-Q2_0", "m-F16")
+    load_model(f"{DEFAULT_MODEL}:F16")
+    shutil.rmtree(hub)
+    lines = []
+    assert load_model(source, notify=lines.append).path.stem == "m-F16"
+    assert len(lines) == 1 and "the cached 'm-F16.gguf'" in lines[0]
+
+
+def test_a_damaged_listing_is_asked_for_again(hub, tmp_path):
+    publish(hub / "a/b", "m-Q2_0", "m-F16")
+    load_model("a/b")
+    [listing] = tmp_path.glob("cache/*/shohin-listings/*")
+    listing.write_bytes(b'["m-')
+    assert load_model("a/b").path.stem == "m-Q2_0"
+    assert "m-F16.gguf" in listing.read_text()
+
+
+@pytest.mark.parametrize(
+    ("selector", "chosen"),
+    [
+        ("", "m-imatrix-Q4_0"),
+        (":q8_0", "m-Q8_0-imatrix"),
+        (":f16", "m-F16"),
+        (":m-imatrix-F16.gguf", "m-imatrix-F16"),
+        (":m.imatrix.gguf", "m.imatrix"),
+        (":dspark.gguf", "dspark"),
+    ],
+)
+def test_no_word_in_its_name_keeps_a_model_from_being_chosen(hub, selector, chosen):
+    publish(hub / "a/b", "m-imatrix-Q4_0", "m-Q8_0-imatrix", "m-F16", "m-imatrix-F16", "m.imatrix", "dspark")
+    assert load_model(f"a/b{selector}").path.stem == chosen
+
+
+def test_an_importance_matrix_is_not_taken_for_a_model(tmp_path):
+    publish(tmp_path / "folder", "m", "m.imatrix")
+    assert load_model(tmp_path / "folder").path.stem == "m"
+
+
+@pytest.mark.parametrize("kind", [EngineError, KeyError])
+@pytest.mark.parametrize("is_hidden", [False, True])
+def test_cancelling_the_default_download_starts_no_fallback(hub, monkeypatch, kind, is_hidden):
+    def download(repo, name, tqdm_class):
+        with suppress(kind if is_hidden else ()):
+            tqdm_class(total=10, disable=True).close()
+
+    def cancel(*_):
+        raise kind("cancelled")
+
+    publish(hub / DEFAULT_MODEL, "m-Q2_0")
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with pytest.raises(kind, match="cancelled"):
+        load_model(None, progress=cancel, notify=pytest.fail)
 
 
 def test_the_default_falls_back_in_one_line(hub):

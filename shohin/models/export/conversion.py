@@ -36,8 +36,8 @@ def convert_model(
     """
     target = choose_target(quant)
     _check_name(output)
-    path = find_model(source, progress)
-    override = None if tokenizer is None else find_tokenizer(tokenizer, progress)
+    path = find_model(source, progress, notify)
+    override = None if tokenizer is None else find_tokenizer(tokenizer, progress, notify)
     _check_apart(output, [path] if override is None else [path, override])
     checkpoint, vocabulary, old = read_contents(path, override, progress, notify)
     with reading(path):
