@@ -54,19 +54,22 @@ def choose_capacity(
     page_bytes = sum(each.network.kv_shape.page_bytes for each in models)
     context_bytes = pages_for(context) * page_bytes
     free = backend.free_memory()
+    spare = free - weight_bytes
+    if spare < page_bytes:
+        raise BackendError(
+            f"{model.name} needs {_mib(weight_bytes)} for its weights and more for its KV cache, "
+            f"but {_mib(free)} is free"
+        )
     if (kv_bytes := settings.kv_bytes) is None:
-        spare = free - weight_bytes
         share = spare // 2 if on_cpu else spare * 4 // 5  # main memory has other users
-        kv_bytes = min(share, settings.max_sequences * context_bytes)
+        kv_bytes = min(max(share, page_bytes), settings.max_sequences * context_bytes)
         if settings.context_length and context_bytes <= spare:
             kv_bytes = max(kv_bytes, context_bytes)
-        if kv_bytes < page_bytes:
-            raise BackendError(
-                f"{model.name} needs {_mib(weight_bytes)} for its weights and more for its KV cache, "
-                f"but {_mib(free)} is free; set kv_memory to try anyway"
-            )
-    elif kv_bytes > free:
-        raise SettingsError(f"kv_memory: {_mib(kv_bytes)} is more than the {_mib(free)} that is free")
+    elif kv_bytes > spare:
+        raise SettingsError(
+            f"kv_memory: {_mib(kv_bytes)} is more than the {_mib(spare)} that is free "
+            f"beside {_mib(weight_bytes)} of weights"
+        )
     elif kv_bytes < page_bytes:
         raise SettingsError(f"kv_memory: one page of this model's KV cache takes {page_bytes} bytes")
 

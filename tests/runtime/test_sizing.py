@@ -55,6 +55,13 @@ def test_settings_that_cannot_be_met_are_refused(settings, message):
         capacity(**settings)
 
 
-def test_a_model_that_does_not_fit_is_refused():
+def test_a_pool_that_was_asked_for_must_fit_beside_the_weights():
+    assert capacity(40, kv_memory=str(40 * PAGE)).kv_bytes == 40 * PAGE
+    with pytest.raises(SettingsError, match=r"is free beside 1\.0 MiB of weights"):
+        capacity(40, kv_memory=str(41 * PAGE))
+
+
+@pytest.mark.parametrize("kv_memory", [None, str(PAGE)])
+def test_a_model_that_does_not_fit_is_refused(kv_memory):
     with pytest.raises(BackendError, match=r"toy needs 1\.0 MiB"):
-        capacity(-1)
+        capacity(-1, kv_memory=kv_memory)
