@@ -47,16 +47,25 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The prompt for the assistant's next turn. `variables`, like enable_thinking, go to Jinja."""
+        text = self.render(messages, tools, variables)
+        return self._tokenizer.encode(text, add_bos=True, parse_control=True)
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] | None,
+        variables: Mapping[str, Any] | None,
+    ) -> str:
+        """The text that `encode` tokenizes. It may hold PLAIN_MARKs, so it is not for showing."""
         if not messages:
             raise RequestError("there must be at least one message", param="messages")
         try:
             prepared = [self._prepare(message) for message in messages]
             if any(message["role"] == "system" for message in prepared[1:]) and not self._takes_later_system:
                 prepared = _merge_system(prepared)
-            text = self._render(prepared, self._quoted(tools or None), self._quoted(variables or {}))
+            return self._render(prepared, self._quoted(tools or None), self._quoted(variables or {}))
         except RecursionError as error:
             raise RequestError("the messages or tools are nested too deeply", param="messages") from error
-        return self._tokenizer.encode(text, add_bos=True, parse_control=True)
 
     def end_of_turn(self) -> int | None:
         """The control token that the template puts after the assistant's text."""

@@ -10,6 +10,7 @@ import msgspec
 
 from shohin.errors import OverloadedError, RequestError
 from shohin.grammar import Constraint
+from shohin.models.tokenizer import PLAIN_MARK
 from shohin.runtime.constraining import Constrainer, shapes_output
 from shohin.runtime.language import Language
 from shohin.runtime.logs import Log
@@ -89,13 +90,10 @@ class Admission:
         if isinstance(prompt, Conversation):
             if self._language.template is None:
                 raise RequestError(f"{self._language.model_name} has no chat template", param="messages")
-            return self._language.template.encode(
-                prompt.messages, tools=prompt.tools, variables=prompt.variables
-            )
+            text = self._language.template.render(prompt.messages, prompt.tools, prompt.variables)
+            return self._tokenize(text, "messages")
         if isinstance(prompt, str):
-            if (fewest := len(prompt.encode()) // self._longest_token) > self._context:
-                raise self._too_long(f"at least {fewest}", "prompt")
-            return self._language.tokenizer.encode(prompt, add_bos=True, parse_control=True)
+            return self._tokenize(prompt, "prompt")
         try:
             if len(prompt) > self._context:
                 raise self._too_long(str(len(prompt)), "prompt")
@@ -104,6 +102,12 @@ class Admission:
             raise RequestError("prompt: expected text or a list of token ids", param="prompt") from None
         self._check_ids(tokens, "prompt")
         return tokens
+
+    def _tokenize(self, text: str, param: str) -> list[int]:
+        """Text that cannot fit however it is cut is refused before the work of cutting it."""
+        if (fewest := len(text.replace(PLAIN_MARK, "").encode()) // self._longest_token) > self._context:
+            raise self._too_long(f"at least {fewest}", param)
+        return self._language.tokenizer.encode(text, add_bos=True, parse_control=True)
 
     @cached_property
     def _longest_token(self) -> int:
