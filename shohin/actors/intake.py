@@ -34,9 +34,6 @@ class Intake:
             request = await self._prepare(message)
         except ShohinError as refusal:
             message.admitted.give(refusal)
-        except Exception as error:  # whatever one prompt sets off, it ends that request alone
-            message.log.exception("preparing a request failed")
-            message.admitted.give(EngineError(f"the request could not be prepared: {error!r}"))
         else:
             if not message.outbox.abandoned:
                 request.log.info(
@@ -47,8 +44,16 @@ class Intake:
 
     async def _prepare(self, message: Submit) -> Request:
         self._admission.check_room(self._scheduler.backlog)  # before the work of tokenizing
-        request = await self._worker.run(
-            self._admission.prepare, message.prompt, message.options, message.log, message.constraints
-        )
+        request = await self._worker.run(self._prepare_on_thread, message)
         self._admission.check_room(self._scheduler.backlog, len(request.prompt))
         return request
+
+    def _prepare_on_thread(self, message: Submit) -> Request:
+        """Faults are caught here, where none can be the loop's own cancellation or interrupt."""
+        try:
+            return self._admission.prepare(message.prompt, message.options, message.log, message.constraints)
+        except ShohinError:
+            raise
+        except BaseException as error:  # even a panic in native code ends that request alone
+            message.log.exception("preparing a request failed")
+            raise EngineError(f"the request could not be prepared: {error!r}") from None

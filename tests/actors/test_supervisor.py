@@ -66,10 +66,18 @@ async def test_a_device_fault_ends_every_request_after_what_it_had_produced(toy)
     assert toy.closed
 
 
-async def test_a_fault_in_preparing_one_request_harms_no_other(toy, monkeypatch):
-    monkeypatch.setattr(ByteTokenizer, "encode", lambda *_, **__: 1 / 0)
+class Panic(BaseException):
+    """As native extensions raise it."""
+
+
+@pytest.mark.parametrize("fault", [ZeroDivisionError, Panic])
+async def test_a_fault_in_preparing_one_request_harms_no_other(toy, monkeypatch, fault):
+    def encode(*_, **__):
+        raise fault
+
+    monkeypatch.setattr(ByteTokenizer, "encode", encode)
     async with Engine() as engine:
-        with pytest.raises(EngineError, match="ZeroDivisionError"):
+        with pytest.raises(EngineError, match=fault.__name__):
             await engine.complete("text")
         assert (await engine.complete([1], max_tokens=1)).usage.total_tokens == 2
 
