@@ -137,15 +137,17 @@ class Matcher:
         Each is allowed in its turn, though the model may choose to spell the same text with other tokens.
         """
         forced: list[int] = []
-        while len(forced) < limit and not self.is_complete:
-            before = len(forced)
-            for token in self._propose()[: limit - before]:
-                if not self.consume(token):
+        try:
+            while len(forced) < limit and not self.is_complete:
+                before = len(forced)
+                for token in self._propose()[: limit - before]:
+                    if not self.consume(token):
+                        break
+                    forced.append(token)
+                if len(forced) == before:
                     break
-                forced.append(token)
-            if len(forced) == before:
-                break
-        self.rollback(len(forced))
+        finally:
+            self.rollback(len(forced))
         return forced
 
     def _propose(self) -> Sequence[int]:

@@ -108,6 +108,17 @@ def test_forced_tokens_spell_what_must_follow():
     ) == [5, 6]
 
 
+def test_forced_tokens_consume_nothing_when_a_constraint_fails_partway():
+    class Brittle(EvenTokens):
+        def allowed_tokens(self, output):
+            return [(5, 6)[len(output)]]
+
+    matcher = COMPILER.matcher(Spec(constraints=[Brittle()]), max_tokens=9)
+    with pytest.raises(RequestError, match="IndexError"):
+        matcher.forced_tokens(8)
+    assert matcher.consume(5)
+
+
 def test_an_ample_budget_changes_nothing_and_runs_no_second_parser(monkeypatch):
     monkeypatch.delattr(closing.Closer, "advance")
     for spec in (Spec(json_object=True), Spec(json_schema=SCHEMAS[4]), Spec(grammar=ARITHMETIC)):
