@@ -34,17 +34,22 @@ class CallReader:
             return not self.calls or self._held != self._form.after_arguments
         return self._read == self._read_arguments
 
-    def feed(self, text: str, *, last: bool = False) -> list[Piece]:
+    def feed(self, text: str) -> list[Piece]:
         self._held += text
         while self._read():
             pass
-        if last and self._read in (self._read_prose, self._read_beginning):
-            if len(self._held.lstrip("\n")) > len(self._form.trigger) // 2:
-                self._read = self._read_header  # so much of a trigger is markup, not prose
-            else:
-                self._release("content", len(self._held))
         pieces, self._pieces = self._pieces, []
         return pieces
+
+    def end(self, *, cut_short: bool) -> list[Piece]:
+        """Release what was held in case it began a call, unless the text was cut short and it likely did."""
+        if self._read not in (self._read_prose, self._read_beginning):
+            return []
+        doubtful = len(self._form.trigger) // 2 if self._read == self._read_prose else 0
+        if cut_short and len(self._held.lstrip("\n")) > doubtful:
+            self._read = self._read_header
+            return []
+        return [Piece("content", self._held)] if self._held else []
 
     def _read_beginning(self) -> bool:
         beginning = self._held.lstrip("\n")

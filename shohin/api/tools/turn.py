@@ -14,7 +14,7 @@ from shohin.api.tools.toolbox import Json, Toolbox
 from shohin.errors import RequestError
 from shohin.grammar.language import from_schema
 from shohin.runtime.options import GenerationOptions
-from shohin.runtime.results import Choice, Delta
+from shohin.runtime.results import GRAMMAR_COMPLETE, Choice, Delta
 
 Ending = Literal["stop", "length", "tool_calls"]
 
@@ -33,7 +33,9 @@ class TurnReader:
         self.ending = delta.finish_reason
         if self._calls is None:
             return [*pieces, Piece("content", answer)] if answer else pieces
-        pieces += self._calls.feed(answer, last=self.ending is not None)
+        pieces += self._calls.feed(answer)
+        if self.ending:
+            pieces += self._calls.end(cut_short=delta.stop_reason != GRAMMAR_COMPLETE)
         if self.ending == "stop" and self._calls.is_cut_off:
             self.ending = "length"  # a stop string fell inside a call, which must not look whole
         elif self.ending == "stop" and self._calls.calls:

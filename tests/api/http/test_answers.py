@@ -38,6 +38,11 @@ def test_a_constraint_holds_streamed_or_not(agent, path, fields, pattern):
         assert reply["shohin_metrics"]["grammar_constrained"]
 
 
+def test_min_tokens_outranks_a_wish_to_stop(agent):
+    eager = dict.fromkeys(agent.model.stop_tokens, 100)
+    assert agent.complete(logit_bias=eager, extra_body={"min_tokens": 4}).usage.completion_tokens == 5
+
+
 def test_json_is_closed_in_time_or_refused_with_both_numbers(agent):
     def ask(form, **fields):
         return agent.http.post(

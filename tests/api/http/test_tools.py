@@ -71,6 +71,12 @@ def test_a_model_of_random_weights_cannot_help_making_valid_calls(agent, fields,
         assert name in names and (choice.finish_reason, choice.message.content) == ("tool_calls", None)
 
 
+def test_prose_that_only_looks_like_a_call_arrives_whole(agent):
+    agent.will_say("a < b\n<tool_cal")
+    [choice] = agent.chat(tools=TOOLS).choices
+    assert (choice.message.content, choice.finish_reason) == ("a < b\n<tool_cal", "stop")
+
+
 def test_none_yields_no_call_and_an_unknown_name_is_refused(agent):
     [choice] = agent.chat(tools=TOOLS, tool_choice="none", logit_bias=EAGER, max_tokens=5).choices
     assert choice.message.tool_calls is None and "<tool_call>" not in choice.message.content

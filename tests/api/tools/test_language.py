@@ -31,17 +31,19 @@ def spec(choice="auto", form=HERMES, tools=TOOLS, answer=None, **options):
     return Spec(constraints=[tool_language(Toolbox.parse(tools, choice, **options), form, answer)])
 
 
-def read(form, texts, **options):
+def read(form, texts, cut_short=False, **options):
     """The prose, each call's name and arguments, and whether the last was cut off."""
     reader, prose, calls = CallReader(form, **options), "", []
-    for index, text in enumerate(texts, 1):
-        for kind, piece in reader.feed(text, last=index == len(texts)):
-            if kind == "content":
-                prose += piece
-            elif kind == "name":
-                calls.append([piece, ""])
-            else:
-                calls[-1][1] += piece
+    for kind, piece in [
+        *(each for text in texts for each in reader.feed(text)),
+        *reader.end(cut_short=cut_short),
+    ]:
+        if kind == "content":
+            prose += piece
+        elif kind == "name":
+            calls.append([piece, ""])
+        else:
+            calls[-1][1] += piece
     return prose, calls, reader.is_cut_off
 
 
@@ -74,10 +76,13 @@ def test_arguments_may_quote_any_markup():
 
 def test_a_call_that_is_cut_anywhere_leaves_no_markup_and_is_not_whole():
     for end in range(len("<tool_"), len(PARIS)):
-        prose, calls, cut_off = read(HERMES, ["Hm.\n" + PARIS[:end]])
+        prose, calls, cut_off = read(HERMES, ["Hm.\n" + PARIS[:end]], cut_short=True)
         assert (prose, cut_off) == ("Hm.", True)
         assert all('{"city": "Paris"}'.startswith(arguments) for _, arguments in calls)
-    assert read(HERMES, ["<"], required=True) == ("", [], True)
+    for option in "required", "first_only":
+        assert read(HERMES, ["<"], cut_short=True, **{option: True}) == ("", [], True)
+    assert read(HERMES, ["a <"], cut_short=True) == ("a <", [], False)
+    assert read(HERMES, ["It is <tool_call"]) == ("It is <tool_call", [], False)
     assert read(HERMES, list("a <\n\nb <to\n")) == ("a <\n\nb <to\n", [], False)
 
 
