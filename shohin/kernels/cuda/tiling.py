@@ -14,7 +14,6 @@ CHUNK = 256  # logits that sampling sums up together
 GATHER, SUMMARISE, CHOOSE = Kernel.of("gather", 512), Kernel.of("summarise", 256), Kernel.of("choose", 1024)
 
 
-
 class Tiling(NamedTuple):
     """The constants of matmul.cu."""
 
