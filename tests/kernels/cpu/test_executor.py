@@ -132,6 +132,7 @@ def test_logits_do_not_depend_on_chunks_neighbours_or_threads(load, name):
         done += len(part)
 
 
+@pytest.mark.tier
 @pytest.mark.parametrize(
     "route", [[KvPrecision.F16], [KvPrecision.Q8], [KvPrecision.Q4], list(KvPrecision)], ids=str
 )
@@ -198,22 +199,13 @@ def test_closing_ends_the_threads_and_returns_the_memory():
 
 
 @pytest.mark.tier
-def test_one_network_with_each_kind_of_kernel(load):
+def test_one_network_with_each_way_of_multiplying_codes(load):
     """It needs few kernels, since compiling them in an emulator is slow."""
     network = tiny_decoder([LAYOUTS[name] for name in ("Q1_0", "Q2_0", "IQ4_NL")], layers=1, head_norms=True)
-    tokens, sampled = prompt(75), Draw(Sampler(0.8, top_k=20, top_p=0.9, seed=3))
-
-    def continued(executor, step):
-        table = pages(network, 0)
-        logits_of(executor, tokens[:64], table)
-        moved = page_reference(table[6], KvPrecision.Q8), page_reference(table[7], KvPrecision.Q4)
-        executor.move_pages([(table[0], moved[0]), (table[1], moved[1])])
-        table[:2] = moved
-        return logits_of(executor, tokens[64:], table, start=64, step=step)
-
-    executor = load(network)
-    whole = continued(executor, 11)
-    assert error(whole, continued(load(network, ReferenceBackend()), 11)) < 0.04
-    assert all(np.array_equal(continued(executor, step), whole) for step in (1, 2, 3))
-    picked = executor.run([Span(tokens[:20], 0, pages(network, 0), [sampled] * 20)])
-    assert picked == [sample(executor.logits(index), sampled, index + 1) for index in range(20)]
+    executor, tokens, table = load(network), prompt(40), pages(network, 0)
+    whole = logits_of(executor, tokens, table)
+    assert error(whole, logits_of(load(network, ReferenceBackend()), tokens, table)) < 0.04
+    assert all(np.array_equal(logits_of(executor, tokens, table, step=step), whole) for step in (1, 2, 3))
+    sampled = Draw(Sampler(0.8, top_k=20, top_p=0.9, seed=3))
+    picked = executor.run([Span(tokens, 0, table, [sampled] * 40)])
+    assert picked == [sample(executor.logits(index), sampled, index + 1) for index in range(40)]
