@@ -57,7 +57,7 @@ class Device:
         self, settings: EngineSettings, progress: Progress, notify: Notify
     ) -> tuple[Language, Capacity]:
         started = time.perf_counter()
-        backend = open_backend(settings.backend, settings.threads)
+        backend = open_backend(settings.backend, settings.threads, notify)
         model = load_model(
             settings.model,
             tokenizer=settings.tokenizer,

@@ -11,13 +11,15 @@ import typer
 
 from shohin.api.cli.flags import SERVING_ONLY, Omit
 from shohin.api.cli.info import AsJson
-from shohin.api.cli.terminal import show, show_table
+from shohin.api.cli.terminal import say, show, show_table
 from shohin.errors import SettingsError
 from shohin.runtime.settings import EngineSettings
 
 if TYPE_CHECKING:
     from shohin.api.engine import Engine
     from shohin.models import Model
+
+_SHORTCUTS = {"prefix_cache", "speculation", "draft", "draft_tokens"}  # they would skip the work being timed
 
 
 class Speeds(msgspec.Struct):
@@ -33,7 +35,7 @@ class Speeds(msgspec.Struct):
 
 
 def bench(
-    settings: Annotated[EngineSettings, Omit(SERVING_ONLY | {"prefix_cache"})],
+    settings: Annotated[EngineSettings, Omit(SERVING_ONLY | _SHORTCUTS)],
     prompt_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The prompt's length.")] = 256,
     decode_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="Tokens after the first.")] = 128,
     repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Runs to take the median of.")] = 3,
@@ -45,14 +47,15 @@ def bench(
     from shohin.models import load_model
 
     async def measure() -> Speeds:
-        async with open_engine(msgspec.structs.replace(settings, prefix_cache=False)) as engine:
+        plain = msgspec.structs.replace(settings, prefix_cache=False, speculation="off")
+        async with open_engine(plain) as engine:
             if (needed := prompt_tokens + decode_tokens + 1) > engine.context_length:
                 raise SettingsError(f"the run needs {needed} tokens; the context has {engine.context_length}")
             model = load_model(settings.model, tokenizer=settings.tokenizer, quantize=settings.quantize)
             prompt = random.Random(0).choices(range(model.network.vocab_size), k=prompt_tokens)
             _warm_up, *runs = [await _time(engine, prompt, decode_tokens) for _ in range(1 + repeats)]
         prefill, decode = map(median, zip(*runs, strict=True))
-        backend = open_backend(settings.backend, settings.threads)
+        backend = open_backend(settings.backend, settings.threads, say)
         bandwidth = backend.bandwidth()
         sizes, read = (prompt_tokens, decode_tokens), _bytes_per_token(model)
         return Speeds(

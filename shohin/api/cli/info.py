@@ -28,7 +28,7 @@ def info(settings: Annotated[EngineSettings, Omit(_UNUSED)], as_json: AsJson = F
             progress=progress,
             notify=say,
         )
-    backend = open_backend(settings.backend, settings.threads)
+    backend = open_backend(settings.backend, settings.threads, say)
     facts = {**model.describe(), "backend": backend.name, "device": backend.description}
     if as_json:
         show(json.dumps(facts, indent=2) + "\n")  # in ASCII, so that no control character gets through

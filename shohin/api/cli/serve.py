@@ -27,6 +27,7 @@ def serve(
 
     Sampling flags set the defaults for requests that leave those fields out.
     """
+    gc.disable()  # until the model is loaded: importing and loading make many objects, and little garbage
     import anyio
 
     from shohin.api.cli.logs import configure_logging
@@ -45,8 +46,8 @@ async def _serve(engine: EngineSettings, settings: ServerSettings, defaults: Gen
     async def opening() -> AsyncIterator[Engine]:
         async with open_engine(engine, say=log.info, bars=settings.log_format == "console") as opened:
             # What loading left behind stays for good; a collection that walked it would stall every stream.
-            gc.collect()
             gc.freeze()
+            gc.enable()
             yield opened
 
     server = Server(settings, msgspec.structs.asdict(defaults), engine.reader_timeout)
