@@ -61,9 +61,7 @@ def compare(model: Path, arguments: argparse.Namespace) -> None:
         serving(shohin_command(model, arguments.threads)) as ours,
         serving(llama_command(arguments.binaries, model, arguments.threads, slots, context)) as peer,
     ):
-        print(
-            f"{model.name}: ready in {ours.seconds_to_ready:.1f} s, llama.cpp in {peer.seconds_to_ready:.1f} s"
-        )
+        print(f"{model.name}: ready in {ours.seconds_to_ready:.1f} s against {peer.seconds_to_ready:.1f}")
         for server in (ours, peer):
             server.complete(prompt(8, "warm"), 4)
         for name in arguments.work:
@@ -77,9 +75,7 @@ def compare(model: Path, arguments: argparse.Namespace) -> None:
                 flush=True,
             )
         resident = psutil.Process(ours.pid).memory_info().rss
-        print(
-            f"  resident {resident / 1e6:.0f} MB with KV pages; the file has {model.stat().st_size / 1e6:.0f} MB"
-        )
+        print(f"  resident {resident / 1e6:.0f} MB with KV; file {model.stat().st_size / 1e6:.0f} MB")
 
 
 def main() -> None:
