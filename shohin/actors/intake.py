@@ -10,10 +10,9 @@ from shohin.runtime.sequence import Request
 
 
 class Intake:
-    def __init__(self, admission: Admission, worker: Worker, scheduler: Scheduler, capacity: int) -> None:
+    def __init__(self, admission: Admission, scheduler: Scheduler, capacity: int) -> None:
         self.mailbox: Mailbox[Submit] = Mailbox(capacity)
         self._admission = admission
-        self._worker = worker
         self._scheduler = scheduler
 
     def send(self, message: Submit) -> None:
@@ -21,17 +20,18 @@ class Intake:
             raise OverloadedError(f"the queue is full: {len(self.mailbox)} requests are waiting")
         self.mailbox.put(message)
 
-    async def run(self) -> None:
+    async def run(self, worker: Worker) -> None:
+        """It may run once for each of several workers, which then share the mailbox."""
         while True:
             await self.mailbox.wait()
             while self.mailbox:
-                await self._handle(self.mailbox.take())
+                await self._handle(self.mailbox.take(), worker)
 
-    async def _handle(self, message: Submit) -> None:
+    async def _handle(self, message: Submit, worker: Worker) -> None:
         if message.outbox.abandoned:
             return
         try:
-            request = await self._prepare(message)
+            request = await self._prepare(message, worker)
         except ShohinError as refusal:
             message.admitted.give(refusal)
         else:
@@ -42,9 +42,9 @@ class Intake:
                 self._scheduler.mailbox.put(Admit(request, message.outbox))
                 message.admitted.give(request)
 
-    async def _prepare(self, message: Submit) -> Request:
+    async def _prepare(self, message: Submit, worker: Worker) -> Request:
         self._admission.check_room(self._scheduler.backlog)  # before the work of tokenizing
-        request = await self._worker.run(self._prepare_on_thread, message)
+        request = await worker.run(self._prepare_on_thread, message)
         self._admission.check_room(self._scheduler.backlog, len(request.prompt))
         return request
 

@@ -14,6 +14,8 @@ def advance_matchers(plan: Plan) -> None:
         draft = plan.drafts.get(index)
         rejected = len(draft.tokens) - draft.accepted if draft else 0
         try:
+            if draft and draft.fault:
+                raise draft.fault
             plan.verdicts[index] = advance(matcher, rejected, plan.drawn[index][-1])
         except ShohinError as error:
             plan.verdicts[index] = error

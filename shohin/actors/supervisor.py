@@ -1,6 +1,6 @@
 """Starts an engine's actors, wires them together, and ends them together."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
@@ -30,6 +30,7 @@ from shohin.runtime.settings import EngineSettings
 from shohin.runtime.sizing import Capacity
 
 _log = get_log("shohin.engine")
+_COMPILERS = 3  # so that a slow grammar does not keep a cached one waiting
 
 _REFUSALS: dict[type[BaseException], Outcome] = {
     RequestError: "invalid",
@@ -49,7 +50,7 @@ class Supervisor:
         capacity: Capacity,
         device: Device,
         reader: Worker,
-        compiler: Worker,
+        compilers: Sequence[Worker],
     ) -> None:
         self.language = language
         self.context_length = capacity.context
@@ -65,9 +66,10 @@ class Supervisor:
         self._scheduler = Scheduler(planner, settings, self.metrics.report, self._pressure.wake)
         admission = Admission(language, settings, capacity.context)
         places = settings.max_queued_requests + capacity.sequences
-        self._intake = Intake(admission, reader, self._scheduler, places)
+        self._intake = Intake(admission, self._scheduler, places)
         # Constrained requests queue apart, so that a slow grammar keeps no other kind waiting.
-        self._constrained_intake = Intake(admission, compiler, self._scheduler, places)
+        self._constrained_intake = Intake(admission, self._scheduler, places)
+        self._reader, self._compilers = reader, compilers
         self.metrics.watched |= {
             "intake": self._intake.mailbox,
             "constrained_intake": self._constrained_intake.mailbox,
@@ -78,12 +80,13 @@ class Supervisor:
 
     def start(self, tasks: TaskGroup) -> None:
         bodies: dict[str, Callable[[], Awaitable[None]]] = {
-            "intake": self._intake.run,
-            "constrained_intake": self._constrained_intake.run,
+            "intake": partial(self._intake.run, self._reader),
             "scheduler": partial(self._scheduler.run, self._first_stage),
             "pressure": partial(self._pressure.run, self._scheduler.advise),
             "metrics": self.metrics.run,
         }
+        for index, compiler in enumerate(self._compilers):
+            bodies[f"constrained_intake {index}"] = partial(self._constrained_intake.run, compiler)
         for name, body in bodies.items():
             self._scopes.append(anyio.CancelScope())
             tasks.start_soon(self._watch, name, body, self._scopes[-1])
@@ -144,12 +147,13 @@ async def open_supervisor(
     settings: EngineSettings, progress: Progress, notify: Notify | None
 ) -> AsyncIterator[Supervisor]:
     async with AsyncExitStack() as stack:
-        device, reader, compiler = Device(), Worker("shohin-intake"), Worker("shohin-compiler")
+        device, reader = Device(), Worker("shohin-intake")
+        compilers = [Worker("shohin-compiler") for _ in range(_COMPILERS)]
         stack.push_async_callback(device.close)
-        stack.push_async_callback(reader.close)
-        stack.push_async_callback(compiler.close)
+        for worker in (reader, *compilers):
+            stack.push_async_callback(worker.close)
         language, capacity = await device.load(settings, progress, notify)
-        supervisor = Supervisor(settings, language, capacity, device, reader, compiler)
+        supervisor = Supervisor(settings, language, capacity, device, reader, compilers)
         tasks = await anyio.create_task_group().__aenter__()
         # The group is not shown the caller's exception, which it would wrap in an ExceptionGroup.
         stack.push_async_callback(tasks.__aexit__, None, None, None)

@@ -74,7 +74,7 @@ class Rope:
     def table(self, positions: NDArray[np.integer]) -> Floats:
         """For each position, the cosines and then the sines."""
         angles = positions[:, None] * self.frequencies
-        return (np.hstack([np.cos(angles), np.sin(angles)]) * self.magnitude).astype(np.float32)
+        return np.asarray(np.hstack([np.cos(angles), np.sin(angles)]) * self.magnitude, np.float32)
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,8 +28,9 @@ class Constrainer:
         is_chat: bool,
     ) -> list[Matcher]:
         """One for each choice, or none if nothing is constrained."""
+        reasoning = self._language.reasoning_after(prompt, is_chat=is_chat)
         if options.ignore_eos and not (options.describes_output or constraints):
-            if options.thinking_budget is not None:
+            if options.thinking_budget is not None and reasoning != "off":
                 raise RequestError("thinking_budget: it cannot go with ignore_eos", param="thinking_budget")
             return []  # an answer that ignores end tokens has its minimum anyway
         spec = Spec(
@@ -41,7 +42,6 @@ class Constrainer:
             min_tokens=options.min_tokens,
             constraints=constraints,
         )
-        reasoning = self._language.reasoning_after(prompt, is_chat=is_chat)
         matchers = []
         for _ in range(options.n):
             matcher = self._compiler.matcher(

@@ -168,8 +168,9 @@ async def test_logits_that_are_not_numbers_never_break_a_constraint(toy):
 
 async def test_other_requests_are_served_while_a_grammar_compiles(toy, monkeypatch):
     def slow(*arguments, **options):
-        entered.set()
-        assert release.wait(60)
+        if not entered.is_set():
+            entered.set()
+            assert release.wait(60)
         return compile_now(*arguments, **options)
 
     entered, release, compile_now = threading.Event(), threading.Event(), Compiler.matcher
@@ -178,6 +179,7 @@ async def test_other_requests_are_served_while_a_grammar_compiles(toy, monkeypat
         tasks.start_soon(lambda: engine.complete(">", regex="a"))
         await until(entered.is_set)
         assert (await engine.complete("a", max_tokens=5)).usage.completion_tokens == 5
+        assert (await engine.complete(">", regex="b")).text == "b"
         release.set()
 
 

@@ -59,7 +59,10 @@ class Generation(ABC, Generic[Request]):
         self.model = service.engine.model_name
         self.spellings: dict[str, str] = {}  # the request's name for each option that it spells its own way
         self.translate()
-        self.options = GenerationOptions.parse({**service.defaults, **self._given})
+        defaults = dict(service.defaults)
+        if self._given.get("ignore_eos"):  # the two clash, and a client answers only for what it sent
+            defaults.pop("thinking_budget", None)
+        self.options = GenerationOptions.parse({**defaults, **self._given})
 
     @abstractmethod
     def translate(self) -> None:

@@ -47,6 +47,9 @@ class Turn:
     def __init__(self, toolbox: Toolbox, form: CallFormat, options: GenerationOptions) -> None:
         self._toolbox = toolbox
         self._options = options
+        if options.json_object and options.json_schema is not None:
+            message = "json_schema and json_object both describe the output; give only one"
+            raise RequestError(message, param="json_object")
         self._schema = {"type": "object"} if options.json_object else options.json_schema
         self._may_call = toolbox.mode != "none"
         self._answers_in_json = self._schema is not None and toolbox.mode == "auto"

@@ -71,7 +71,8 @@ class TileFormat:
             "scales": self.scales,
             "group": self.group,
             "has_offsets": int(self.has_offsets),
-        } | {f"levels_{index}": f"{word}u" for index, word in enumerate(levels)}
+            **{f"levels_{index}": f"{word}u" for index, word in enumerate(levels)},
+        }
 
 
 def tile(layout: Layout, blocks: Blocks, columns: int) -> Bytes:

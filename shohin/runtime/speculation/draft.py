@@ -1,6 +1,7 @@
 """One sequence's draft for one step."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from shohin.errors import RequestError
@@ -33,6 +34,7 @@ class Draft:
         self.reaches: list[float] = []
         self.reach = 1.0
         self.accepted = 0
+        self.fault: BaseException | None = None  # of the matcher; the masker ends the request with it
         self.unsure_left = unsure
         pages_left = len(span.pages) * PAGE_TOKENS - len(sequence.tokens)
         self.room = min(longest, pages_left, sequence.tokens_left - 1)  # the target adds a token of its own
@@ -69,7 +71,8 @@ class Draft:
     def submit(self, count: int) -> None:
         """Put the first `count` tokens in the step, and drop the rest."""
         if matcher := self.sequence.matcher:
-            matcher.rollback(len(self.tokens) - count)
+            with self._confined():
+                matcher.rollback(len(self.tokens) - count)
         del self.tokens[count:], self.sources[count:]
         self._span.tokens = [*self._span.tokens, *self.tokens]
         self._span.draws = self._draws[: count + 1]
@@ -104,10 +107,11 @@ class Draft:
         if not (matcher := self.sequence.matcher):
             return True
         consumed = False
-        with suppress(RequestError):  # the request fails only if the target comes this way too
+        with self._confined():
             if (consumed := matcher.consume(token)) and not matcher.is_complete:
                 return True
-        matcher.rollback(consumed)
+        with self._confined():
+            matcher.rollback(consumed)
         return False
 
     def _look_ahead(self) -> None:
@@ -125,7 +129,7 @@ class Draft:
 
     def _forced(self) -> list[int]:
         """The next token of the text that the grammar forces, if there is any."""
-        with suppress(RequestError):
+        with self._confined():
             if matcher := self.sequence.matcher:
                 return matcher.forced_tokens(1)
         return []
@@ -134,5 +138,16 @@ class Draft:
         if not (matcher := self.sequence.matcher) or not self._consume(token):
             return False
         more = self._forced()
-        matcher.rollback(1)
+        with self._confined():
+            matcher.rollback(1)
         return bool(more)
+
+    @contextmanager
+    def _confined(self) -> Iterator[None]:
+        """Keep what the matcher raises from the step, which other requests share."""
+        try:
+            yield
+        except RequestError:
+            pass  # the request fails only if the target comes this way too
+        except BaseException as error:  # a panic in native code is not an Exception
+            self.fault = self.fault or error

@@ -148,6 +148,16 @@ def test_llamas_format(tmp_path):
         assert (message.content, message.tool_calls) == ('{"name": "Ada"}', None)
 
 
+def test_two_shapes_for_the_answer_are_refused_beside_tools_too(agent):
+    with pytest.raises(openai.BadRequestError, match="give only one"):
+        agent.chat(tools=TOOLS, extra_body={"json_object": True, "json_schema": {"type": "integer"}})
+
+
+def test_the_servers_thinking_budget_does_not_refuse_ignore_eos(tmp_path):
+    with live_server(write_tiny_model(tmp_path / "tiny.gguf"), defaults={"thinking_budget": 2}) as server:
+        assert server.chat(max_tokens=4, extra_body={"ignore_eos": True}).usage.completion_tokens == 4
+
+
 def test_a_strict_template_that_knows_no_tools(tmp_path):
     strict = (
         "{% for m in messages %}{% if m.role != (['assistant', 'user'][loop.index0 % 2] if loop.index0 "

@@ -8,6 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shohin import EngineError
+from shohin.grammar import Matcher
 from tests.support.rig import Rig, prompt
 from tests.support.toy_model import END, VOCAB_SIZE, ToyBackend, babble, recite, toy_model
 
@@ -166,6 +168,30 @@ def test_a_constraint_may_fail_on_a_draft_that_the_target_rejects():
     rig = drafting(logits=recite(1, b"abcdef"), draft_logits=recite(1, b"abcxef"))
     request = finish(rig, [0], 20, constraints=[NoSecondX()])
     assert ("".join(delta.text for delta in rig.deltas[request]), request.error) == ("abcdef", None)
+
+
+def test_a_matcher_that_panics_while_drafting_ends_only_its_request(monkeypatch):
+    def panic(*_):
+        raise BaseException("panicked")
+
+    monkeypatch.setattr(Matcher, "forced_tokens", panic)
+    rig = drafting()
+    broken, other = rig.add(prompt(5), 20, regex="[a-d]{20}"), rig.add(prompt(6), 20)
+    rig.run()
+    assert isinstance(broken.error, EngineError) and "panicked" in str(broken.error)
+    assert rig.answer(other) == plain(prompt(6), 20)
+
+
+@pytest.mark.parametrize("precision", ["q8", "q4"])
+def test_drafts_roll_back_beside_compressed_pages(precision):
+    """The toy's pages lose nothing, so a changed answer means a page that was moved or written wrongly."""
+    rig = drafting(36, kv_precision=precision)
+    requests = [rig.add(prompt(100, first), 150, ignore_eos=True) for first in range(4)]
+    rig.run()
+    assert precision in [request.kv_precision for request in requests]
+    for first, request in enumerate(requests):
+        assert 0 < request.accepted_tokens < request.drafted_tokens
+        assert rig.answer(request) == plain(prompt(100, first), 150, ignore_eos=True)
 
 
 def test_sampling_keeps_the_targets_distribution():
