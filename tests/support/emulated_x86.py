@@ -9,6 +9,7 @@ defines it, and the result is compiled for AVX2. It checks tiles, tables and lay
 import os
 import tempfile
 
+import numba
 from llvmlite import ir
 
 from shohin.kernels.cpu import compiler, isa, library
@@ -72,6 +73,8 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory()  # this code must never reach the real cache
     config.add_cleanup(folder.cleanup)
     os.environ[library.CACHE_VARIABLE] = folder.name
+    os.environ["NUMBA_OPT"] = "0"  # as for the real compiler process
+    numba.config.reload_config()
     real_machine = library.target_machine
     library.target_machine = compiler.target_machine = lambda tier: real_machine(isa.ISAS["avx2"])
     library._compile = _compile_here

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from llvmlite import binding
-from numba import cfunc, types
+from numba import cfunc, config, types
 
 from shohin.kernels.cpu.abi import Kernel
 from shohin.kernels.cpu.library import target_machine, write_object
@@ -19,6 +19,9 @@ from shohin.kernels.cpu.native.language import ISA, OPTIONS
 
 
 def optimised_module(kernel: Kernel, symbol: str) -> binding.ModuleRef:
+    if config.OPT != 0:
+        # Numba's own code generator would rewrite the IR first, and optimising that again gives wrong code.
+        raise RuntimeError("kernels must be compiled with NUMBA_OPT=0")
     module_name, factory = kernel.factory.split(".")
     source = importlib.import_module(f"shohin.kernels.cpu.native.{module_name}")
     signature = types.void(types.int64, types.int64, types.int64)
