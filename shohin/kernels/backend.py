@@ -1,9 +1,10 @@
 """The protocols between an architecture, which is written once, and the back ends that run it."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from shohin.kernels.batch import Limits, Span
+from shohin.kernels.eager import EagerOps
 from shohin.kernels.kv import KvShape
 from shohin.kernels.layers import Attention, Linear
 from shohin.kernels.weights import Floats, Weight
@@ -78,3 +79,6 @@ class Backend(Protocol):
 
     def load(self, network: Network, limits: Limits, progress: Progress = no_progress) -> Executor:
         """Pages of the KV pool take memory only once written, where the device allows that."""
+
+    def load_layers(self, layers: Sequence[Linear], progress: Progress = no_progress) -> EagerOps[Any]:
+        """Pack the weights of `layers`, and compile what the eager operations need."""

@@ -1,7 +1,6 @@
 """A forward pass in float32, with weights expanded and one span at a time."""
 
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 
@@ -9,7 +8,8 @@ from shohin import host
 from shohin.kernels.backend import Network, Progress, no_progress
 from shohin.kernels.batch import Limits, Span, check_batch, check_moves
 from shohin.kernels.kv import PAGE_TOKENS, pages_for
-from shohin.kernels.layers import Attention, Linear, Norm
+from shohin.kernels.layers import Attention, Linear
+from shohin.kernels.reference.eager import ReferenceOps
 from shohin.kernels.reference.pool import Pool
 from shohin.kernels.reference.sampling import sample
 from shohin.kernels.weights import Floats, Weight
@@ -29,12 +29,15 @@ class ReferenceBackend:
     def load(self, network: Network, limits: Limits, progress: Progress = no_progress) -> "ReferenceExecutor":
         return ReferenceExecutor(network, limits)
 
+    def load_layers(self, layers: Sequence[Linear], progress: Progress = no_progress) -> ReferenceOps:
+        return ReferenceOps()
+
 
 class ReferenceExecutor:
     def __init__(self, network: Network, limits: Limits) -> None:
         self.network = network
         self.limits = limits
-        self.dense = cache(Weight.to_floats)
+        self.arrays = ReferenceOps()
         self.pool = Pool(network.kv_shape, limits.kv_bytes)
         self._logits: list[Floats] = []
 
@@ -57,25 +60,21 @@ class ReferenceExecutor:
             self.pool.move(source, destination)
 
     def close(self) -> None:
-        self.dense.cache_clear()
+        self.arrays.close()
         self.pool = Pool(self.network.kv_shape, 0)
 
 
 class _SpanOps:
     def __init__(self, executor: ReferenceExecutor, span: Span) -> None:
-        self._executor = executor
+        self._arrays = executor.arrays
+        self._pool = executor.pool
         self._span = span
 
     def embed(self, table: Weight) -> Floats:
-        return self._executor.dense(table)[list(self._span.tokens)]
+        return self._arrays.dense(table)[list(self._span.tokens)]
 
     def linear(self, x: Floats, layer: Linear, residual: Floats | None = None) -> Floats:
-        x = _normalise(x, layer.norm)
-        parts = [x @ self._executor.dense(weight).T for weight in layer.weights]
-        y: Floats = _silu(parts[0]) * parts[1] if layer.gated else np.hstack(parts)
-        if layer.bias is not None:
-            y = y + layer.bias
-        return y if residual is None else y + residual
+        return self._arrays.linear(x, layer, residual)
 
     def attend(self, qkv: Floats, layer: Attention) -> Floats:
         end = self._span.start + len(qkv)
@@ -83,10 +82,10 @@ class _SpanOps:
         heads = qkv.reshape(len(qkv), -1, layer.head_size)
         queries, keys, values = np.split(heads, [layer.heads, layer.heads + layer.kv_heads], axis=1)
         table = layer.rope.table(positions)
-        queries = _rotate(_normalise(queries, layer.query_norm), table)
-        keys = _rotate(_normalise(keys, layer.key_norm), table)
+        queries = self._arrays.rotate_halves(self._arrays.normalise(queries, layer.query_norm), table)
+        keys = self._arrays.rotate_halves(self._arrays.normalise(keys, layer.key_norm), table)
 
-        pool, pages = self._executor.pool, self._span.pages[: pages_for(end)]
+        pool, pages = self._pool, self._span.pages[: pages_for(end)]
         for position, key, value in zip(positions.tolist(), keys, values, strict=True):
             pool.write(pages[position // PAGE_TOKENS], layer.layer, position % PAGE_TOKENS, key, value)
         cached = np.concatenate([pool.read(page, layer.layer) for page in pages], axis=2)[:, :, :end]
@@ -100,21 +99,3 @@ class _SpanOps:
 
     def keep_drawn(self, x: Floats) -> Floats:
         return x[len(x) - len(self._span.draws) :]
-
-
-def _normalise(x: Floats, norm: Norm | None) -> Floats:
-    if norm is None:
-        return x
-    scaled: Floats = x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + np.float32(norm.epsilon))
-    return scaled * norm.gain
-
-
-def _rotate(x: Floats, table: Floats) -> Floats:
-    cos, sin = np.split(table[:, None], 2, axis=-1)
-    low, high = np.split(x, 2, axis=-1)
-    return np.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
-
-
-def _silu(x: Floats) -> Floats:
-    result: Floats = x * np.exp(-np.logaddexp(np.float32(0), -x))
-    return result

@@ -1,0 +1,21 @@
+"""Every back end, for tests that each of them must pass."""
+
+import pytest
+
+from shohin.kernels.registry import open_unchecked
+
+BACKENDS = [
+    "reference",
+    "cpu",
+    pytest.param("cuda", marks=pytest.mark.cuda),
+    pytest.param("mlx", marks=pytest.mark.mlx),
+]
+
+
+def open_for_test(name, threads=2):
+    """CUDA runs in the emulator where there is no GPU."""
+    if name == "cuda":
+        from tests.kernels.cuda.conftest import open_cuda
+
+        return open_cuda()
+    return open_unchecked(name, threads)
