@@ -1,0 +1,90 @@
+"""An installed Shohin, as a new user meets it. `.ci/wheel` prepares $INSTALLED and runs this file."""
+
+import errno
+import os
+import socket
+import subprocess
+from pathlib import Path
+
+import httpx
+import pytest
+
+from shohin.models import DEFAULT_MODEL
+from tests.shipping.hub import mock_hub
+from tests.support.model_files import write_tiny_model
+from tests.support.processes import serving
+from tests.support.server import CHAT, HELLO, PATIENCE
+
+CHECKOUT = Path(__file__).parents[2]
+INSTALLED = Path(os.environ["INSTALLED"])
+(PACKAGE,) = INSTALLED.glob("lib/python*/site-packages/shohin")
+SHOHIN = INSTALLED / "bin" / "shohin"
+
+
+def as_user(home, **variables):
+    """Popen's options for someone who has none of our settings or caches, and no compiler."""
+    return {"cwd": home, "env": {"HOME": str(home), "PATH": str(SHOHIN.parent), **variables}}
+
+
+def answer_from(url):
+    request = {"messages": HELLO, "regex": "[a-z]{12}", "seed": 1}
+    reply = httpx.post(url + CHAT, json=request, timeout=PATIENCE).raise_for_status()
+    return reply.json()["choices"][0]["message"]["content"]
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("home")
+
+
+@pytest.fixture(scope="module")
+def first_answer(home, tmp_path_factory):
+    """From a plain `shohin serve`, which downloads the default model and compiles its kernels."""
+    model = write_tiny_model(tmp_path_factory.mktemp("hub") / "tiny-Q2_0.gguf", format="Q2_0", tied=True)
+    with (
+        mock_hub(DEFAULT_MODEL, model) as hub,
+        serving(SHOHIN, "serve", **as_user(home, HF_ENDPOINT=hub)) as url,
+    ):
+        return answer_from(url)
+
+
+def test_the_install_folder_is_read_only_and_there_is_no_network():
+    with pytest.raises(OSError, check=lambda error: error.errno == errno.EROFS):
+        (PACKAGE / "scribble").touch()
+    assert [name for _, name in socket.if_nameindex()] == ["lo"]
+
+
+def test_every_file_of_the_package_is_installed():
+    tracked = subprocess.check_output(["git", "ls-files"], cwd=CHECKOUT / "shohin", text=True).splitlines()
+    assert {".typed", ".html", ".cu"} <= {Path(name).suffix for name in tracked}
+    assert [name for name in tracked if not (PACKAGE / name).is_file()] == []
+    assert list(PACKAGE.parent.glob("shohin-*.dist-info/licenses/LICENSE"))
+
+
+def test_the_first_start_needs_only_a_hub(first_answer, home):
+    assert len(first_answer) == 12 and first_answer.isalpha()
+    assert list(home.glob(".cache/shohin/cpu/*/*.o"))
+
+
+@pytest.mark.parametrize(
+    ("loop", "variables"),
+    [("asyncio", {}), ("trio", {"HF_HUB_OFFLINE": "1"})],
+    ids=["the hub is out of reach", "HF_HUB_OFFLINE"],
+)
+def test_later_starts_serve_the_model_and_the_page_offline(first_answer, home, loop, variables):
+    with serving(SHOHIN, "serve", "--loop", loop, **as_user(home, **variables)) as url:
+        assert answer_from(url) == first_answer
+        for file in (PACKAGE / "api/http/ui/static").iterdir():
+            path = "/ui" if file.name == "index.html" else f"/ui/{file.name}"
+            assert httpx.get(url + path).content == file.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [(["--model", "someone/uncached"], "could not be downloaded"), (["--backend", "cuda"], "cuda12")],
+)
+def test_what_is_missing_is_named_in_one_line(first_answer, home, arguments, cause):
+    command = [SHOHIN, "run", "--prompt", "Hello", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=False, **as_user(home))
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1 and cause in line
