@@ -12,6 +12,10 @@ Address = int
 FIELD_BYTES = 8
 ATTENTION_ROWS = 32  # query rows that share one pass over a head's keys and values
 SAMPLE_LANES = 32  # one word of a mask
+ROW_LANES = 16  # columns that the kernels of eager operations take at a time
+BAND_ROWS = 32  # rows to an item of those kernels
+MOMENT_ROWS = 128  # rows whose mean and variance are found together
+BLOCK_QUERIES, BLOCK_KEYS = 96, 48  # of attention without a cache; each holds whole tiles of any shape
 
 
 class Kernel(NamedTuple):
@@ -172,6 +176,66 @@ class SampleArguments(NamedTuple):
     vocab_size: int
     scratch: Rows
     picks: Address
+
+
+class TakeArguments(NamedTuple):
+    row_count: int
+    x: Rows
+    columns: int
+    picks: Address  # int32, `pieces` for each row
+    pieces: int
+    y: Rows
+
+
+class ScaleArguments(NamedTuple):
+    """y = x * gain + bias, with `bias` a row for each of x's or, with a stride of 0, one for all."""
+
+    row_count: int
+    x: Rows
+    columns: int
+    gain: Address
+    bias: Rows
+    silu: int
+    y: Rows
+
+
+class ModulateArguments(NamedTuple):
+    row_count: int
+    x: Rows
+    columns: int
+    gain: Address
+    bias: Address
+    epsilon: float
+    y: Rows
+
+
+class MomentArguments(NamedTuple):
+    row_count: int
+    x: Rows
+    columns: int
+    means: Rows  # a row for each item
+    squares: Rows  # the sums of squared distances from those
+
+
+class RotateArguments(NamedTuple):
+    row_count: int
+    x: Rows
+    heads: int
+    head_size: int
+    gain: Address
+    epsilon: float
+    table: Rows
+
+
+class FlashArguments(NamedTuple):
+    row_count: int
+    qkv: Rows
+    heads: int
+    kv_heads: int
+    head_size: int
+    visible: Address  # int32, for whole blocks of queries
+    scratch: Rows  # a row for each thread
+    y: Rows
 
 
 @cache

@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 
 import numpy as np
@@ -13,17 +12,18 @@ from shohin.kernels.backend import Network, Progress, no_progress
 from shohin.kernels.batch import Limits, Span, check_batch, check_moves
 from shohin.kernels.cpu import abi
 from shohin.kernels.cpu.abi import Kernel
+from shohin.kernels.cpu.eager import CpuOps
 from shohin.kernels.cpu.isa import Isa, choose_isa
 from shohin.kernels.cpu.library import load_kernels
 from shohin.kernels.cpu.memory import address_of, reserve
-from shohin.kernels.cpu.recorder import Matrix, Recorder
+from shohin.kernels.cpu.recorder import Recorder
 from shohin.kernels.cpu.team import HELP, LEAD, Team
 from shohin.kernels.kv import KvPrecision, page_offset, page_precision
-from shohin.kernels.weights import Floats, Weight
+from shohin.kernels.layers import Linear
+from shohin.kernels.weights import Floats
 
 _SCAN = Kernel("team.make_scan")
 _SCAN_ROW_BYTES = 1 << 20
-_MOST_PACKERS = 4  # each holds a piece of a matrix in memory
 
 
 class CpuBackend:
@@ -58,6 +58,9 @@ class CpuBackend:
     def load(self, network: Network, limits: Limits, progress: Progress = no_progress) -> "CpuExecutor":
         return CpuExecutor(self, network, limits, progress)
 
+    def load_layers(self, layers: Sequence[Linear], progress: Progress = no_progress) -> CpuOps:
+        return CpuOps(self, layers, progress)
+
     def join_team(self) -> Team:
         """Executors share one team, or an idle one's helpers would spin on a busy one's cores."""
         self._team = self._team or Team(self.threads, load_kernels([LEAD, HELP], self.isa, no_progress))
@@ -85,7 +88,7 @@ class CpuExecutor:
         kernels += [self._compressor(*pair) for pair in combinations(KvPrecision, 2)]
         self._code = load_kernels([*kernels, LEAD, HELP], backend.isa, progress)
         self._program = recorder.link(self._code)
-        _pack(recorder.matrices, backend.threads, progress)
+        recorder.parameters.pack(backend.threads, progress)
         self._recorder: Recorder | None = recorder  # it owns the memory that the program points into
         self._drawn = 0
         self._backend, self._team = backend, backend.join_team()
@@ -132,16 +135,3 @@ class CpuExecutor:
 
     def _compressor(self, source: KvPrecision, target: KvPrecision) -> Kernel:
         return Kernel("cache.make_compress", (self._kv.head_size, source, target))
-
-
-def _pack(matrices: dict[Weight, Matrix], threads: int, progress: Progress) -> None:
-    def pack(weight: Weight) -> int:
-        matrix = matrices[weight]
-        matrix.tiling.pack(weight, matrix.memory)
-        return len(matrix.memory)
-
-    done, total = 0, sum(len(matrix.memory) for matrix in matrices.values())
-    with ThreadPoolExecutor(min(threads, _MOST_PACKERS)) as pool:
-        for size in pool.map(pack, matrices):
-            done += size
-            progress("Loading weights", done, total)

@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import sys
+import weakref
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from shohin.kernels.cpu.tiling import CACHE_LINE, row_stride
 from shohin.kernels.weights import Bytes
 
 _CHUNK_BYTES = 256 << 20
+_IDLE_BYTES = 256 << 20
 
 
 def reserve(size: int, *, huge_pages: bool) -> Bytes:
@@ -59,3 +61,28 @@ class Arena:
         piece = self.take(len(content))
         piece[:] = np.frombuffer(content, np.uint8)
         return address_of(piece)
+
+
+class Pool:
+    """Lends memory and reuses it, since fresh pages cost a fault each. What it lends may hold anything."""
+
+    def __init__(self) -> None:
+        self._idle: list[Bytes] = []  # the longest idle first
+
+    def lend(self, size: int) -> Bytes:
+        """The memory comes back when the array itself is gone, whatever views of it remain."""
+        fits = [index for index, block in enumerate(self._idle) if len(block) == size]
+        if fits:
+            block = self._idle.pop(fits[-1])
+        else:
+            self.trim(_IDLE_BYTES)
+            block = reserve(size, huge_pages=True)
+        loan = block[:]
+        weakref.finalize(loan, self._idle.append, block)
+        return loan
+
+    def trim(self, keep: int = 0) -> None:
+        """Give idle memory back to the system."""
+        excess = sum(map(len, self._idle)) - keep
+        while excess > 0:
+            excess -= len(self._idle.pop(0))

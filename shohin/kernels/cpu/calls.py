@@ -1,0 +1,147 @@
+"""A network's constants in memory, and the kernel calls that apply a linear layer."""
+
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shohin.errors import ModelError
+from shohin.kernels.backend import Progress
+from shohin.kernels.cpu import abi
+from shohin.kernels.cpu.abi import Address, Finish, Kernel, Rows
+from shohin.kernels.cpu.isa import Isa
+from shohin.kernels.cpu.memory import Arena, address_of
+from shohin.kernels.cpu.tiling import Activations, Method, Tiling
+from shohin.kernels.layers import Linear, Norm
+from shohin.kernels.weights import Bytes, Floats, Weight
+
+SPARE_ROWS, SPARE_COLUMNS = 8, 64  # the most by which a tile overhangs a tensor
+_BATCH_BYTES = 192 << 10  # of activations, which stay in a core's L2 cache while strips stream past
+_SMALLEST_BATCH, _LARGEST_BATCH = 16, 128
+_MOST_PACKERS = 4  # each holds a piece of a matrix in memory
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    rows: Rows
+    columns: int
+    counter: Address  # where its number of rows stands
+
+
+class Matrix(NamedTuple):
+    tiling: Tiling
+    memory: Bytes  # empty until the weight is packed into it
+    strips: Rows
+
+
+class Call(NamedTuple):
+    kernel: Kernel
+    arguments: tuple[Any, ...]
+    counter: Address
+    items: int = 1
+    batch: int = 1
+    matrix: Matrix | None = None
+
+
+class Parameters:
+    """Gives each matrix and vector a place when it is first asked for. A missing vector is address 0."""
+
+    def __init__(self, isa: Isa) -> None:
+        self._isa, self._arena = isa, Arena(huge_pages=True)
+        self._matrices: dict[Weight, Matrix] = {}
+        self._vectors: dict[Hashable, Address] = {}
+
+    def matrix(self, weight: Weight) -> Matrix:
+        if weight not in self._matrices:
+            tiling = Tiling(weight.layout, self._isa)
+            stride = tiling.strip_bytes(weight)
+            memory = self._arena.take(tiling.strips(weight) * stride)
+            self._matrices[weight] = Matrix(tiling, memory, Rows(address_of(memory), stride))
+        return self._matrices[weight]
+
+    def norm(self, norm: Norm | None) -> tuple[Address, float]:
+        return (0, 0.0) if norm is None else (self._vector(norm, norm.gain), norm.epsilon)
+
+    def bias(self, layer: Linear, start: int, stop: int) -> Address:
+        return 0 if layer.bias is None else self._vector((layer, start), layer.bias[start:stop])
+
+    def pack(self, threads: int, progress: Progress) -> None:
+        """Read the weights into their matrices."""
+
+        def pack(weight: Weight) -> int:
+            matrix = self._matrices[weight]
+            matrix.tiling.pack(weight, matrix.memory)
+            return len(matrix.memory)
+
+        done, total = 0, sum(len(matrix.memory) for matrix in self._matrices.values())
+        with ThreadPoolExecutor(min(threads, _MOST_PACKERS)) as pool:
+            for size in pool.map(pack, self._matrices):
+                done += size
+                progress("Loading weights", done, total)
+
+    def _vector(self, key: Hashable, values: Floats) -> Address:
+        if key not in self._vectors:
+            self._vectors[key] = self._arena.keep(padded(values).tobytes())
+        return self._vectors[key]
+
+
+def padded(vector: Floats) -> Floats:
+    """A copy that tiles may overhang."""
+    return np.concatenate([vector, np.zeros(SPARE_COLUMNS)], dtype=np.float32)
+
+
+def check_width(tensor: Tensor, columns: int) -> None:
+    if tensor.columns != columns:
+        raise ModelError(f"a layer expects {columns} columns and gets {tensor.columns}")
+
+
+def linear_kernels(tiling: Tiling) -> tuple[Kernel, Kernel]:
+    """The kernel that prepares the input, and the one that multiplies."""
+    return Kernel("activations.make_prepare", (tiling.activations,)), Kernel("matmul.make_matmul", (tiling,))
+
+
+def linear_calls(
+    parameters: Parameters,
+    x: Tensor,
+    layer: Linear,
+    y: Tensor,
+    workspace: Callable[[Activations], Rows],
+    *,
+    adds: bool,
+) -> list[Call]:
+    """Write the layer's result to `y`, or add it. `workspace(form)` gives room for `x` in that form."""
+    check_width(x, layer.columns)
+    check_width(y, layer.rows)
+    if layer.gated and adds:
+        raise ModelError("a gated layer cannot add a residual")
+    calls, first_row = [], 0
+    prepared = {Activations(Method.FLOATS): x.rows} if layer.norm is None and x is not y else {}
+    for weight in layer.weights:  # first, since `y` may be `x`
+        tiling = parameters.matrix(weight).tiling
+        if (form := tiling.activations) not in prepared:
+            prepared[form] = workspace(form)
+            preparing = abi.PrepareArguments(x.rows, x.columns, *parameters.norm(layer.norm), prepared[form])
+            calls.append(Call(linear_kernels(tiling)[0], preparing, x.counter))
+    for index, weight in enumerate(layer.weights):
+        matrix = parameters.matrix(weight)
+        tiling, source = matrix.tiling, prepared[matrix.tiling.activations]
+        strips, batch = tiling.strips(weight), _batch(tiling, source.stride)
+        bias = parameters.bias(layer, first_row, first_row + weight.rows)
+        finish = (
+            (Finish.SILU, Finish.MULTIPLY)[index] if layer.gated else Finish.ADD if adds else Finish.STORE
+        )
+        # A last strip's overhang adds zeros, or is overwritten by the next weight's results.
+        target = Rows(y.rows.start + 4 * first_row, y.rows.stride)
+        arguments = abi.MatmulArguments(
+            matrix.strips, strips, x.columns, source, x.counter, batch, bias, finish, target
+        )
+        calls.append(Call(linear_kernels(tiling)[1], arguments, x.counter, strips, batch, matrix))
+        first_row += 0 if layer.gated else weight.rows
+    return calls
+
+
+def _batch(tiling: Tiling, row_bytes: int) -> int:
+    tallest = tiling.shape.heights[-1]
+    return min(max(_BATCH_BYTES // row_bytes, _SMALLEST_BATCH), _LARGEST_BATCH) // tallest * tallest

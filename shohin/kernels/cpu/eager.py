@@ -1,0 +1,242 @@
+"""The CPU's `EagerOps`. Each operation checks its shapes, since kernels take raw addresses."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from shohin.errors import BackendError, ModelError
+from shohin.kernels.backend import Progress
+from shohin.kernels.cpu import abi
+from shohin.kernels.cpu.abi import Kernel, Rows
+from shohin.kernels.cpu.calls import (
+    SPARE_ROWS,
+    Parameters,
+    Tensor,
+    check_width,
+    linear_calls,
+    linear_kernels,
+    padded,
+)
+from shohin.kernels.cpu.isa import Isa
+from shohin.kernels.cpu.library import load_kernels
+from shohin.kernels.cpu.memory import Pool, address_of
+from shohin.kernels.cpu.team import HELP, LEAD, Team
+from shohin.kernels.cpu.tiling import CACHE_LINE, Activations, row_stride
+from shohin.kernels.eager import GroupNorm, Heads, Indices
+from shohin.kernels.layers import Linear, Norm
+from shohin.kernels.weights import Bytes, Floats
+
+_ATTEND = Kernel("flash.make_attend")
+_BANDED = [Kernel(f"bands.make_{name}") for name in ("take", "scale", "modulate", "moments", "rotate")]
+_TAKE, _SCALE, _MODULATE, _MOMENTS, _ROTATE = _BANDED
+
+
+class Host(Protocol):
+    """The back end, which lends its team."""
+
+    isa: Isa
+    threads: int
+
+    def join_team(self) -> Team: ...
+
+    def leave_team(self) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class HeldTensor(Tensor):
+    count: int
+    memory: Bytes  # a cache line for the counter, and then the rows
+
+    @property
+    def values(self) -> Floats:
+        lines = self.memory[CACHE_LINE:].view(np.float32).reshape(-1, self.rows.stride // 4)
+        return lines[: self.count, : self.columns]
+
+
+class CpuOps:
+    def __init__(self, host: Host, layers: Sequence[Linear], progress: Progress) -> None:
+        parameters = Parameters(host.isa)
+        tilings = {parameters.matrix(weight).tiling for layer in layers for weight in layer.weights}
+        products = [kernel for tiling in tilings for kernel in linear_kernels(tiling)]
+        self._code = load_kernels([_ATTEND, *products, *_BANDED, LEAD, HELP], host.isa, progress)
+        parameters.pack(host.threads, progress)
+        self._parameters: Parameters | None = parameters
+        self._layers, self._pool = set(layers), Pool()
+        self._spare_columns = max([abi.ROW_LANES, *(tiling.shape.lanes for tiling in tilings)])
+        self._host, self._team = host, host.join_team()
+
+    def upload(self, values: Floats) -> HeldTensor:
+        x = self._tensor(*values.shape)
+        x.values[:] = values
+        return x
+
+    def download(self, x: HeldTensor) -> Floats:
+        self._pool.trim()  # a stage of the work has ended, and the next may be another network's
+        return x.values.copy()
+
+    def wait(self, x: HeldTensor) -> None:
+        """Every operation has finished when it returns."""
+
+    def take(self, x: HeldTensor, rows: Indices) -> HeldTensor:
+        _check_range(rows, -1, x.count - 1)
+        y = self._tensor(len(rows), rows.shape[1] * x.columns)
+        self._take(x, rows, y.rows)
+        return y
+
+    def join(self, parts: Sequence[HeldTensor]) -> HeldTensor:
+        y = self._tensor(sum(part.count for part in parts), parts[0].columns)
+        start, stride = y.rows
+        for part in parts:
+            check_width(part, y.columns)
+            self._take(part, np.arange(part.count, dtype=np.int32)[:, None], Rows(start, stride))
+            start += part.count * stride
+        return y
+
+    def linear(self, x: HeldTensor, layer: Linear, residual: HeldTensor | None = None) -> HeldTensor:
+        parameters, loans = self._open(), []
+        if layer not in self._layers:
+            raise BackendError("the layer was not loaded")
+        if layer.gated and residual:  # a matmul can gate or add, but not both
+            return self.add_gated(residual, self.linear(x, layer), np.ones(layer.rows, np.float32))
+
+        def workspace(form: Activations) -> Rows:
+            stride = form.row_bytes(x.columns)
+            loans.append(self._pool.lend((x.count + SPARE_ROWS) * stride))
+            return Rows(address_of(loans[-1]), stride)
+
+        y = residual or self._tensor(x.count, layer.rows)
+        _check_shape(y, x.count, layer.rows)
+        for call in linear_calls(parameters, x, layer, y, workspace, adds=residual is not None):
+            self._run(call.kernel, call.arguments, call.items * -(-x.count // call.batch))
+        return y
+
+    def add_gated(self, x: HeldTensor, y: HeldTensor, gate: Floats) -> HeldTensor:
+        _check_shape(y, x.count, x.columns)
+        gate = _vector(gate, x.columns)
+        self._by_bands(
+            _SCALE, abi.ScaleArguments(x.count, y.rows, x.columns, address_of(gate), x.rows, 0, x.rows)
+        )
+        return x
+
+    def modulate(self, x: HeldTensor, gain: Floats, bias: Floats, epsilon: float) -> HeldTensor:
+        gain, bias, y = _vector(gain, x.columns), _vector(bias, x.columns), self._tensor(x.count, x.columns)
+        vectors = address_of(gain), address_of(bias)
+        self._by_bands(
+            _MODULATE, abi.ModulateArguments(x.count, x.rows, x.columns, *vectors, epsilon, y.rows)
+        )
+        return y
+
+    def group_norm(self, x: HeldTensor, norm: GroupNorm, silu: bool) -> HeldTensor:
+        mean, variance = self._moments(x, norm.groups)
+        factors = norm.gain / np.sqrt(variance + norm.epsilon)
+        gain, bias = _vector(factors, x.columns), _vector(norm.bias - mean * factors, x.columns)
+        y, shared = self._tensor(x.count, x.columns), Rows(address_of(bias), 0)
+        self._by_bands(
+            _SCALE, abi.ScaleArguments(x.count, x.rows, x.columns, address_of(gain), shared, silu, y.rows)
+        )
+        return y
+
+    def rotate(
+        self, qkv: HeldTensor, heads: Heads, query_norm: Norm, key_norm: Norm, table: HeldTensor
+    ) -> HeldTensor:
+        _check_heads(qkv, heads)
+        _check_shape(table, qkv.count, heads.size)
+        for first, count, norm in (0, heads.count, query_norm), (heads.count, heads.kv_count, key_norm):
+            x, gain = (
+                Rows(qkv.rows.start + 4 * first * heads.size, qkv.rows.stride),
+                _vector(norm.gain, heads.size),
+            )
+            self._by_bands(
+                _ROTATE,
+                abi.RotateArguments(
+                    qkv.count, x, count, heads.size, address_of(gain), norm.epsilon, table.rows
+                ),
+            )
+        return qkv
+
+    def attend(self, qkv: HeldTensor, heads: Heads, visible: Indices | None = None) -> HeldTensor:
+        _check_heads(qkv, heads)
+        blocks = -(-qkv.count // abi.BLOCK_QUERIES)
+        seen = np.ones(blocks * abi.BLOCK_QUERIES, np.int32)
+        seen[: qkv.count] = qkv.count if visible is None else visible
+        _check_range(seen, 1, qkv.count)
+        stride = 4 * abi.BLOCK_QUERIES * (3 + abi.BLOCK_KEYS + 2 * heads.size)
+        scratch, y = (
+            self._pool.lend(self._host.threads * stride),
+            self._tensor(qkv.count, heads.count * heads.size),
+        )
+        shape = heads.count, heads.kv_count, heads.size
+        arguments = abi.FlashArguments(
+            qkv.count, qkv.rows, *shape, address_of(seen), Rows(address_of(scratch), stride), y.rows
+        )
+        self._run(_ATTEND, arguments, heads.count * blocks)
+        return y
+
+    def close(self) -> None:
+        if self._parameters is not None:
+            self._pool.trim()
+            self._parameters, self._layers, self._pool = None, set(), Pool()
+            self._host.leave_team()
+
+    def _open(self) -> Parameters:
+        if self._parameters is None:
+            raise BackendError("the layers are closed")
+        return self._parameters
+
+    def _tensor(self, count: int, columns: int) -> HeldTensor:
+        stride = row_stride(4 * (columns + self._spare_columns))
+        memory = self._pool.lend(CACHE_LINE + (count + SPARE_ROWS) * stride)
+        memory.view(np.int64)[0], start = count, address_of(memory)
+        return HeldTensor(Rows(start + CACHE_LINE, stride), columns, start, count, memory)
+
+    def _run(self, kernel: Kernel, arguments: tuple[Any, ...], items: int) -> None:
+        self._open()
+        self._team.call(self._code[kernel], arguments, items)
+
+    def _by_bands(self, kernel: Kernel, arguments: Any) -> None:
+        self._run(kernel, arguments, -(-arguments.row_count // abi.BAND_ROWS))
+
+    def _take(self, x: HeldTensor, rows: Indices, y: Rows) -> None:
+        picks = np.ascontiguousarray(rows, np.int32)
+        self._by_bands(
+            _TAKE, abi.TakeArguments(len(picks), x.rows, x.columns, address_of(picks), picks.shape[1], y)
+        )
+
+    def _moments(self, x: HeldTensor, groups: int) -> tuple[Floats, Floats]:
+        """For each column, the mean and the variance of its group."""
+        sizes = np.diff([*range(0, x.count, abi.MOMENT_ROWS), x.count])[:, None, None]
+        results = np.zeros((2, len(sizes), x.columns + abi.ROW_LANES), np.float32)
+        targets = (Rows(address_of(part), part.strides[0]) for part in results)
+        self._run(_MOMENTS, abi.MomentArguments(x.count, x.rows, x.columns, *targets), len(sizes))
+        means, squares = results[..., : x.columns].astype(np.float64).reshape(2, len(sizes), groups, -1)
+        width = x.columns // groups
+        mean = (sizes * means).sum(axis=(0, 2)) / (x.count * width)
+        variance = (squares + sizes * (means - mean[:, None]) ** 2).sum(axis=(0, 2)) / (x.count * width)
+        return mean.repeat(width), variance.repeat(width)
+
+
+def _vector(values: Floats, length: int) -> Floats:
+    if values.shape != (length,):
+        raise ModelError(f"a vector of shape {values.shape} does not fit {length} columns")
+    return padded(values)
+
+
+def _check_shape(x: HeldTensor, count: int, columns: int) -> None:
+    check_width(x, columns)
+    if x.count != count:
+        raise ModelError(f"an operation expects {count} rows and gets {x.count}")
+
+
+def _check_heads(qkv: HeldTensor, heads: Heads) -> None:
+    check_width(qkv, heads.columns)
+    if heads.size % 32 or heads.count % heads.kv_count:
+        raise ModelError(
+            f"attention cannot have {heads.count} heads of {heads.size} on {heads.kv_count} KV heads"
+        )
+
+
+def _check_range(rows: Indices, lowest: int, highest: int) -> None:
+    if rows.size and not lowest <= rows.min() <= rows.max() <= highest:
+        raise ValueError(f"a row number is out of the range {lowest} to {highest}")
