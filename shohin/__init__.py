@@ -44,6 +44,7 @@ __all__ = [
     "GenerationMetrics",
     "GenerationOptions",
     "GrammarConstraint",
+    "ImageSession",
     "KvCacheLevel",
     "KvCachePolicy",
     "KvCacheStats",
@@ -52,6 +53,7 @@ __all__ = [
     "OutputError",
     "OverloadedError",
     "Recognizer",
+    "RenderOutcome",
     "RequestError",
     "RequestId",
     "RequestRateAggregator",
@@ -61,6 +63,7 @@ __all__ = [
     "SequenceConstraint",
     "SettingsError",
     "ShohinError",
+    "StageTimings",
     "Stream",
     "TokenConstraint",
     "TokenLogprob",
@@ -70,6 +73,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from shohin.api.engine import Engine, Stream
+    from shohin.api.images import ImageSession, RenderOutcome, StageTimings
     from shohin.grammar import (
         AllowListConstraint,
         GrammarConstraint,
@@ -79,11 +83,11 @@ if TYPE_CHECKING:
         TokenConstraint,
     )
 else:
+    _HOMES = dict.fromkeys(("Engine", "Stream"), "shohin.api.engine")
+    _HOMES |= dict.fromkeys(("ImageSession", "RenderOutcome", "StageTimings"), "shohin.api.images")
 
     def __getattr__(name):
         # These bring in whole layers and their libraries, which importing another layer should not do.
         if name in __all__:
-            return getattr(
-                import_module("shohin.api.engine" if name in ("Engine", "Stream") else "shohin.grammar"), name
-            )
+            return getattr(import_module(_HOMES.get(name, "shohin.grammar")), name)
         raise AttributeError(f"module 'shohin' has no attribute {name!r}")

@@ -9,6 +9,7 @@ import msgspec
 
 from shohin.api.http.errors import ErrorReply
 from shohin.api.http.generation import BOOKKEEPING, GenerationRequest
+from shohin.api.http.images import ImageRequest
 from shohin.api.http.routes import Route
 from shohin.runtime.options import GenerationOptions
 
@@ -29,6 +30,10 @@ def describe(routes: Sequence[Route], *, keyed: bool) -> Json:
             unused = {name: {"description": "Accepted and not used."} for name in sorted(BOOKKEEPING)}
             taken = {name: option for name, option in options.items() if name not in request.unsupported}
             schema["properties"] = taken | schema["properties"] | unused
+        elif issubclass(request, ImageRequest):
+            schema["properties"] |= {
+                name: {"enum": values} for name, values in request.unsupported.items() if values
+            }
     schema_of = dict(zip(types, schemas, strict=True))
     return {
         "openapi": "3.1.0",
@@ -65,7 +70,7 @@ def _operation(route: Route, schema_of: dict[Any, Json], keyed: bool) -> Json:
     }
     if route.request:
         operation["requestBody"] = {"required": True, "content": content(route.request)}
-        if issubclass(route.request, GenerationRequest):
+        if "stream" in route.request.__struct_fields__:
             success["text/event-stream"] = {"schema": {"type": "string"}}
     if keyed and not route.public:
         operation["security"] = [{"apiKey": []}]

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import prometheus_client
 
-from shohin.api.http import tokens
+from shohin.api.http import images, tokens
 from shohin.api.http.body import Fields
 from shohin.api.http.chat import ChatChoice, ChatGeneration, ChatRequest
 from shohin.api.http.choices import Reply
@@ -40,7 +40,7 @@ class Health(msgspec.Struct):
 
 class ModelCard(msgspec.Struct):
     id: str
-    max_model_len: int
+    max_model_len: int | None  # the image model has none
     created: int = int(time.time())
     object: str = "model"
     owned_by: str = "shohin"
@@ -63,12 +63,14 @@ async def respond(service: Service, fields: Fields) -> msgspec.Struct | bytes:
     return await ResponseGeneration(fields, service).respond()
 
 
-async def model(service: Service, _: Fields) -> ModelCard:
-    return ModelCard(service.engine.model_name, service.engine.context_length)
+async def models(service: Service, _: Fields) -> ModelList:
+    cards = [ModelCard(service.engine.model_name, service.engine.context_length)]
+    return ModelList(cards + ([ModelCard(service.renderer.model_name, None)] if service.renderer else []))
 
 
-async def models(service: Service, fields: Fields) -> ModelList:
-    return ModelList([await model(service, fields)])
+async def model(service: Service, fields: Fields) -> ModelCard:
+    cards = (await models(service, fields)).data
+    return next((card for card in cards if card.id == fields["name"]), cards[0])
 
 
 async def readiness(service: Service, _: Fields) -> tuple[Health, int]:
@@ -91,8 +93,16 @@ ROUTES = (
     Route("/v1/chat/completions", "Answer a conversation", chat, Reply[ChatChoice], ChatRequest),
     Route("/v1/completions", "Continue a prompt", complete, Reply[CompletionChoice], CompletionRequest),
     Route("/v1/responses", "Answer a conversation, as items", respond, Response, ResponseRequest),
-    Route("/v1/models", "List the model", models, ModelList),
-    Route("/v1/models/<path:name>", "Describe the model, by any name", model, ModelCard),
+    Route(
+        "/v1/images/generations", "Render pictures", images.generate, images.ImageReply, images.ImageRequest
+    ),
+    Route("/v1/models", "List the models", models, ModelList),
+    Route(
+        "/v1/models/<path:name>",
+        "Describe a model; any other name gives the language model",
+        model,
+        ModelCard,
+    ),
     Route("/tokenize", "Text to ids", tokens.tokenize, tokens.TokenizeReply, tokens.TokenizeRequest),
     Route("/detokenize", "Ids to text", tokens.detokenize, tokens.DetokenizeReply, tokens.DetokenizeRequest),
     Route("/", "Readiness", readiness, Health, public=True),

@@ -34,6 +34,7 @@ class Server:
         self.url = url_of(self._listener)
         self._port: int = self._listener.getsockname()[1]
         self._service = Service(settings, defaults)
+        self._loading_images = anyio.CancelScope()
         self._stopping = anyio.Event()
         self._closing = anyio.Event()
 
@@ -42,6 +43,8 @@ class Server:
         if self._stopping.is_set():
             self._service.end_requests()
         self._stopping.set()
+        if self._service.settings.image_model:
+            self._loading_images.cancel()
 
     async def run(self, opening: AbstractAsyncContextManager[Engine]) -> None:
         """Serve the engine until `stop`. Raise if it cannot be loaded, or dies."""
@@ -53,7 +56,10 @@ class Server:
             tasks.start_soon(self._answer_connections)
             try:
                 async with opening as engine:
-                    await self._serve(engine)
+                    try:
+                        await self._serve(engine)
+                    finally:
+                        await self._service.close()
             except ShohinError as error:
                 failure = error  # raised below, once the streams that it ended have said so
             self._closing.set()
@@ -62,7 +68,10 @@ class Server:
         log.info("stopped")
 
     async def _serve(self, engine: Engine) -> None:
-        await self._service.open(engine)
+        with self._loading_images:
+            await self._service.open(engine)
+        if self._loading_images.cancelled_caught:
+            return
         log.info("ready", url=self.url, model=engine.model_name, context_length=engine.context_length)
         while engine.healthy and not self._stopping.is_set():
             with anyio.move_on_after(_HEALTH_POLL_SECONDS):

@@ -1,4 +1,4 @@
-"""What the routes share: the settings, the engine once it has loaded, and the requests that are open."""
+"""What the routes share: the settings, the models once they have loaded, and the requests that are open."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ import anyio
 
 from shohin.api.engine import Engine
 from shohin.api.http.errors import HttpError, unavailable
+from shohin.api.http.renderer import Renderer
 from shohin.api.http.settings import ServerSettings
 from shohin.api.tools.formats import GENERIC, format_of
 
@@ -26,6 +27,7 @@ class Service:
         self.defaults = defaults  # generation options, for requests that leave them out
         self.call_format = GENERIC
         self.tokenizing = anyio.CapacityLimiter(1)  # so that /tokenize cannot take the model's cores
+        self.renderer: Renderer | None = None
         self._engine: Engine | None = None
         self._draining = False
         self._open: set[anyio.CancelScope] = set()
@@ -46,8 +48,16 @@ class Service:
         return self._engine
 
     async def open(self, engine: Engine) -> None:
+        """Become ready, once any image model has loaded too."""
         self.call_format = await anyio.to_thread.run_sync(format_of, engine.language)
+        if self.settings.image_model:
+            self.renderer = await Renderer.open(self.settings, engine)
         self._engine = engine
+
+    async def close(self) -> None:
+        """Release what `open` loaded. The engine is its caller's to close."""
+        if self.renderer:
+            await self.renderer.session.aclose()
 
     @contextmanager
     def admit(self) -> Iterator[Engine]:

@@ -60,6 +60,7 @@ def test_the_openapi_description_fits_real_requests_and_replies(server):
         return jsonschema.Draft202012Validator(schema).is_valid(value)
 
     assert len(described["paths"]) == len(ROUTES)
+    del described["paths"]["/v1/images/generations"]  # it needs an image model: see test_images.py
     for path, operations in described["paths"].items():
         [(method, operation)] = operations.items()
         response = server.http.request(method, path, json=bodies.get(path))

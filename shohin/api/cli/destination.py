@@ -1,0 +1,90 @@
+"""Where pictures are saved. A file appears whole or not at all, and replaces another only when asked to."""
+
+import errno
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain, count
+from pathlib import Path
+from uuid import uuid4
+
+from shohin.errors import SettingsError
+
+_NAME_CHARACTERS = 48  # of a prompt; at four bytes each, they still fit a file's name
+
+
+class Destination:
+    """A PNG file, or a folder in which each picture is named for its prompt and seed."""
+
+    def __init__(self, text: str, *, overwrite: bool = False) -> None:
+        self._text = text
+        self.path = Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib's raises for an unknown user)
+        with self._writing():
+            if text.endswith(("/", os.sep)):
+                self.path.mkdir(parents=True, exist_ok=True)
+            self._is_folder = self.path.is_dir()
+        if not self._is_folder and self.path.suffix.lower() != ".png":
+            raise SettingsError(f"cannot write {text}: end a file's name with .png, or a new folder's with /")
+        self._folder = self.path if self._is_folder else self.path.parent
+        self._overwrite = overwrite and not self._is_folder
+        self.check()
+
+    @property
+    def is_taken(self) -> bool:
+        """Whether the next picture would have to take another name than the one given."""
+        return not (self._is_folder or self._overwrite) and os.path.lexists(self.path)
+
+    def check(self) -> None:
+        """Raise if a picture could not be saved now."""
+        with self._writing(), self._partial_file(b""):
+            if self._overwrite and self.path.exists() and not os.access(self.path, os.W_OK):
+                raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+
+    def save(self, png: bytes, prompt: str, seed: int) -> Path:
+        """A name that is taken gets a number: cat.png, cat-2.png, cat-3.png."""
+        path = self.path / f"{_name_for(prompt)}-{seed}.png" if self._is_folder else self.path
+        with self._writing(), self._partial_file(png) as partial:
+            if self._overwrite:
+                return partial.replace(path)
+            numbered = (path.with_stem(f"{path.stem}-{number}") for number in count(2))
+            return next(name for name in chain([path], numbered) if _claim(name, partial))
+
+    @contextmanager
+    def _partial_file(self, content: bytes) -> Iterator[Path]:
+        partial = self._folder / f".shohin-{uuid4().hex}.partial"
+        try:
+            with partial.open("xb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            yield partial
+        finally:
+            with suppress(OSError):
+                partial.unlink()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise SettingsError(f"cannot write {self._text}: its folder does not exist") from None
+        except (OSError, ValueError) as error:
+            raise SettingsError(f"cannot write {self._text}: {getattr(error, 'strerror', error)}") from None
+
+
+def _claim(path: Path, partial: Path) -> bool:
+    """Give the partial file this name, unless anyone has it, even another process a moment ago."""
+    try:
+        try:
+            path.hardlink_to(partial)
+        except OSError:  # FAT and some network drives have no links
+            path.touch(exist_ok=False)
+            partial.replace(path)
+    except FileExistsError:
+        return False
+    return True
+
+
+def _name_for(prompt: str) -> str:
+    return re.sub(r"[\W_]+", "-", prompt.lower())[:_NAME_CHARACTERS].strip("-") or "image"

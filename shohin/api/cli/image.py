@@ -1,0 +1,89 @@
+"""`shohin image` and `shohin repl`."""
+
+import sys
+from typing import Annotated, Literal
+
+import msgspec
+import typer
+from msgspec import Meta
+
+from shohin.api.cli.config import decode_text
+from shohin.api.cli.flags import Omit
+from shohin.api.http.settings import ServerSettings
+from shohin.errors import SettingsError
+from shohin.image.settings import DEFAULT_IMAGE_MODEL, ImageSettings, RenderOptions
+
+
+class DisplaySettings(msgspec.Struct, frozen=True, kw_only=True):
+    inline: Annotated[
+        Literal["auto", "kitty", "iterm2", "off"],
+        Meta(description="The protocol by which pictures are shown in the terminal."),
+    ] = "auto"
+    open: Annotated[bool, Meta(description="Open each picture in the system's viewer.")] = False
+
+
+_MODEL_HELP = f"Short for --image-model. Default: {DEFAULT_IMAGE_MODEL}."
+_OUT_HELP = "A .png file, or a folder in which pictures are named for their prompt and seed. Default: here."
+
+# SHOHIN_MODEL and `model` in a config file name the language model, so these take the server's setting.
+SavedModel = Annotated[ServerSettings, Omit(set(ServerSettings.__struct_fields__) - {"image_model"})]
+Model = Annotated[str | None, typer.Option("--model", "-m", metavar="TEXT", help=_MODEL_HELP)]
+Out = Annotated[str, typer.Option("--out", "-o", metavar="PATH", help=_OUT_HELP, show_default=False)]
+Force = Annotated[bool, typer.Option("--force", help="Replace the file that --out names.")]
+
+
+def image(
+    prompt: Annotated[
+        str, typer.Option("--prompt", "-p", metavar="TEXT", help="What the picture shows; - reads stdin.")
+    ],
+    saved: SavedModel,
+    options: RenderOptions,
+    settings: Annotated[ImageSettings, Omit({"model", "resident"})],
+    display: DisplaySettings,
+    model: Model = None,
+    out: Out = ".",
+    force: Force = False,
+) -> None:
+    """Render one picture from a prompt, and save it as a PNG."""
+    from shohin.api.cli.destination import Destination
+
+    destination = Destination(out, overwrite=force)
+    if destination.is_taken:
+        raise SettingsError(f"{out} exists already; --force replaces it")
+
+    from shohin.api.cli.studio import open_studio
+    from shohin.api.images import check_prompt
+
+    text = decode_text(sys.stdin.buffer.read(), "stdin").strip() if prompt == "-" else prompt
+    check_prompt(text)
+    settings = msgspec.structs.replace(settings, resident=False)
+    with open_studio(model or saved.image_model, settings, display.inline) as studio:
+        studio.make(text, options, destination, view=display.open)
+
+
+def repl(
+    saved: SavedModel,
+    options: RenderOptions,
+    settings: Annotated[ImageSettings, Omit({"model"})],
+    display: DisplaySettings,
+    model: Model = None,
+    out: Out = ".",
+    force: Force = False,
+    history: Annotated[
+        bool, typer.Option("--history/--no-history", help="Keep typed lines for later sessions.")
+    ] = True,
+) -> None:
+    """Render a picture for each line, with the model kept loaded.
+
+    :help lists the commands, Ctrl-C cancels a render, and Ctrl-D or :quit leaves.
+    """
+    from shohin.api.cli.destination import Destination
+
+    destination = Destination(out, overwrite=force)
+
+    from shohin.api.cli.repl import Repl
+    from shohin.api.cli.repl_input import read_lines
+    from shohin.api.cli.studio import open_studio
+
+    with open_studio(model or saved.image_model, settings, display.inline) as studio:
+        Repl(studio, options, destination, view=display.open).run(read_lines(history=history))

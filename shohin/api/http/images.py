@@ -1,0 +1,160 @@
+"""POST /v1/images/generations."""
+
+import io
+import re
+import secrets
+import time
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Annotated, ClassVar, Literal
+
+import anyio
+import msgspec
+from msgspec import Meta
+
+from shohin.api.http.body import Fields, parse
+from shohin.api.http.errors import HttpError
+from shohin.api.http.events import event, open_event_stream
+from shohin.api.http.renderer import Renderer
+from shohin.api.http.service import Service
+from shohin.api.http.settings import ServerSettings
+from shohin.api.images import RenderOutcome, StageTimings, check_prompt, parse_render_options
+from shohin.errors import RequestError
+from shohin.image.settings import LARGEST_SEED, RenderOptions
+
+Format = Literal["png", "jpeg", "webp"]
+
+_STEPS_FOR_QUALITY = {"low": 2, "medium": 4, "high": 8, "hd": 8}
+_SIDES = ("width", "height")
+_SIZE = re.compile(r"(\d{1,9})[xX](\d{1,9})")
+_UNUSED = Meta(description="Accepted and not used.")
+
+
+class ImageRequest(msgspec.Struct, kw_only=True):
+    # Fields for features that the route lacks, each with the values that ask for nothing.
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        "response_format": ("b64_json",),
+        "background": ("auto", "opaque"),
+        "moderation": ("auto", "low"),
+        "partial_images": (0,),
+        **dict.fromkeys(("style", "complexity", "frame_count", "frame_duration_ms", "svg"), ()),
+    }
+
+    prompt: Annotated[str, Meta(min_length=1, max_length=32000, description="What the picture shows.")]
+    model: Annotated[str, Meta(description="Any name: the reply names the server's image model.")] = ""
+    n: Annotated[int, Meta(ge=1, le=10, description="How many pictures; their seeds count up.")] = 1
+    size: Annotated[str, Meta(description="WIDTHxHEIGHT in multiples of 16, or auto for the server's.")] = (
+        "auto"
+    )
+    quality: Annotated[
+        Literal["auto", "standard", "low", "medium", "high", "hd"],
+        Meta(description="Steps: low is 2, medium 4, high and hd 8, and the others the server's default."),
+    ] = "auto"
+    steps: Annotated[int | None, Meta(description="Denoising steps; it outranks quality.")] = None
+    seed: Annotated[int | None, Meta(description="The first picture's seed. Default: a random one.")] = None
+    output_format: Format = "png"
+    output_compression: Annotated[int, Meta(ge=0, le=100, description="The quality of a JPEG or WebP.")] = 100
+    stream: Annotated[bool, Meta(description="Send each picture as an event, with keep-alives between.")] = (
+        False
+    )
+    user: Annotated[str, _UNUSED] = ""
+    safety_identifier: Annotated[str, _UNUSED] = ""
+
+
+class Picture(msgspec.Struct):
+    b64_json: bytes  # which JSON holds as base64
+    seed: int
+    truncated: bool
+    timings: StageTimings
+
+
+class ImageReply(msgspec.Struct):
+    created: int
+    data: list[Picture]
+    model: str
+    size: str
+    output_format: Format
+    background: str = "opaque"
+
+
+async def generate(service: Service, fields: Fields) -> ImageReply | bytes:
+    """The whole reply, or the end of a stream that has been written."""
+    if not service.settings.image_model:
+        raise HttpError(
+            404, "this server has no image model; start it with --image-model", code="model_not_found"
+        )
+    request = _parse(fields)
+    options = _options_of(request, service.settings)
+    with service.admit():
+        renderer = service.renderer
+        assert renderer is not None  # the server is ready only once it has loaded
+        facts = {"model": renderer.model_name, "size": f"{options.width}x{options.height}"}
+        with renderer.admit():
+            if not request.stream:
+                pictures = [await _make(renderer, request, options, index) for index in range(request.n)]
+                return ImageReply(int(time.time()), pictures, output_format=request.output_format, **facts)
+            async with open_event_stream(service.settings.keep_alive) as write:
+                for index in range(request.n):
+                    await write(_completed(await _make(renderer, request, options, index), request, facts))
+            return b""
+
+
+async def _make(renderer: Renderer, request: ImageRequest, options: RenderOptions, index: int) -> Picture:
+    assert options.seed is not None
+    seed = (options.seed + index) % (LARGEST_SEED + 1)
+    outcome = await renderer.render(request.prompt, msgspec.structs.replace(options, seed=seed))
+    content = await anyio.to_thread.run_sync(_encode, outcome, request)
+    return Picture(content, seed, outcome.truncated, outcome.timings)
+
+
+def _encode(outcome: RenderOutcome, request: ImageRequest) -> bytes:
+    if request.output_format == "png":
+        return outcome.png()
+    file = io.BytesIO()
+    outcome.image.save(file, request.output_format, quality=request.output_compression)
+    return file.getvalue()
+
+
+def _completed(picture: Picture, request: ImageRequest, facts: Mapping[str, str]) -> bytes:
+    kind = "image_generation.completed"
+    about = {"type": kind, "created_at": int(time.time()), "background": "opaque", **facts}
+    about |= {"output_format": request.output_format, "quality": "auto"}
+    return f"event: {kind}\n".encode() + event({**about, **msgspec.structs.asdict(picture)})
+
+
+def _parse(fields: Fields) -> ImageRequest:
+    own = {}
+    for name, value in fields.items():
+        if name in ImageRequest.__struct_fields__:
+            own[name] = value
+        elif (harmless := ImageRequest.unsupported.get(name)) is None:
+            name = name[:100]
+            nearest = get_close_matches("size" if name in _SIDES else name, ImageRequest.__struct_fields__)
+            hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
+            raise RequestError(f"unknown field {name!r}{hint}", param=name, code="unknown_parameter")
+        elif value not in harmless:
+            taken = f"takes only {' or '.join(map(repr, harmless))}" if harmless else "does not support it"
+            raise RequestError(f"{name}: this route {taken}", param=name, code="unsupported_parameter")
+    request = parse(ImageRequest, own)
+    check_prompt(request.prompt)
+    return request
+
+
+def _options_of(request: ImageRequest, settings: ServerSettings) -> RenderOptions:
+    width, height = settings.width, settings.height
+    if request.size != "auto":
+        if not (size := _SIZE.fullmatch(request.size)):
+            raise RequestError("size: write it as WIDTHxHEIGHT, such as 512x512, or auto", param="size")
+        width, height = map(int, size.groups())
+    steps = (
+        _STEPS_FOR_QUALITY.get(request.quality, settings.steps) if request.steps is None else request.steps
+    )
+    seed = secrets.randbits(32) if request.seed is None else request.seed
+    try:
+        options = parse_render_options({"seed": seed, "steps": steps, "width": width, "height": height})
+    except RequestError as error:
+        error.param = "size" if error.param in _SIDES else error.param
+        raise
+    if width * height > (most := settings.max_image_pixels):
+        raise RequestError(f"size: {width}x{height} is more than this server's {most:,} pixels", param="size")
+    return options

@@ -1,0 +1,99 @@
+"""The server's image model: its loading, its bounded queue and its metrics."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import anyio
+import msgspec
+from prometheus_client import Counter, Gauge, Histogram
+
+from shohin.api.engine import Engine
+from shohin.api.http.settings import ServerSettings
+from shohin.api.images import ImageSession, RenderOutcome
+from shohin.errors import EngineError, OverloadedError
+from shohin.image.settings import ImageSettings, RenderOptions
+from shohin.kernels.backend import no_progress
+from shohin.runtime.logs import get_log
+
+log = get_log(__name__)
+
+_STAGE_BUCKETS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+
+
+class Renderer:
+    """Pictures take turns, one at a time, on the session's thread. The event loop and the engine run on."""
+
+    def __init__(self, session: ImageSession, engine: Engine, most_waiting: int) -> None:
+        self.session = session
+        self.model_name = session.model_name
+        self._most_waiting = most_waiting
+        self._admitted = 0
+        self._turn = anyio.Lock()
+        where: dict[str, Any] = {
+            "namespace": engine.settings.metrics_prefix,
+            "registry": engine.metrics_registry,
+        }
+        ended = Counter("image_requests", "Image requests that have ended, by outcome.", ["outcome"], **where)
+        self._ended = {name: ended.labels(name) for name in ("completed", "cancelled", "failed", "rejected")}
+        Gauge("open_image_requests", "Image requests that wait or render.", **where).set_function(
+            lambda: self._admitted
+        )
+        self._stages = Histogram(
+            "image_stage_seconds",
+            "Time in each stage of a picture.",
+            ["stage"],
+            buckets=_STAGE_BUCKETS,
+            **where,
+        )
+
+    @classmethod
+    async def open(cls, settings: ServerSettings, engine: Engine) -> Self:
+        """The settings that the server lacks, the back end and the threads, are the engine's."""
+        begun: set[str] = set()
+
+        def announce(task: str, done: int, total: int) -> None:
+            if task not in begun:
+                begun.add(task)
+                log.info(task)
+
+        values = {
+            name: getattr(settings if hasattr(settings, name) else engine.settings, name)
+            for name in ImageSettings.__struct_fields__
+        } | {"model": settings.image_model}
+        session = await ImageSession(progress=announce, notify=log.warning, **values).__aenter__()
+        return cls(session, engine, settings.max_queued_images)
+
+    @contextmanager
+    def admit(self) -> Iterator[None]:
+        """Hold a place in the queue for the length of the block."""
+        if self._admitted > self._most_waiting:
+            self._ended["rejected"].inc()
+            raise OverloadedError(f"the queue of image requests is full, with {self._most_waiting} waiting")
+        self._admitted += 1
+        outcome = "cancelled"
+        try:
+            yield
+            outcome = "completed"
+        except Exception:
+            outcome = "failed"
+            raise
+        finally:
+            self._admitted -= 1
+            self._ended[outcome].inc()
+
+    async def render(self, prompt: str, options: RenderOptions) -> RenderOutcome:
+        async with self._turn:
+            try:
+                values = msgspec.structs.asdict(options)
+                outcome = await self.session.render_async(prompt, progress=no_progress, **values)
+            except MemoryError:
+                raise EngineError(
+                    f"there is too little memory for {options.width}x{options.height}"
+                ) from None
+        stages = msgspec.structs.asdict(outcome.timings)
+        for stage, seconds in stages.items():
+            self._stages.labels(stage).observe(seconds)
+        seconds_in = {f"{stage}_seconds": round(seconds, 3) for stage, seconds in stages.items()}
+        log.info("image rendered", **msgspec.structs.asdict(outcome.options), **seconds_in)
+        return outcome
