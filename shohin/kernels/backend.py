@@ -17,17 +17,21 @@ def no_progress(task: str, done: int, total: int) -> None:
     """Discard a progress report."""
 
 
-class Ops(Protocol[Tensor]):
-    """The operations of a forward pass. A back end may compute them at once or record them for replay."""
-
-    def embed(self, table: Weight) -> Tensor:
-        """The rows of `table` for the step's tokens."""
+class BlockOps(Protocol[Tensor]):
+    """The operations of one block of a decoder."""
 
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
         """Apply `layer` and add `residual`, which may be overwritten and must not be used again."""
 
     def attend(self, qkv: Tensor, layer: Attention) -> Tensor:
         """Store the step's keys and values, and attend over each span's pages."""
+
+
+class Ops(BlockOps[Tensor], Protocol[Tensor]):
+    """The operations of a forward pass. A back end may compute them at once or record them for replay."""
+
+    def embed(self, table: Weight) -> Tensor:
+        """The rows of `table` for the step's tokens."""
 
     def keep_drawn(self, x: Tensor) -> Tensor:
         """The rows of the tokens that have a draw."""

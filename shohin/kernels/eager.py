@@ -10,6 +10,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from shohin.errors import ModelError
 from shohin.kernels.layers import Linear, Norm
 from shohin.kernels.weights import Floats
 
@@ -23,7 +24,11 @@ class Heads:
 
     count: int
     kv_count: int
-    size: int  # a multiple of 32
+    size: int
+
+    def __post_init__(self) -> None:
+        if self.size % 32:
+            raise ModelError(f"head size {self.size} is not a multiple of 32")
 
     @property
     def columns(self) -> int:

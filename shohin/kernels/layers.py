@@ -71,7 +71,7 @@ class Rope:
     frequencies: NDArray[np.float64]
     magnitude: float = 1.0
 
-    def table(self, positions: NDArray[np.integer]) -> Floats:
+    def table(self, positions: NDArray[np.number]) -> Floats:
         """For each position, the cosines and then the sines."""
         angles = positions[:, None] * self.frequencies
         return np.asarray(np.hstack([np.cos(angles), np.sin(angles)]) * self.magnitude, np.float32)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shohin.kernels.backend import Ops, Tensor
+from shohin.kernels.backend import BlockOps, Ops, Tensor
 from shohin.kernels.kv import KvShape
 from shohin.kernels.layers import Attention, Linear
 from shohin.kernels.weights import Weight
@@ -15,6 +15,13 @@ class Block:
     output: Linear
     gate_up: Linear
     down: Linear
+
+    def attend(self, ops: BlockOps[Tensor], x: Tensor) -> Tensor:
+        return ops.attend(ops.linear(x, self.qkv), self.attention)
+
+    def update(self, ops: BlockOps[Tensor], x: Tensor, attended: Tensor) -> Tensor:
+        x = ops.linear(attended, self.output, residual=x)
+        return ops.linear(ops.linear(x, self.gate_up), self.down, residual=x)
 
 
 @dataclass(frozen=True)
@@ -35,9 +42,8 @@ class Decoder:
     def forward(self, ops: Ops[Tensor]) -> Tensor:
         x = ops.embed(self.embedding)
         for block in self.blocks:
-            attended = ops.attend(ops.linear(x, block.qkv), block.attention)
+            attended = block.attend(ops, x)
             if block is self.blocks[-1]:  # every key and value is stored; the rest serves only the logits
                 x, attended = ops.keep_drawn(x), ops.keep_drawn(attended)
-            x = ops.linear(attended, block.output, residual=x)
-            x = ops.linear(ops.linear(x, block.gate_up), block.down, residual=x)
+            x = block.update(ops, x, attended)
         return ops.linear(x, self.head)

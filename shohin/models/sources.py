@@ -35,7 +35,7 @@ class HubError(ModelError):
 
 def find_model(source: Source, progress: Progress, notify: Notify) -> Path:
     """A GGUF file, or a folder of safetensors."""
-    path = _locate(source, _model_files, progress, notify)
+    path = locate(source, _model_files, progress, notify)
     if path.suffix.lower() == ".safetensors" or path.name in (CONFIG_FILE, INDEX_FILE):
         return path.parent
     if not path.is_dir() or any(path.glob("*.safetensors")):
@@ -46,7 +46,7 @@ def find_model(source: Source, progress: Progress, notify: Notify) -> Path:
 
 def find_tokenizer(source: Source, progress: Progress, notify: Notify) -> Path:
     """A tokenizer.json, or a GGUF file."""
-    path = _locate(source, _tokenizer_files, progress, notify)
+    path = locate(source, _tokenizer_files, progress, notify)
     return path / TOKENIZER_FILE if path.is_dir() else path
 
 
@@ -66,7 +66,8 @@ def _hub_id(source: Source) -> re.Match[str] | None:
     return match
 
 
-def _locate(source: Source, choose: Chooser, progress: Progress, notify: Notify) -> Path:
+def locate(source: Source, choose: Chooser, progress: Progress, notify: Notify) -> Path:
+    """A local path as it is, or a hub repository's folder with at least the files that `choose` names."""
     if match := _hub_id(source):
         return _fetch(match[1], match[2], choose, progress, notify)
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path's raises for an unknown user

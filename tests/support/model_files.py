@@ -139,6 +139,7 @@ HUGGING_FACE_MODULES = {
     **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
 }
 SAFETENSORS_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "uint32": "U32", "int8": "I8"}
+SAFETENSORS_TYPES["int64"] = "I64"
 
 
 def hugging_face_name(name):
@@ -156,9 +157,9 @@ def write_safetensors(path, tensors):
             "data_offsets": span,
         }
     header = json.dumps(entries).encode()
-    path.write_bytes(
-        struct.pack("<Q", len(header)) + header + b"".join(v.tobytes() for v in tensors.values())
-    )
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(header)) + header)
+        file.writelines(values.tobytes() for values in tensors.values())
 
 
 def write_tiny_folder(folder, *, config=None, edit=None, shards=1, **options):
@@ -174,7 +175,7 @@ def write_tiny_folder(folder, *, config=None, edit=None, shards=1, **options):
         write_safetensors(folder / (file if shards > 1 else "model.safetensors"), part)
     documents = {
         "config.json": _config(model) | (config or {}),
-        "tokenizer.json": _tokenizer(),
+        "tokenizer.json": tiny_tokenizer(),
         "tokenizer_config.json": {"eos_token": "<|im_end|>", "chat_template": model.template},
     }
     if shards > 1:
@@ -204,7 +205,7 @@ def _config(model):
     }
 
 
-def _tokenizer():
+def tiny_tokenizer():
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return {

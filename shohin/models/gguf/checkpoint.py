@@ -10,6 +10,7 @@ from shohin.errors import ModelError
 from shohin.kernels.weights import Blocks, Coding, Layout, Weight
 from shohin.models.checkpoint import Checkpoint, Config, Count, Epsilon, Tensor
 from shohin.models.gguf.reader import Gguf
+from shohin.models.matrices import pairs_to_halves, vector_pairs_to_halves
 from shohin.models.rope import RopeConfig
 
 _OXIBONSAI_PREFIX = "llm."  # its converter writes this where the architecture's name belongs
@@ -101,16 +102,7 @@ def _split_pairs(tensor: Tensor, head_size: int) -> Tensor:
     if head_size < 2 or head_size % 2 or tensor.shape[0] % head_size:
         raise ModelError(f"tensor {tensor.name!r} does not divide into heads of size {head_size}")
     if len(tensor.shape) == 1:
-        values = source.to_floats().reshape(-1, head_size // 2, 2).swapaxes(1, 2).reshape(1, -1)
+        values = vector_pairs_to_halves(source.to_floats(), head_size)[None]
         blocks = Blocks((values.view(np.uint8),))
         return replace(tensor, weight=Weight(Layout(Coding.F32, 32), 1, values.size, lambda *_: blocks))
-
-    def read(start: int, stop: int) -> Blocks:
-        first, last = start - start % head_size, stop + -stop % head_size
-        order = np.arange(last - first).reshape(-1, head_size // 2, 2).swapaxes(1, 2).ravel()
-        rows = order[start - first : stop - first]
-        blocks = source.read(first, last)
-        factors = (None if array is None else array[rows] for array in blocks[1:])
-        return Blocks(tuple(plane[rows] for plane in blocks.planes), *factors)
-
-    return replace(tensor, weight=replace(source, read=read))
+    return replace(tensor, weight=pairs_to_halves(source, head_size))

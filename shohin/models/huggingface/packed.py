@@ -1,6 +1,7 @@
 """Low-bit weights in safetensors: MLX's packs, and Bonsai's "unpacked" floats."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -50,16 +51,24 @@ def _mlx_tensor(codes: Tensor, scales: Tensor, biases: Tensor, packing: _Packing
     if codes.format != PACKED_WORDS or PACKED_WORDS in (scales.format, biases.format):
         raise ModelError(f"tensor {codes.name!r} and its scales do not have the types of an MLX pack")
 
-    def read_words(start: int, stop: int) -> Bytes:
-        return codes.weight.read(start, stop).planes[0]
+    words = partial(_values, codes.weight)
+    factors = (_values(each.weight, 0, each.weight.rows) for each in (scales, biases))
+    weight = affine_weight(packing.bits, packing.group_size, codes.shape, words, *factors)
+    has_offsets = weight.layout.has_offsets
 
-    factors = _values(scales.weight), _values(biases.weight)
-    weight = affine_weight(packing.bits, packing.group_size, codes.shape, read_words, *factors)
-    return Tensor(codes.name, (weight.rows, weight.columns), f"MLX {packing.bits}-bit", weight)
+    def read(start: int, stop: int) -> Blocks:
+        """The factors are read again, since a tenth of a model is too much to keep beside a back end's."""
+        planes, offsets = codes.weight.read(start, stop).planes, _values(biases.weight, start, stop)
+        if has_offsets:
+            return Blocks(planes, _values(scales.weight, start, stop), offsets)
+        return Blocks(planes, -offsets)
+
+    shape = weight.rows, weight.columns
+    return Tensor(codes.name, shape, f"MLX {packing.bits}-bit", replace(weight, read=read))
 
 
-def _values(weight: Weight) -> NDArray[Any]:
-    return weight.read(0, weight.rows).planes[0].view(FLOAT_TYPES[weight.layout.coding])
+def _values(weight: Weight, start: int, stop: int) -> NDArray[Any]:
+    return weight.read(start, stop).planes[0].view(FLOAT_TYPES[weight.layout.coding])
 
 
 def repack_low_bit(tensors: dict[str, Tensor], progress: Progress) -> dict[str, Tensor]:

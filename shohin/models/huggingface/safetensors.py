@@ -31,11 +31,11 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-def read_safetensors(folder: Path, unwanted: tuple[str, ...]) -> tuple[dict[str, Tensor], list[str]]:
-    """The folder's tensors, and the names of those left out for holding one of the `unwanted` words."""
+def read_safetensors(source: Path, unwanted: tuple[str, ...]) -> tuple[dict[str, Tensor], list[str]]:
+    """A folder's or a file's tensors, and the names of those left out for holding an `unwanted` word."""
     tensors: dict[str, Tensor] = {}
     skipped = []
-    for path in _shards(folder):
+    for path in _shards(source) if source.is_dir() else [source]:
         with reading(path):
             file = DataFile(path)
             entries, data_start = _read_header(file)
