@@ -1,0 +1,49 @@
+"""Making Hypercorn let go of a connection as soon as its client has.
+
+Version 0.18 keeps the descriptor and three tasks of a closed connection until its idle timer runs out, so
+a few new clients a second use up a usual limit of 1,024. It keeps them for ever if a write fails while a
+pipelined request is waiting. It has no setting for either, and no way to pass in another class.
+"""
+
+import importlib
+import sys
+from functools import cache
+from typing import Any
+
+import anyio
+from hypercorn.events import Closed, Event
+
+
+def release_connections_promptly() -> None:
+    _mend("asyncio")
+    if "trio" in sys.modules:  # it is slow to import, and cannot be the running loop otherwise
+        _mend("trio")
+
+
+@cache
+def _mend(loop: str) -> None:
+    runner: Any = importlib.import_module(f"hypercorn.{loop}.run")
+
+    class Connection(runner.TCPServer):  # type: ignore[misc]
+        _is_over = False
+
+        async def _read_data(self) -> None:
+            handle = self.protocol.handle
+
+            async def handle_until_closed(event: Event) -> None:
+                await handle(event)
+                if isinstance(event, Closed):
+                    reading.cancel()
+
+            with anyio.CancelScope() as reading:
+                self.protocol.handle = handle_until_closed
+                await super()._read_data()
+            del self.protocol.handle
+            self._is_over = True
+            await self.idle_task.stop()
+
+        async def _idle_timeout(self) -> None:
+            if not self._is_over:  # a reply that ends after its client has left starts the timer again
+                await super()._idle_timeout()
+
+    runner.TCPServer = Connection

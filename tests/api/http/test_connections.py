@@ -1,0 +1,41 @@
+"""A connection that its client has left gives up its descriptor at once, and not when it times out."""
+
+import json
+import socket
+
+import httpx
+import psutil
+
+from tests.api.http.test_streams import BULKY
+from tests.support.server import CHAT, eventually
+
+
+def port_of(server):
+    return httpx.URL(server.url).port
+
+
+def wait_until_closed(descriptors_before):
+    """A socket that was reset is in no table of connections, so only the descriptors show it."""
+    eventually(lambda: psutil.Process().num_fds() <= descriptors_before)
+
+
+def test_a_kept_connection_serves_again_and_closes_with_its_client(start):
+    server = start()
+    before = psutil.Process().num_fds()
+    for _ in range(5):
+        socket.create_connection(("127.0.0.1", port_of(server))).close()
+        with httpx.Client(base_url=server.url, trust_env=False, verify=False) as client:
+            first, second = (client.get("/health").extensions["network_stream"] for _ in range(2))
+            assert first is second
+    wait_until_closed(before)
+
+
+def test_a_client_may_leave_with_a_second_request_waiting_behind_its_stream(start):
+    server = start()
+    before, body = psutil.Process().num_fds(), json.dumps(BULKY)
+    request = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+    with socket.create_connection(("127.0.0.1", port_of(server))) as connection:
+        connection.sendall(2 * request.encode())
+        assert b" 200" in connection.recv(20)
+    wait_until_closed(before)
+    eventually(lambda: server.metric("requests_total", outcome="cancelled") == 1)
