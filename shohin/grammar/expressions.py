@@ -45,7 +45,9 @@ class Expr:
     def derive(self, symbol: int | Rule) -> "Expr":
         if (found := self.derivatives.get(symbol)) is None:
             spend()
-            possible = self.first >> symbol & 1 if isinstance(symbol, int) else symbol in self.calls
+            if isinstance(symbol, Rule) and symbol not in self.calls:
+                return NOTHING  # not remembered, or a part that grammars share would keep them all alive
+            possible = isinstance(symbol, Rule) or self.first >> symbol & 1
             found = self.derivatives[symbol] = self._derive(symbol) if possible else NOTHING
         return found
 

@@ -1,10 +1,12 @@
 import functools
+import gc
 import json
 
 import pytest
 
 from shohin.errors import RequestError
-from shohin.grammar import Spec
+from shohin.grammar import Recognizer, Spec
+from shohin.grammar.expressions import Rule
 from shohin.grammar.language import from_schema, start_rule
 from shohin.grammar.lark import to_lark
 from shohin.grammar.lexemes import separate_lexemes
@@ -98,3 +100,19 @@ def test_json_needs_no_lexeme_broken_up():
 def test_large_input_compiles(name):
     spec, example = LARGE[name]
     assert accepts(spec(), example)
+
+
+def test_a_grammar_in_use_does_not_keep_others_that_share_a_part_with_it():
+    def recognizer(word):
+        return Recognizer(f'root ::= "-"? pair "{word}"\npair ::= "(" pair ")" | [0-9]+')
+
+    def live_rules():
+        gc.collect()
+        return sum(type(each) is Rule for each in gc.get_objects())
+
+    in_use = recognizer("kept")
+    before = live_rules()
+    for number in range(5):
+        assert recognizer(f"gone{number}").feed("-(1)gone")
+    assert live_rules() <= before
+    assert in_use.feed("(2)kept")
