@@ -72,6 +72,7 @@ class DraftModel:
         self._vocab_size = vocab_size
         self._target_vocab = target_vocab
         self._pool = PagePool(PageAllocator(capacity.kv_bytes, capacity.kv_shape))
+        self._most_holders = capacity.sequences
         self._holders: OrderedDict[DraftKv, None] = OrderedDict()  # least recently used first
 
     def seconds(self, tokens: int) -> float:
@@ -89,6 +90,9 @@ class DraftModel:
         self._holders.move_to_end(kv)
         if not kv.table.pages:
             del self._holders[kv]
+        # Those that only share a prefix never fill the pool, so nothing else would evict them.
+        while len(self._holders) > self._most_holders:
+            self._evict(next(iter(self._holders)))
 
     def answer(self, questions: Sequence[Question]) -> list[Answer | None]:
         """One step for all. There is no answer where the pool is full, or more remains to be read."""
@@ -120,11 +124,14 @@ class DraftModel:
         while not self._pool.grow(question.kv.table, question.length):
             if (oldest := next((kv for kv in self._holders if kv not in busy), None)) is None:
                 return False
-            del self._holders[oldest]
-            self._pool.release(oldest.table)
-            oldest.settled, oldest.unsettled = 0, []
+            self._evict(oldest)
         self._holders[question.kv] = None
         return True
+
+    def _evict(self, kv: DraftKv) -> None:
+        del self._holders[kv]
+        self._pool.release(kv.table)
+        kv.settled, kv.unsettled = 0, []
 
     def _read(self, question: Question, budget: int) -> Span:
         kv, tokens, drafted, draw = question

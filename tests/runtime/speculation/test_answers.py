@@ -1,6 +1,7 @@
 """No draft changes an answer. The toy executors read their context back through their pages, so a position
 that is rolled back wrongly, in the target or the draft, shows."""
 
+import weakref
 from functools import cache
 
 import numpy as np
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from shohin import EngineError
 from shohin.grammar import Matcher
+from shohin.runtime.speculation.draft_model import DraftKv
 from tests.support.rig import Rig, prompt
 from tests.support.toy_model import END, VOCAB_SIZE, ToyBackend, babble, recite, toy_model
 
@@ -180,6 +182,19 @@ def test_a_matcher_that_panics_while_drafting_ends_only_its_request(monkeypatch)
     rig.run()
     assert isinstance(broken.error, EngineError) and "panicked" in str(broken.error)
     assert rig.answer(other) == plain(prompt(6), 20)
+
+
+def test_the_draft_model_lets_go_of_sequences_that_only_shared_a_prefix():
+    """They take no page of their own while drafting does not pay, so a full pool would never evict them."""
+    rig, tokens = drafting(max_sequences=4), prompt(100)
+    finish(rig, tokens, 20, ignore_eos=True)
+    model, remembered = rig.stages.drafter.model, weakref.WeakSet()
+    for _ in range(50):
+        remembered.add(kv := DraftKv(""))
+        model.recall(kv, tokens)
+        assert kv.settled == 96
+    model.audit()
+    assert len(remembered) == 4
 
 
 @pytest.mark.parametrize("precision", ["q8", "q4"])
