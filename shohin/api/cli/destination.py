@@ -37,8 +37,9 @@ class Destination:
 
     def check(self) -> None:
         """Raise if a picture could not be saved now."""
-        with self._writing(), self._partial_file(b""):
-            if self._overwrite and self.path.exists() and not os.access(self.path, os.W_OK):
+        with self._writing(), self._partial_file(b""), suppress(FileNotFoundError):
+            self.path.stat()  # which refuses a name that no file can have
+            if self._overwrite and not os.access(self.path, os.W_OK):
                 raise OSError(errno.EACCES, os.strerror(errno.EACCES))
 
     def save(self, png: bytes, prompt: str, seed: int) -> Path:

@@ -70,7 +70,8 @@ def _typed_lines(history: History) -> Iterator[str]:
     )
     while True:
         try:
-            yield session.prompt()
+            text = session.prompt()  # several lines, if they were pasted
+            yield from text.splitlines() if text.startswith(":") else [text]
         except KeyboardInterrupt:
             continue
         except EOFError:

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -71,8 +71,8 @@ def open_viewer(path: Path) -> None:
     """The viewer outlives the command, and is out of reach of its Ctrl-C."""
     program = "open" if sys.platform == "darwin" else "xdg-open"
 
-    def report_failure(viewer: subprocess.Popen[bytes]) -> None:
-        if status := viewer.wait():
+    def report_failure(wait: Callable[[], int]) -> None:
+        if status := wait():
             say(f"cannot open a viewer: {program} failed with status {status}")
 
     try:
@@ -81,7 +81,7 @@ def open_viewer(path: Path) -> None:
         else:
             quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
             viewer = subprocess.Popen([program, path.absolute()], start_new_session=True, **quiet)
-            threading.Thread(target=report_failure, args=(viewer,), daemon=True).start()
+            threading.Thread(target=report_failure, args=(viewer.wait,), daemon=True).start()
     except OSError as error:
         say(f"cannot open a viewer: {error.filename}: {error.strerror}")
 
