@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import anyio
 import msgspec
+from anyio.lowlevel import RunVar
 from quart import request
 from werkzeug.exceptions import RequestTimeout
 
@@ -17,6 +18,8 @@ MAX_NESTING = 64
 UPLOAD_SECONDS = 60
 
 _INLINE_BYTES = 64 << 10  # a larger body is examined off the event loop
+# One at a time. Decoding holds the GIL, so more threads would gain nothing, and on asyncio they would stay.
+_decoding: RunVar[anyio.CapacityLimiter] = RunVar("decoding")
 
 Fields = dict[str, Any]
 Shape = TypeVar("Shape", bound=msgspec.Struct)
@@ -25,7 +28,11 @@ Shape = TypeVar("Shape", bound=msgspec.Struct)
 async def read_fields(max_bytes: int) -> Fields:
     """The body's JSON object, without its nulls. The content type is not looked at."""
     body = await _receive(max_bytes)
-    return _decode(body) if len(body) < _INLINE_BYTES else await anyio.to_thread.run_sync(_decode, body)
+    if len(body) < _INLINE_BYTES:
+        return _decode(body)
+    if _decoding.get(None) is None:
+        _decoding.set(anyio.CapacityLimiter(1))
+    return await anyio.to_thread.run_sync(_decode, body, limiter=_decoding.get())
 
 
 def parse(shape: type[Shape], fields: Fields) -> Shape:

@@ -1,7 +1,10 @@
-"""A connection that its client has left gives up its descriptor at once, and not when it times out."""
+"""What a connection takes, it gives up as soon as its client has left."""
 
 import json
 import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import psutil
@@ -39,3 +42,17 @@ def test_a_client_may_leave_with_a_second_request_waiting_behind_its_stream(star
         assert b" 200" in connection.recv(20)
     wait_until_closed(before)
     eventually(lambda: server.metric("requests_total", outcome="cancelled") == 1)
+
+
+def test_large_bodies_are_decoded_one_at_a_time(server, monkeypatch):
+    def decode(_):
+        assert alone.acquire(blocking=False)
+        time.sleep(0.02)
+        alone.release()
+        return {"tokens": []}
+
+    alone = threading.Lock()
+    monkeypatch.setattr("shohin.api.http.body._decode", decode)
+    with ThreadPoolExecutor(8) as pool:
+        replies = pool.map(lambda _: server.http.post("/detokenize", content=bytes(70_000)), range(8))
+        assert [reply.status_code for reply in replies] == [200] * 8
