@@ -109,3 +109,21 @@ def test_help_imports_nothing_slow():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "--context-length" in done.stdout and "typer" in imported
     assert not imported & {"numpy", "numba", "quart", "tokenizers", "huggingface_hub", "prompt_toolkit"}
+
+
+IMPORTS_FOR_HELP = """
+import atexit, sys
+before = set(sys.modules)
+atexit.register(lambda: print(*set(sys.modules) - before, file=sys.stderr))
+from shohin.api.cli import main
+main()
+"""
+
+
+def test_the_list_of_commands_needs_only_typer_and_msgspec():
+    arguments = [sys.executable, "-c", IMPORTS_FOR_HELP, "--help"]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    imported = {name.partition(".")[0] for name in done.stderr.split()}
+    typers_own = {"typer", "annotated_doc", "click", "colorama", "shellingham", "typing_extensions"}
+    assert done.stdout.startswith("Usage: shohin") and not imported & {"asyncio", "ssl", "multiprocessing"}
+    assert imported - sys.stdlib_module_names - typers_own == {"shohin", "msgspec"}
