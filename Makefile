@@ -1,18 +1,32 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test test-slow lint
+.PHONY: serve test test-slow test-cuda test-mlx test-ray soak lint
 
 serve: .venv/.runtime
 	$(BIN)/shohin serve $(ARGS)
 
+# Each test belongs to exactly one of these five.
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
 
 test-slow: .venv/.dev
-	$(BIN)/pytest -m 'slow and not cuda' $(ARGS)
+	$(BIN)/pytest -m 'slow and not (cuda or mlx or ray)' $(ARGS)
 
-lint: .venv/.dev
+test-cuda: .venv/.dev
+	$(BIN)/pytest -m 'cuda and not (mlx or ray)' $(ARGS)
+
+test-mlx: .venv/.extras
+	$(BIN)/pytest -m 'mlx and not ray' $(ARGS)
+
+test-ray: .venv/.extras
+	$(BIN)/pytest -m ray $(ARGS)
+
+soak: .venv/.dev
+	$(BIN)/python -m tests.soak $(ARGS)
+
+# mypy reads the types of MLX and Ray.
+lint: .venv/.extras
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -28,3 +42,7 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@ .venv/.runtime
+
+.venv/.extras: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[dev,clients,mlx,ray]'
+	touch $@ .venv/.dev .venv/.runtime
