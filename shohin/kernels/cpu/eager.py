@@ -159,8 +159,9 @@ class CpuOps:
     def attend(self, qkv: HeldTensor, heads: Heads, visible: Indices | None = None) -> HeldTensor:
         _check_heads(qkv, heads)
         blocks = -(-qkv.count // abi.BLOCK_QUERIES)
-        seen = np.ones(blocks * abi.BLOCK_QUERIES, np.int32)
-        seen[: qkv.count] = qkv.count if visible is None else visible
+        seen = np.full(blocks * abi.BLOCK_QUERIES, qkv.count, np.int32)
+        if visible is not None:
+            seen[: qkv.count], seen[qkv.count :] = visible, visible[-1]
         _check_range(seen, 1, qkv.count)
         stride = 4 * abi.BLOCK_QUERIES * (3 + abi.BLOCK_KEYS + 2 * heads.size)
         scratch, y = (

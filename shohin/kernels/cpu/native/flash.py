@@ -61,11 +61,14 @@ def make_attend() -> Function:
 
         block = _lay_out(row_at(arguments.scratch, thread), size)
         _begin(block, Rows(row_at(arguments.qkv, first) + 4 * size * head, stride), count)
-        end = peak(load(I32, visible, BLOCK_QUERIES))
+        ends = load(I32, visible, BLOCK_QUERIES)
+        seen_by_all, end = -peak(0 - ends), peak(ends)
         for key in range(0, end, BLOCK_KEYS):
             depth, offset = min(BLOCK_KEYS, end - key), key * stride
             _score(block, Rows(keys + offset, stride), depth, values + offset)
-            _share(block, visible, key, depth)
+            if key + depth > seen_by_all:
+                _hide(block, visible, key, depth)
+            _share(block, depth)
             _mix(block, Rows(values + offset, stride), depth, keys + offset + BLOCK_KEYS * stride)
         _end(block, Rows(row_at(arguments.y, first) + 4 * size * head, arguments.y.stride), count)
 
@@ -97,14 +100,20 @@ def _begin(block: Block, queries: Rows, count: int) -> None:
 
 
 @inline
+def _fetch(start: Address, size: int) -> None:
+    for line in range(start, start + size, CACHE_LINE):
+        prefetch(line)
+
+
+@inline
 def _score(block: Block, keys: Rows, depth: int, ahead: Address) -> None:
     """Meanwhile it fetches the rows that start at `ahead`."""
     for key in range(0, depth, _HEIGHT):
         for query in range(0, not_unrolled(BLOCK_QUERIES), _LANES):
             strip, sums = block.queries + 4 * query * block.size, zeros(_HEIGHT, _LANES)
-            upcoming = ahead + (key + query // _LANES) * keys.stride
+            for row in range(key + query // _LANES, key + _HEIGHT, BLOCK_QUERIES // _LANES):
+                _fetch(ahead + row * keys.stride, 4 * block.size)
             for start in range(0, block.size, 4):
-                prefetch(upcoming + 4 * start)
                 for step in range(4):
                     channel = start + step
                     x = load_rows(F32, row_at(keys, key) + 4 * channel, keys.stride, _HEIGHT, 1)
@@ -113,15 +122,20 @@ def _score(block: Block, keys: Rows, depth: int, ahead: Address) -> None:
 
 
 @inline
-def _share(block: Block, visible: Address, first_key: int, depth: int) -> None:
+def _hide(block: Block, visible: Address, first_key: int, depth: int) -> None:
+    for key in range(depth):
+        scores, seen = block.scores + key * _LINE, load(I32, visible, BLOCK_QUERIES) > first_key + key
+        store(F32, scores, load(F32, scores, BLOCK_QUERIES) + where(seen, zeros(1, BLOCK_QUERIES), -INFINITY))
+
+
+@inline
+def _share(block: Block, depth: int) -> None:
     """Turn the scores into shares that are not yet normalised."""
     for offset in range(0, not_unrolled(_LINE), 4 * _LANES):
-        scores, seen = block.scores + offset, load(I32, visible + offset, _LANES) - first_key
+        scores = block.scores + offset
         earlier = highest = load(F32, block.highest + offset, _LANES)
         for key in range(depth):
-            score = where(seen > key, load(F32, scores + key * _LINE, _LANES), -INFINITY)
-            store(F32, scores + key * _LINE, score)
-            highest = maximum(score, highest)
+            highest = maximum(load(F32, scores + key * _LINE, _LANES), highest)
         sums = zeros(1, _LANES)
         for key in range(depth):
             shares = exp(load(F32, scores + key * _LINE, _LANES) - highest)
@@ -139,11 +153,8 @@ def _mix(block: Block, values: Rows, depth: int, ahead: Address) -> None:
     keys_per_tile = BLOCK_KEYS * _HEIGHT // BLOCK_QUERIES
     for channel in range(0, block.size, _LANES):
         for query in range(0, BLOCK_QUERIES, _HEIGHT):
-            for key in range(keys_per_tile):
-                for line in range(0, 4 * _LANES, CACHE_LINE):
-                    prefetch(
-                        ahead + (query // _HEIGHT * keys_per_tile + key) * values.stride + 4 * channel + line
-                    )
+            for row in range(keys_per_tile):
+                _fetch(ahead + (query // _HEIGHT * keys_per_tile + row) * values.stride + 4 * channel, 4 * _LANES)
             mixed = block.mixed + channel * _LINE + 4 * _LANES * query
             decays = load_rows(F32, block.decays + 4 * query, 4, _HEIGHT, 1)
             sums = load_rows(F32, mixed, 4 * _LANES, _HEIGHT, _LANES) * decays
