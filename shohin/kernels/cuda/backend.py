@@ -1,5 +1,6 @@
 """Opening a GPU, and loading networks onto it."""
 
+from collections.abc import Sequence
 from contextlib import closing
 
 from shohin import host
@@ -7,7 +8,9 @@ from shohin.errors import BackendError
 from shohin.kernels.backend import Network, Progress, no_progress
 from shohin.kernels.batch import Limits
 from shohin.kernels.cuda.device import Device
+from shohin.kernels.cuda.eager import CudaOps
 from shohin.kernels.cuda.executor import CudaExecutor
+from shohin.kernels.layers import Linear
 
 _PROBE_COPIES = 8  # enough that starting and waiting hardly count
 
@@ -38,6 +41,9 @@ class CudaBackend:
 
     def load(self, network: Network, limits: Limits, progress: Progress = no_progress) -> CudaExecutor:
         return CudaExecutor(self.device, network, limits, progress)
+
+    def load_layers(self, layers: Sequence[Linear], progress: Progress = no_progress) -> CudaOps:
+        return CudaOps(self.device, layers, progress)
 
 
 def _open_gpu() -> Device:

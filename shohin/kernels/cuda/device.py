@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from shohin.kernels.backend import Progress
 from shohin.kernels.cuda.kernels import Kernel, Launch
-from shohin.kernels.weights import Bytes
+from shohin.kernels.weights import Bytes, Floats
 
 
 class Queue(Protocol):
@@ -42,6 +42,18 @@ class Queue(Protocol):
         """Wait, and free everything."""
 
 
+class ArrayQueue(Queue, Protocol):
+    """A queue whose work is ordered with that of an array module, and may address its arrays."""
+
+    @property
+    def xp(self) -> Any: ...
+
+    def address(self, array: Any) -> int: ...
+
+    def to_host(self, array: Any) -> Floats:
+        """Wait for the array, and copy it."""
+
+
 class Device(Protocol):
     @property
     def name(self) -> str: ...
@@ -56,3 +68,5 @@ class Device(Protocol):
 
     def open_queue(self) -> Queue:
         """A queue for use on the calling thread."""
+
+    def open_array_queue(self) -> ArrayQueue: ...

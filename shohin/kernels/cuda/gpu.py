@@ -16,7 +16,7 @@ from shohin import host
 from shohin.errors import BackendError
 from shohin.kernels.backend import Progress
 from shohin.kernels.cuda.kernels import OPTIONS, Kernel, Launch
-from shohin.kernels.weights import Bytes
+from shohin.kernels.weights import Bytes, Floats
 
 _OLDEST_CAPABILITY = (7, 5)  # the first whose tensor cores take the shapes that the kernels use
 _OVERLAP_CAPABILITY, _OVERLAP_DRIVER = (9, 0), 12030  # for programmatic dependent launch inside a graph
@@ -75,7 +75,11 @@ class Gpu:
 
     def open_queue(self) -> "GpuQueue":
         _enter_context()
-        return GpuQueue(self)
+        return GpuQueue(self, cupy.cuda.Stream(non_blocking=True))
+
+    def open_array_queue(self) -> "GpuArrayQueue":
+        _enter_context()
+        return GpuArrayQueue(self, cupy.cuda.get_current_stream())
 
     def launch(self, launch: Launch, stream: int, overlap: bool) -> None:
         block = (launch.kernel.threads, 1, 1)
@@ -92,9 +96,9 @@ class Gpu:
 
 
 class GpuQueue:
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: Gpu, stream: Any) -> None:
         self._gpu = gpu
-        self._stream = cupy.cuda.Stream(non_blocking=True)
+        self._stream = stream
         self._allocations: set[int] = set()
         self._shared: list[int] = []
 
@@ -153,6 +157,23 @@ class GpuQueue:
             runtime.free(self._allocations.pop())
         while self._shared:
             runtime.freeHost(self._shared.pop())
+
+
+class GpuArrayQueue(GpuQueue):
+    """On CuPy's own stream, so an array that is dropped is not reused before the kernels that read it."""
+
+    xp = cupy
+
+    def address(self, array: Any) -> int:
+        return int(array.data.ptr)
+
+    def to_host(self, array: Any) -> Floats:
+        values: Floats = cupy.asnumpy(array)
+        return values
+
+    def close(self) -> None:
+        super().close()
+        cupy.get_default_memory_pool().free_all_blocks()
 
 
 def _enter_context() -> None:

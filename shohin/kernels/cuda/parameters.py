@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shohin.kernels.backend import Progress
+from shohin.kernels.cuda import tiling
 from shohin.kernels.cuda.device import Queue
-from shohin.kernels.cuda.tiles import TILE_ROWS, TileFormat, interleave, tile
+from shohin.kernels.cuda.kernels import Launch, ceil_div, record
+from shohin.kernels.cuda.tiles import TILE_COLUMNS, TILE_ROWS, TileFormat, interleave, tile
 from shohin.kernels.cuda.trace import Node
 from shohin.kernels.layers import Linear, Norm, Rope
 from shohin.kernels.weights import Bytes, Floats, Weight
@@ -77,11 +79,12 @@ def all_matrices(nodes: Sequence[Node]) -> list[Matrix]:
 class Parameters:
     """Gives device addresses. Vectors are uploaded when first asked for, and a missing one is address 0."""
 
-    def __init__(self, queue: Queue, nodes: Sequence[Node], progress: Progress) -> None:
-        self._queue = queue
+    def __init__(
+        self, queue: Queue, multiprocessors: int, wanted: Sequence[Matrix], progress: Progress
+    ) -> None:
+        self._queue, self._multiprocessors = queue, multiprocessors
         self._addresses: dict[object, int] = {}
         self._gain_scales: dict[Norm, float] = {}
-        wanted = all_matrices(nodes)
         done, total = 0, sum(matrix.size for matrix in wanted)
         for matrix in wanted:
             address = self._addresses[matrix] = queue.allocate(matrix.size, zeroed=False)
@@ -92,6 +95,20 @@ class Parameters:
 
     def matrix(self, matrix: Matrix) -> int:
         return self._addresses[matrix]
+
+    def product(self, matrix: Matrix, most_tokens: int, **fields: object) -> Launch:
+        """A launch of matmul.cu. `fields` are its arguments that do not describe the matrix."""
+        arguments = record("Matmul")(
+            weights=self.matrix(matrix),
+            rows=matrix.rows,
+            column_tiles=ceil_div(matrix.columns, TILE_COLUMNS),
+            paired=matrix.paired,
+            **fields,
+        )
+        cut = tiling.choose_tiling(
+            matrix.format, matrix.rows, matrix.columns, most_tokens, self._multiprocessors
+        )
+        return Launch(cut.kernel(matrix.format), cut.grid(matrix.rows, most_tokens), arguments)
 
     def bias(self, layer: Linear) -> int:
         return 0 if layer.bias is None else self._floats(layer, layer.bias)

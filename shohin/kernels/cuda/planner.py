@@ -14,7 +14,7 @@ from shohin.kernels.cuda.kernels import Launch, ceil_div, record, round_up
 from shohin.kernels.cuda.parameters import Matrix, Parameters, all_matrices, matrices
 from shohin.kernels.cuda.scratch import allot, square_parts
 from shohin.kernels.cuda.step import Shape, StepWriter, sections
-from shohin.kernels.cuda.tiles import TILE_COLUMNS, TILE_ROWS
+from shohin.kernels.cuda.tiles import TILE_ROWS
 from shohin.kernels.cuda.trace import Node, trace
 from shohin.kernels.layers import Attention, Linear
 from shohin.kernels.weights import Weight
@@ -68,7 +68,8 @@ class Planner:
     def load(self, queue: Queue, writer: StepWriter, pool: int, progress: Progress) -> None:
         self._step, self._pool = writer.address, pool
         self._addresses = {key: queue.allocate(size) for key, size in self._sizes.items()}
-        self._parameters = Parameters(queue, self._traces[True], progress)
+        wanted = all_matrices(self._traces[True])
+        self._parameters = Parameters(queue, self._device.multiprocessors, wanted, progress)
 
     def launches(self, shape: Shape, results: Results) -> list[Launch]:
         launches: list[Launch] = []
@@ -123,30 +124,26 @@ class Planner:
         tokens, gates = getattr(shape, count), self._buffer(node, "gates")
         column = part = 0
         for index, matrix in enumerate(matrices(layer)):
-            arguments = record("Matmul")(
+            launch = self._parameters.product(
+                matrix,
+                tokens,
                 tokens=self._count(count),
-                weights=self._parameters.matrix(matrix),
                 operands=self._buffer(node.source, "operands"),
-                rows=matrix.rows,
-                column_tiles=ceil_div(matrix.columns, TILE_COLUMNS),
                 bias=self._parameters.bias(layer),
                 residual=self._buffer(node.residual, "values"),
-                paired=matrix.paired,
                 first_column=0 if gates else column,
                 first_part=part,
                 output=record("Output")(values=gates, width=node.width) if gates and not index else output,
                 gates=gates if index else 0,
             )
             if layer.norm is not None:
+                arguments = launch.arguments
                 arguments.squares = self._buffer(node.source, "squares")
                 arguments.parts = round_up(square_parts(node.source), 4)
                 arguments.inverse_width = 1 / layer.columns
                 arguments.epsilon = layer.norm.epsilon
                 arguments.gain_scale = self._parameters.gain_scale(layer.norm)
-            cut = tiling.choose_tiling(
-                matrix.format, matrix.rows, matrix.columns, tokens, self._device.multiprocessors
-            )
-            yield Launch(cut.kernel(matrix.format), cut.grid(matrix.rows, tokens), arguments)
+            yield launch
             column, part = column + matrix.rows, part + ceil_div(matrix.rows, TILE_ROWS)
 
     def _attend(

@@ -48,6 +48,9 @@ class Emulator:
     def open_queue(self):
         return _Queue(self)
 
+    def open_array_queue(self):
+        return _ArrayQueue(self)
+
 
 class _Queue:
     def __init__(self, device):
@@ -110,6 +113,19 @@ class _Queue:
     def close(self):
         for address in list(self._allocations):
             self.free(address)
+
+
+class _ArrayQueue(_Queue):
+    """NumPy stands in for CuPy."""
+
+    xp = np
+
+    def address(self, array):
+        assert array.flags.c_contiguous
+        return array.ctypes.data
+
+    def to_host(self, array):
+        return array.copy()
 
 
 @cache
