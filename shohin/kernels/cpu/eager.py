@@ -141,7 +141,7 @@ class CpuOps:
     def rotate(
         self, qkv: HeldTensor, heads: Heads, query_norm: Norm, key_norm: Norm, table: HeldTensor
     ) -> HeldTensor:
-        _check_heads(qkv, heads)
+        check_width(qkv, heads.columns)
         _check_shape(table, qkv.count, heads.size)
         for first, count, norm in (0, heads.count, query_norm), (heads.count, heads.kv_count, key_norm):
             x, gain = (
@@ -157,7 +157,7 @@ class CpuOps:
         return qkv
 
     def attend(self, qkv: HeldTensor, heads: Heads, visible: Indices | None = None) -> HeldTensor:
-        _check_heads(qkv, heads)
+        check_width(qkv, heads.columns)
         blocks = -(-qkv.count // abi.BLOCK_QUERIES)
         seen = np.full(blocks * abi.BLOCK_QUERIES, qkv.count, np.int32)
         if visible is not None:
@@ -228,14 +228,6 @@ def _check_shape(x: HeldTensor, count: int, columns: int) -> None:
     check_width(x, columns)
     if x.count != count:
         raise ModelError(f"an operation expects {count} rows and gets {x.count}")
-
-
-def _check_heads(qkv: HeldTensor, heads: Heads) -> None:
-    check_width(qkv, heads.columns)
-    if heads.size % 32 or heads.count % heads.kv_count:
-        raise ModelError(
-            f"attention cannot have {heads.count} heads of {heads.size} on {heads.kv_count} KV heads"
-        )
 
 
 def _check_range(rows: Indices, lowest: int, highest: int) -> None:

@@ -154,7 +154,9 @@ def _mix(block: Block, values: Rows, depth: int, ahead: Address) -> None:
     for channel in range(0, block.size, _LANES):
         for query in range(0, BLOCK_QUERIES, _HEIGHT):
             for row in range(keys_per_tile):
-                _fetch(ahead + (query // _HEIGHT * keys_per_tile + row) * values.stride + 4 * channel, 4 * _LANES)
+                _fetch(
+                    ahead + (query // _HEIGHT * keys_per_tile + row) * values.stride + 4 * channel, 4 * _LANES
+                )
             mixed = block.mixed + channel * _LINE + 4 * _LANES * query
             decays = load_rows(F32, block.decays + 4 * query, 4, _HEIGHT, 1)
             sums = load_rows(F32, mixed, 4 * _LANES, _HEIGHT, _LANES) * decays
