@@ -113,7 +113,7 @@ def _score(block: Block, keys: Rows, depth: int, ahead: Address) -> None:
             strip, sums = block.queries + 4 * query * block.size, zeros(_HEIGHT, _LANES)
             for row in range(key + query // _LANES, key + _HEIGHT, BLOCK_QUERIES // _LANES):
                 _fetch(ahead + row * keys.stride, 4 * block.size)
-            for start in range(0, block.size, 4):
+            for start in range(0, block.size, 4):  # unrolled by four
                 for step in range(4):
                     channel = start + step
                     x = load_rows(F32, row_at(keys, key) + 4 * channel, keys.stride, _HEIGHT, 1)
@@ -123,6 +123,7 @@ def _score(block: Block, keys: Rows, depth: int, ahead: Address) -> None:
 
 @inline
 def _hide(block: Block, visible: Address, first_key: int, depth: int) -> None:
+    """By adding, since LLVM turns a choice of scores into a masked store, which is slow on AMD."""
     for key in range(depth):
         scores, seen = block.scores + key * _LINE, load(I32, visible, BLOCK_QUERIES) > first_key + key
         store(F32, scores, load(F32, scores, BLOCK_QUERIES) + where(seen, zeros(1, BLOCK_QUERIES), -INFINITY))
