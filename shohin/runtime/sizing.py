@@ -13,6 +13,9 @@ from shohin.runtime.settings import EngineSettings
 SCORING_DRAWS = 32  # prompt tokens scored in a step; each needs a row of logits
 DRAFT_TOKENS = 96  # drafted in a step, for all sequences together; so does each of these
 
+_ON_CPU = ("cpu", "reference")
+_MOST_WIRED = 32 << 30
+
 
 @dataclass(frozen=True)
 class Capacity:
@@ -44,7 +47,6 @@ def choose_capacity(
     settings: EngineSettings, model: Model, backend: Backend, draft: Model | None = None
 ) -> Capacity:
     """The target's share. Its pool holds one whole context, so the oldest sequence can always go on."""
-    on_cpu = backend.name in ("cpu", "reference")
     context = settings.context_length or model.context_length
     if context > model.context_length:
         raise SettingsError(f"context_length: {context} is more than the model's {model.context_length}")
@@ -61,7 +63,7 @@ def choose_capacity(
             f"but {_mib(free)} is free"
         )
     if (kv_bytes := settings.kv_bytes) is None:
-        share = spare // 2 if on_cpu else spare * 4 // 5  # main memory has other users
+        share = _default_share(backend.name, spare, context_bytes)
         kv_bytes = min(max(share, page_bytes), settings.max_sequences * context_bytes)
         if settings.context_length and context_bytes <= spare:
             kv_bytes = max(kv_bytes, context_bytes)
@@ -79,7 +81,7 @@ def choose_capacity(
             f"context_length: {context} tokens need {_mib(context_bytes)} of KV memory, "
             f"but there is {_mib(kv_bytes)}"
         )
-    step_tokens = settings.step_tokens or (256 if on_cpu else 2048)
+    step_tokens = settings.step_tokens or (256 if backend.name in _ON_CPU else 2048)
     return Capacity(
         context=min(context, pages * PAGE_TOKENS),
         sequences=settings.max_sequences,
@@ -89,6 +91,13 @@ def choose_capacity(
         kv_shape=model.network.kv_shape,
         drafted=0 if settings.speculation == "off" else DRAFT_TOKENS,
     )
+
+
+def _default_share(backend: str, spare: int, context_bytes: int) -> int:
+    """Main memory has other users. Metal's pool is in main memory too, and is all taken at the start."""
+    if backend == "mlx":
+        return min(max(spare // 8, context_bytes), spare // 2, _MOST_WIRED)
+    return spare // 2 if backend in _ON_CPU else spare * 4 // 5
 
 
 def _mib(size: int) -> str:

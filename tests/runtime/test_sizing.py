@@ -17,6 +17,7 @@ def capacity(spare_pages=10**6, backend="cpu", **settings):
 def test_the_default_pool_is_a_share_of_what_the_weights_leave():
     assert capacity(100).kv_bytes == 50 * PAGE
     assert capacity(100, "cuda").kv_bytes == 80 * PAGE
+    assert [capacity(spare, "mlx").kv_bytes // PAGE for spare in (40, 100, 400)] == [20, 32, 50]
 
 
 def test_the_default_pool_is_no_larger_than_a_full_batch_needs():

@@ -13,9 +13,13 @@ BACKENDS = [
 
 
 def open_for_test(name, threads=2):
-    """CUDA runs in the emulator where there is no GPU."""
+    """CUDA runs in the emulator where there is no GPU. So does "metal": MLX with its custom kernels."""
+    if name == "metal":
+        from tests.kernels.mlx.shim import open_metal
+
+        return open_metal()
     if name == "cuda":
         from tests.kernels.cuda.conftest import open_cuda
 
         return open_cuda()
-    return open_unchecked(name, threads)
+    return open_unchecked(name, threads, pytest.fail)

@@ -36,7 +36,7 @@ def doctor(backends: Backends = None, formats: Formats = None) -> None:
     passed: list[bool] = []
     for name in backends or [name for name in BACKEND_NAMES if name not in ("auto", "reference")]:
         try:
-            backend = open_unchecked(name)
+            backend = open_unchecked(name, notify=lambda line: _show_line(f"  {line}"))
         except BackendError as error:
             if backends:
                 raise

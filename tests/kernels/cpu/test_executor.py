@@ -94,31 +94,6 @@ def test_a_product_matches_the_reference_and_is_the_same_in_any_batch(load, layo
         assert np.array_equal(logits_of(executor, tokens, pages(network, 0), step=step), whole)
 
 
-@pytest.mark.parametrize(
-    "shape",
-    [
-        {"biases": True, "head_norms": True},
-        {"heads": 9, "kv_heads": 3, "hidden": 96, "ffn": 160, "tied": False},
-        {"heads": 34, "kv_heads": 1, "layers": 1},
-        pytest.param({"heads": 2, "kv_heads": 1, "head_size": 80, "biases": True}, marks=pytest.mark.slow),
-        pytest.param({"heads": 2, "kv_heads": 2, "head_size": 128}, marks=pytest.mark.slow),
-    ],
-    ids=str,
-)
-def test_a_decoder_matches_the_reference(load, shape):
-    network, tokens = tiny_decoder(**shape), prompt(150)
-    expected = logits_of(load(network, ReferenceBackend()), tokens, pages(network, 0))
-    assert (
-        error(logits_of(load(network), tokens, pages(network, 3)), expected) < 5e-4
-    )  # halves may round apart
-
-
-def test_one_layer_may_mix_layouts(load):
-    network = tiny_decoder([LAYOUTS[name] for name in QUICK], biases=True)
-    expected = logits_of(load(network, ReferenceBackend()), prompt(40), pages(network, 0))
-    assert error(logits_of(load(network), prompt(40), pages(network, 0)), expected) < 0.04
-
-
 @pytest.mark.parametrize("name", ["F32", "Q1_0", "Q8_0"])
 def test_logits_do_not_depend_on_chunks_neighbours_or_threads(load, name):
     network, tokens = tiny_decoder(LAYOUTS[name], head_norms=True), prompt(100)
@@ -160,21 +135,6 @@ def test_what_a_recycled_page_held_does_not_matter(load):
     for stale in range(8, 16):  # codes read as halves are full of NaNs
         executor.move_pages([(table[0], page_reference(pages(network, stale, 1)[0], KvPrecision.Q8))])
     assert np.array_equal(logits_of(executor, tokens, pages(network, 8), step=3), clean)
-
-
-@pytest.mark.parametrize(
-    "span",
-    [
-        Span([301], 0, [0]),
-        Span([-1], 0, [0]),
-        Span([1], 32, [0]),
-        Span([1], 0, [1 << 40]),
-        Span([1], 700, [0] * 30),
-    ],
-)
-def test_an_index_out_of_range_never_reaches_a_kernel(load, span):
-    with pytest.raises(ValueError, match=r"range|vocabulary|page"):
-        load(tiny_decoder()).run([span])
 
 
 def test_layers_that_do_not_fit_together_are_refused(load):

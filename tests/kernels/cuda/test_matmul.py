@@ -1,6 +1,5 @@
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from shohin.errors import BackendError
@@ -11,12 +10,12 @@ from shohin.kernels.formats import FORMATS
 from shohin.kernels.layers import Linear
 from shohin.kernels.weights import Coding, Layout
 from tests.kernels.cuda.layouts import LAYOUTS, dense
-from tests.support.networks import random_weight, tiny_decoder
+from tests.support.networks import tiny_decoder
 
 pytestmark = pytest.mark.cuda
 
 GREEDY = Draw(Sampler())
-Q1_0, Q4_0, Q8_0, F32 = (FORMATS[name].layout for name in ("Q1_0", "Q4_0", "Q8_0", "F32"))
+F32 = FORMATS["F32"].layout
 
 
 def one_layer(layout, **options):
@@ -25,25 +24,6 @@ def one_layer(layout, **options):
 
 def run_prompt(pair, count, draws):
     pair.run([Span(pair.tokens(count), 0, pair.pages(3), [GREEDY] * draws)])
-
-
-def load(twins, layout, **options):
-    pair = twins(one_layer(layout, **options))
-    if layout.group and layout.has_offsets:  # a weight is then the difference of two rounded products
-        pair.tolerance = 0.01
-    return pair
-
-
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_every_layout_matches_the_reference(twins, name):
-    run_prompt(load(twins, LAYOUTS[name], biases=True), 5, 2)
-
-
-@pytest.mark.parametrize("name", ["Q1_0", "Q2_0", "Q4_K", "F16"])
-def test_any_number_of_streams(twins, name):
-    pair = load(twins, LAYOUTS[name])
-    for streams in 1, 7, 8, 9, 33:
-        pair.run([Span(pair.tokens(1), 0, pair.pages(1), [GREEDY]) for _ in range(streams)])
 
 
 def every_tiling(*names):
@@ -61,24 +41,6 @@ def test_every_tiling_whatever_the_size(twins, monkeypatch, layout, cut):
     pair = twins(one_layer(layout, hidden=128, ffn=ffn, heads=2, kv_heads=1))
     tokens = 8 * cut.token_tiles + 3
     run_prompt(pair, tokens, tokens)
-
-
-def test_widths_that_do_not_fill_a_tile(twins):
-    run_prompt(twins(tiny_decoder(Q4_0, hidden=96, ffn=160, heads=3, kv_heads=1, head_size=32)), 7, 3)
-
-
-def test_matrices_of_one_layer_may_differ_in_layout(twins):
-    run_prompt(twins(tiny_decoder([Q1_0, Q4_0, Q8_0], tied=False, biases=True)), 6, 6)
-
-
-def test_stacked_matrices_may_have_odd_rows(twins):
-    network, random = one_layer(Q4_0), np.random.default_rng(1)
-
-    def stacked(layer, *rows):
-        return replace(layer, weights=tuple(random_weight(random, Q4_0, count, 256) for count in rows))
-
-    block = replace(network.blocks[0], down=stacked(network.blocks[0].down, 16, 101, 139))
-    run_prompt(twins(replace(network, blocks=(block,), head=stacked(network.head, 7, 38))), 3, 3)
 
 
 def scaled(weight, factor):

@@ -42,6 +42,11 @@ FAULTS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _not_a_mac(monkeypatch):
+    monkeypatch.setattr(registry, "is_apple_silicon", lambda: False)
+
+
 @pytest.fixture
 def gpu(monkeypatch):
     """Act as if CuPy were installed, and opening the GPU gave this."""
@@ -83,6 +88,7 @@ def test_without_cupy_auto_is_silent_and_cuda_says_what_to_install(monkeypatch):
 @pytest.fixture
 def doctor(monkeypatch):
     monkeypatch.setattr(registry, "CpuBackend", lambda _: ReferenceBackend())
+    monkeypatch.setitem(sys.modules, "mlx.core", None)
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it
     return lambda *arguments: CliRunner().invoke(app, ["doctor", *arguments])
 
@@ -92,7 +98,7 @@ def test_doctor_checks_every_format_and_lists_what_is_missing(gpu, doctor):
     result = doctor()
     assert result.exit_code == 0
     assert result.output.count(" ok, relative error ") == len(FORMATS)
-    assert result.output.endswith("cuda: unavailable: there is no driver\n")
+    assert "cuda: unavailable: there is no driver\nmlx: unavailable: MLX is not installed" in result.output
     assert str(doctor("--backend", "cuda").exception) == "there is no driver"
 
 

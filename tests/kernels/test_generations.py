@@ -1,4 +1,4 @@
-"""Whole generations from tiny files, against the same engine on the reference."""
+"""Whole generations from tiny files on each GPU back end, against the same engine on the reference."""
 
 from contextlib import AsyncExitStack
 
@@ -9,9 +9,8 @@ from shohin import Engine
 from shohin.kernels.formats import FORMATS
 from shohin.kernels.probe import probe
 from shohin.models import load_model
+from tests.support.backends import open_for_test
 from tests.support.model_files import write_tiny_model
-
-pytestmark = pytest.mark.cuda
 
 SHARED = "The same long beginning, so that its pages are reused. "
 REQUESTS = [
@@ -39,29 +38,33 @@ async def generate(path, backend, settings):
     return {prompt: [choice.tokens for choice in result.choices] for prompt, result in results.items()}
 
 
-@pytest.fixture(autouse=True)
-def _the_sessions_device(backend, monkeypatch):
-    monkeypatch.setattr("shohin.kernels.registry.CudaBackend", lambda: backend)
+@pytest.fixture(
+    params=[pytest.param("cuda", marks=pytest.mark.cuda), pytest.param("mlx", marks=pytest.mark.mlx)]
+)
+def backend(request, monkeypatch):
+    opened = open_for_test(request.param)
+    monkeypatch.setattr("shohin.kernels.registry.CudaBackend", lambda: opened)  # which may be emulated
+    return opened
 
 
-def test_generations_equal_the_reference(tmp_path):
+def test_generations_equal_the_reference(tmp_path, backend):
     path = write_tiny_model(tmp_path / "tiny.gguf", format="Q1_0", tied=True, yarn=True)
-    assert anyio.run(generate, path, "cuda", {}) == anyio.run(generate, path, "reference", {})
+    assert anyio.run(generate, path, backend.name, {}) == anyio.run(generate, path, "reference", {})
 
 
-def test_a_draft_model_changes_no_answer(tmp_path):
+def test_a_draft_model_changes_no_answer(tmp_path, backend):
     path = write_tiny_model(tmp_path / "tiny.gguf", format="Q8_0", architecture="qwen2")
-    drafted = anyio.run(generate, path, "cuda", {"draft": path, "draft_tokens": 3})
+    drafted = anyio.run(generate, path, backend.name, {"draft": path, "draft_tokens": 3})
     assert drafted == anyio.run(generate, path, "reference", {})
 
 
-def test_a_short_pool_is_compressed_while_it_is_read(tmp_path):
+def test_a_short_pool_is_compressed_while_it_is_read(tmp_path, backend):
     """Two requests need 6 pages each. Their tokens are forced, and the model's odds for them compared."""
 
-    async def run(backend):
+    async def run(name):
         settings = {"kv_memory": str(10 * page_bytes), "kv_precision": "q8", "speculation": "off"}
         options = {"max_tokens": 60, "logit_bias": {66: 100}, "logprobs": True}
-        async with Engine(path, backend=backend, **settings) as engine, AsyncExitStack() as stack:
+        async with Engine(path, backend=name, **settings) as engine, AsyncExitStack() as stack:
             requests = [engine.stream_complete([*range(first, first + 128)], **options) for first in (0, 1)]
             streams = [await stack.enter_async_context(request) for request in requests]
             results = [await stream.result() for stream in streams]
@@ -70,7 +73,7 @@ def test_a_short_pool_is_compressed_while_it_is_read(tmp_path):
 
     path = write_tiny_model(tmp_path / "tiny.gguf", format="Q8_0", architecture="qwen2")
     page_bytes = load_model(path).network.kv_shape.page_bytes
-    assert anyio.run(run, "cuda") == pytest.approx(anyio.run(run, "reference"), abs=0.03)
+    assert anyio.run(run, backend.name) == pytest.approx(anyio.run(run, "reference"), abs=0.03)
 
 
 def test_the_full_probe_passes(backend):

@@ -1,0 +1,40 @@
+"""Loading networks onto MLX's device."""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from shohin import host
+from shohin.kernels.backend import Network, Progress, no_progress
+from shohin.kernels.batch import Limits
+from shohin.kernels.layers import Linear
+from shohin.kernels.mlx.device import Device
+from shohin.kernels.mlx.eager import MlxOps
+from shohin.kernels.mlx.executor import MlxExecutor
+
+
+class MlxBackend:
+    name = "mlx"
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.description = (
+            f"{device.name}, MLX {mx.__version__} on {'Metal' if device.is_metal else 'the CPU'}"
+        )
+
+    def free_memory(self) -> int:
+        return self.device.free_memory()
+
+    def bandwidth(self) -> float:
+        size = min(host.BANDWIDTH_PROBE_BYTES, self.free_memory() // 4)
+        buffer = mx.ones(size // 4, mx.uint32)
+        mx.eval(buffer)
+        return 4 * buffer.size / host.fastest(lambda: mx.eval(buffer.max()))
+
+    def load(self, network: Network, limits: Limits, progress: Progress = no_progress) -> MlxExecutor:
+        self.device.keep_resident()
+        return MlxExecutor(self.device, network, limits, progress)
+
+    def load_layers(self, layers: Sequence[Linear], progress: Progress = no_progress) -> MlxOps:
+        self.device.keep_resident()
+        return MlxOps(self.device, layers, progress)

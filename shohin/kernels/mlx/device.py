@@ -1,0 +1,109 @@
+"""MLX's device: its memory, the number types that suit it, and the kernels that it is trusted with."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from importlib.resources import files
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from shohin import host
+
+Kernel = Callable[..., list[mx.array]]
+Comparisons = Iterable[tuple[mx.array, mx.array]]  # what a kernel gives, and what it should give
+
+SIMD_LANES = 32
+_TOLERANCE = 0.03  # bfloat16 costs about 0.005, and a wrong kernel about 1
+_CACHE_BYTES = 512 << 20
+
+
+class Device:
+    """Metal, if its `metal_kernel` is given, and otherwise MLX's CPU build."""
+
+    def __init__(self, notify: Callable[[str], None], metal_kernel: Callable[..., Any] | None) -> None:
+        self.notify = notify
+        self.is_metal = metal_kernel is not None
+        self.custom_kernels = self.is_metal  # whether they may be used
+        self._metal_kernel = metal_kernel
+        self._verdicts: dict[str, bool] = {}
+        facts = mx.device_info()
+        self.name = str(facts.get("device_name", "unknown device"))
+        self._wired_limit = int(facts.get("max_recommended_working_set_size", 0))
+        self.largest_buffer = int(facts.get("max_buffer_length", 1 << 62))
+
+    def free_memory(self) -> int:
+        """Beyond the wired limit, macOS would page the weights in and out at every step."""
+        mx.clear_cache()
+        free = host.free_memory()
+        return max(0, min(free, self._wired_limit - mx.get_active_memory())) if self._wired_limit else free
+
+    def keep_resident(self) -> None:
+        if self._wired_limit:
+            mx.set_wired_limit(self._wired_limit)
+
+    def trim_cache(self) -> None:
+        """MLX keeps freed buffers for reuse, and steps of ever new sizes would pile them up."""
+        if mx.get_cache_memory() > _CACHE_BYTES:
+            mx.clear_cache()
+
+    def fuse(self, function: Callable[..., mx.array]) -> Callable[..., mx.array]:
+        """Make one kernel of element-wise operations. On the CPU that would need a C++ compiler."""
+        return mx.compile(function, shapeless=True) if self.is_metal else function
+
+    def kernel(
+        self,
+        sources: Sequence[str],
+        constants: Mapping[str, int],
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+    ) -> Kernel:
+        """The last of the files named in `sources` is the kernel's body; MLX writes its signature."""
+        assert self._metal_kernel is not None
+        *headers, body = (
+            (files(__package__) / "source" / f"{name}.metal").read_text("utf-8") for name in sources
+        )
+        lines = [f"static constant constexpr int {name} = {value:d};\n" for name, value in constants.items()]
+        kernel: Kernel = self._metal_kernel(
+            name="_".join(["shohin", sources[-1], *(f"{value:d}" for value in constants.values())]),
+            input_names=list(inputs),
+            output_names=list(outputs),
+            source=body,
+            header="".join(lines + headers),
+        )
+        return kernel
+
+    def passes(self, what: str, compare: Callable[[], Comparisons], otherwise: str) -> bool:
+        """Probe a kernel, once. If it fails, say so, and that it is being replaced with `otherwise`."""
+        if what not in self._verdicts:
+            fault = _fault(compare)
+            self._verdicts[what] = fault is None
+            if fault:
+                self.notify(f"Using {otherwise}, because Metal's {what} {fault}.")
+        return self._verdicts[what]
+
+
+def _fault(compare: Callable[[], Comparisons]) -> str | None:
+    try:
+        for pair in compare():
+            actual, expected = (np.array(each.astype(mx.float32)) for each in pair)
+            error = np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1).mean()
+            if not error.max() <= _TOLERANCE:
+                return f"is off by {error.max():.2g}"
+    except Exception as error:  # whatever the driver or its compiler raises is the probe's result
+        return failure(error)
+    return None
+
+
+def failure(error: Exception) -> str:
+    return f"failed ({type(error).__name__}: {' '.join(str(error).split())[:300]})"
+
+
+def upload(values: NDArray[Any]) -> mx.array:
+    return mx.array(np.ascontiguousarray(values))
+
+
+def unpack(words: mx.array, bits: int) -> mx.array:
+    """Split unsigned words into codes along the last axis, low bits first."""
+    shifts = upload(np.arange(0, 8 * words.itemsize, bits)).astype(words.dtype)
+    return (words[..., None] >> shifts & 2**bits - 1).flatten(-2)

@@ -1,0 +1,36 @@
+"""Finding MLX, and saying what to install if it is missing."""
+
+import importlib
+import re
+from collections.abc import Callable
+
+from shohin.errors import BackendError
+from shohin.kernels.backend import Backend
+
+_OLDEST = (0, 32)
+_REMEDY = 'run pip install --upgrade "shohin[mlx]" (on Apple Silicon or Linux)'
+
+
+def open_mlx(notify: Callable[[str], None], *, needs_metal: bool = False) -> Backend:
+    """Raises BackendError, with the reason, if there is no MLX to use."""
+    try:
+        mx = importlib.import_module("mlx.core")
+    except ImportError as error:
+        missing = error.name in ("mlx", "mlx.core")
+        reason = (
+            "is not installed" if missing else f"cannot be imported ({' '.join(str(error).split())[:200]})"
+        )
+        raise BackendError(f"MLX {reason}; {_REMEDY}") from error
+    if tuple(map(int, re.findall(r"\d+", mx.__version__)[:2])) < _OLDEST:
+        raise BackendError(f"MLX {mx.__version__} is older than {_OLDEST[0]}.{_OLDEST[1]}; {_REMEDY}")
+
+    on_gpu = mx.default_device() == mx.gpu
+    if on_gpu and not mx.metal.is_available():
+        raise BackendError("MLX's CUDA build is not supported; use the cuda back end")
+    if needs_metal and not on_gpu:
+        raise BackendError("MLX finds no Metal device")
+
+    from shohin.kernels.mlx.backend import MlxBackend
+    from shohin.kernels.mlx.device import Device
+
+    return MlxBackend(Device(notify, mx.fast.metal_kernel if on_gpu else None))

@@ -1,0 +1,124 @@
+"""A custom kernel is used once it passes its probe, and any failure leaves the stock operations."""
+
+from collections import Counter
+
+import mlx.core as mx
+import pytest
+
+from shohin.errors import BackendError
+from shohin.kernels.batch import Draw, Sampler, Span
+from shohin.kernels.mlx import coded
+from shohin.kernels.mlx.backend import MlxBackend
+from shohin.kernels.mlx.device import Device
+from shohin.kernels.mlx.forward import LoadedNetwork
+from shohin.kernels.weights import Coding, Layout
+from tests.kernels.cuda.layouts import LAYOUTS
+from tests.kernels.mlx.shim import METAL_KERNEL
+from tests.support.networks import tiny_decoder
+
+pytestmark = pytest.mark.mlx
+
+KERNELS = ("attend", "multiply", "expand")
+CODED = tiny_decoder(LAYOUTS["Q6_K"], layers=1, ffn=256, vocab_size=45)
+
+
+class Metal:
+    """Counts launches, and lets a test tamper with a kernel's outputs or stop it from being made."""
+
+    def __init__(self):
+        self.launches, self.faults, self.unmade, self.notices = Counter(), {}, None, []
+
+    def __call__(self, **definition):
+        name, kernel = definition["name"].split("_")[1], METAL_KERNEL(**definition)
+        if name == self.unmade:
+            crash(None)
+
+        def launch(**call):
+            self.launches[name] += 1
+            return [self.faults.get(name, mx.array)(output) for output in kernel(**call)]
+
+        return launch
+
+
+def crash(_):
+    raise RuntimeError("Unable to build\nmetal library")
+
+
+@pytest.fixture
+def metal():
+    return Metal()
+
+
+@pytest.fixture
+def backend(metal):
+    return MlxBackend(Device(metal.notices.append, metal))
+
+
+def kernels_used(metal, pair):
+    metal.launches.clear()
+    pages = pair.pages(1)
+    for start, count in (0, 17), (17, 1):
+        pair.run([Span(pair.tokens(count), start, pages, [Draw(Sampler())])])
+    return set(metal.launches)
+
+
+def test_sound_kernels_are_all_used_even_for_a_matrix_of_several_slabs(twins, metal, monkeypatch):
+    monkeypatch.setattr(coded, "_SLAB_WEIGHTS", 85 * 256)
+    assert kernels_used(metal, twins(CODED)) == set(KERNELS)
+    assert metal.notices == []
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (lambda x: x * 1.1, "is off by 0.1"),
+        (lambda x: x * float("nan"), "is off by nan"),
+        (crash, "failed (RuntimeError: Unable to build metal library)"),
+        (None, "failed (RuntimeError: Unable to build metal library)"),
+    ],
+    ids=["wrong", "nan", "not launched", "not made"],
+)
+def test_a_kernel_that_fails_its_probe_is_not_used(twins, metal, kernel, fault, reason):
+    metal.faults[kernel], metal.unmade = fault, None if fault else kernel
+    assert kernels_used(metal, twins(CODED)) == ({"multiply", "expand"} if kernel == "attend" else {"attend"})
+    [notice] = metal.notices
+    assert notice.startswith("Using stock operations, because Metal's")
+    assert reason in notice
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_step_whose_kernel_fails_later_is_run_again_without(twins, metal, kernel):
+    pair = twins(CODED)
+    metal.faults[kernel] = crash
+    assert kernel in kernels_used(metal, pair)
+    assert kernels_used(metal, pair) == set()
+    assert len(metal.notices) == 1
+
+
+def test_kernels_are_not_blamed_for_a_step_that_fails_without_them_too(twins, metal, monkeypatch):
+    pair = twins(CODED)
+    with monkeypatch.context() as patch:
+        patch.setattr(LoadedNetwork, "step", lambda _, spans: crash(spans))
+        with pytest.raises(RuntimeError, match="Unable"):
+            kernels_used(metal, pair)
+    assert (kernels_used(metal, pair), metal.notices) == (set(KERNELS), [])
+
+
+def test_one_bit_codes_are_widened_if_metal_does_not_take_them(twins, metal, monkeypatch):
+    real, widths = mx.quantized_matmul, set()
+
+    def without_one_bit(*arguments):
+        widths.add(arguments[-1])
+        return crash(None) if arguments[-1] == 1 else real(*arguments)
+
+    monkeypatch.setattr(mx, "quantized_matmul", without_one_bit)
+    pair = twins(tiny_decoder(LAYOUTS["Q1_0"], layers=1, ffn=256, vocab_size=45))
+    kernels_used(metal, pair)
+    assert widths == {1, 2}
+    assert [notice.split(",")[0] for notice in metal.notices] == ["Using 2 bits a weight"]
+
+
+def test_a_layout_without_a_kernel_is_refused(twins):
+    with pytest.raises(BackendError, match="no kernel"):
+        twins(tiny_decoder(Layout(Coding.INTEGER, 4, block=8)))

@@ -1,0 +1,53 @@
+"""How an MLX that is missing, old or of the wrong kind is reported. These need no MLX."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from shohin.errors import BackendError
+from shohin.kernels import registry
+from shohin.kernels.reference import ReferenceBackend
+
+
+def core(version="0.32.0", device="cpu"):
+    metal = SimpleNamespace(is_available=lambda: False)
+    return SimpleNamespace(__version__=version, default_device=lambda: device, gpu="gpu", metal=metal)
+
+
+FAULTS = {
+    r'not installed; run pip install --upgrade "shohin\[mlx\]"': None,
+    r"0.9.1 is older than 0.32; run pip install --upgrade": core("0.9.1"),
+    r"CUDA build is not supported": core(device="gpu"),
+}
+
+
+@pytest.fixture
+def mac(monkeypatch):
+    monkeypatch.setattr("platform.system", lambda: "Darwin")
+    monkeypatch.setattr("platform.machine", lambda: "arm64")
+    monkeypatch.setattr(registry, "CpuBackend", lambda _: SimpleNamespace(name="cpu"))
+
+
+@pytest.mark.parametrize("reason", FAULTS)
+def test_auto_on_a_mac_warns_and_takes_the_cpu_where_mlx_stops(mac, monkeypatch, reason):
+    monkeypatch.setitem(sys.modules, "mlx.core", FAULTS[reason])
+    with pytest.warns(UserWarning, match=f"Using the CPU, because MLX.*{reason}"):
+        assert registry.open_backend("auto").name == "cpu"
+    with pytest.raises(BackendError, match=reason):
+        registry.open_backend("mlx")
+
+
+def test_auto_never_takes_mlx_on_the_cpu(mac, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mlx.core", core())
+    with pytest.warns(UserWarning, match="no Metal device"):
+        assert registry.open_backend("auto").name == "cpu"
+
+
+def test_auto_on_a_mac_takes_mlx_only_if_it_passes_the_probe(mac, monkeypatch):
+    sound = ReferenceBackend()
+    monkeypatch.setattr(registry, "open_mlx", lambda *_, **__: sound)
+    assert registry.open_backend("auto", notify=pytest.fail) is sound
+    sound.load = None
+    with pytest.warns(UserWarning, match="Using the CPU, because .* failed on Q1_0"):
+        assert registry.open_backend("auto").name == "cpu"

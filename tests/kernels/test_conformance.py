@@ -1,0 +1,331 @@
+"""What every back end must compute, against the NumPy reference: each format, KV precision and sampler."""
+
+import itertools
+from contextlib import closing
+from dataclasses import replace
+
+import msgspec
+import numpy as np
+import pytest
+
+from shohin.kernels.batch import Adjustments, Draw, Sampler, Span, mask_words
+from shohin.kernels.kv import KvPrecision, page_reference
+from shohin.kernels.layers import Linear, Rope
+from shohin.kernels.reference.sampling import sample
+from shohin.kernels.weights import Coding
+from tests.kernels.cuda.layouts import LAYOUTS, dense
+from tests.support.backends import open_for_test
+from tests.support.networks import LIMITS, random_weight, tiny_decoder
+from tests.support.twins import Generation
+
+GREEDY = Draw(Sampler())
+F16, Q8, Q4 = KvPrecision
+ROUNDED_CODES = 0.03  # a key that differs in its last bit may round to another code
+
+MARKS = {"cpu": (), "cuda": pytest.mark.cuda, "mlx": pytest.mark.mlx, "metal": pytest.mark.mlx}
+
+
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=marks) for name, marks in MARKS.items()])
+def backend(request):
+    return open_for_test(request.param)
+
+
+def on_each_backend(argument, cases, quick):
+    """All but the `quick` cases are slow on the CPU, which compiles kernels for them."""
+    parameters = [
+        pytest.param(
+            name, case, marks=marks or (() if case in quick else pytest.mark.slow), id=f"{name}-{case}"
+        )
+        for name, marks in MARKS.items()
+        for case in cases
+    ]
+    return pytest.mark.parametrize(("backend", argument), parameters, indirect=["backend"])
+
+
+def tolerance(backend, *layouts):
+    """What the back end's number types cost, over a network with these layouts."""
+    if backend.name == "cpu":  # activations are rounded to 8 bits for quantized weights
+        return 0.04 if any(layout.block for layout in layouts) else 5e-4 if layouts[0].bits == 32 else 4e-3
+    if backend.name == "cuda":  # a K-quant's weight is the difference of two rounded products
+        return 0.01 if any(layout.group and layout.has_offsets for layout in layouts) else 4e-3
+    if not backend.device.is_metal:  # float32, but keys and values may round apart
+        return 5e-4
+    return 0.05 if any(Coding.BF16 in (each.coding, each.scale_type) for each in layouts) else 6e-3
+
+
+@pytest.fixture
+def load(backend, twins):
+    def load(network, limits=LIMITS):
+        pair, block = twins(network, limits), network.blocks[0]
+        pair.tolerance = tolerance(backend, *(weight.layout for weight in block.qkv.weights))
+        return pair
+
+    return load
+
+
+def one_layer(layout, **options):
+    return tiny_decoder(layout, **{"layers": 1, "ffn": 256, "vocab_size": 45} | options)
+
+
+def run_prompt(pair, count, draws):
+    pair.run([Span(pair.tokens(count), 0, pair.pages(3), [GREEDY] * draws)])
+
+
+# Weights
+
+
+@on_each_backend("name", LAYOUTS, quick=("F32", "Q8_0", "Q1_0", "Q2_0", "Q6_K"))
+def test_every_layout(load, name):
+    pair = load(one_layer(LAYOUTS[name], biases=True))
+    for count, draws in (1, 1), (5, 2), (17, 1):
+        run_prompt(pair, count, draws)
+
+
+@on_each_backend("name", ["Q1_0", "Q2_0", "Q4_K", "Q6_K", "F16"], quick=["Q1_0"])
+def test_any_number_of_streams(load, name):
+    pair = load(one_layer(LAYOUTS[name]))
+    for streams in 1, 7, 8, 9, 33:
+        pair.run([Span(pair.tokens(1), 0, pair.pages(1), [GREEDY]) for _ in range(streams)])
+
+
+@on_each_backend("name", ["F32", "Q4_0", "F8_E4M3"], quick=["F32"])
+def test_widths_that_do_not_fill_a_tile(load, name):
+    run_prompt(load(tiny_decoder(LAYOUTS[name], hidden=96, ffn=160, heads=3, kv_heads=1, tied=False)), 7, 3)
+
+
+def test_matrices_of_one_layer_may_differ_in_layout(load):
+    layouts = [LAYOUTS[name] for name in ("F32", "Q8_0", "Q1_0", "Q2_0", "Q6_K")]
+    run_prompt(load(tiny_decoder(layouts, tied=False, biases=True)), 6, 6)
+
+
+def test_stacked_matrices_may_have_odd_rows(load):
+    network, random = one_layer(LAYOUTS["Q8_0"]), np.random.default_rng(1)
+
+    def stacked(layer, *rows):
+        weights = (random_weight(random, LAYOUTS["Q8_0"], count, 256) for count in rows)
+        return replace(layer, weights=tuple(weights))
+
+    block = replace(network.blocks[0], down=stacked(network.blocks[0].down, 16, 101, 139))
+    run_prompt(load(replace(network, blocks=(block,), head=stacked(network.head, 7, 38))), 3, 3)
+
+
+# Attention and pages
+
+
+def narrow(**options):
+    """A decoder whose time goes to attention."""
+    sizes = {"hidden": 64, "ffn": 32, "heads": 4, "kv_heads": 2, "head_size": 64, "vocab_size": 45}
+    return tiny_decoder(**sizes | options)
+
+
+HEAD_SHAPES = {
+    "9 on 3 of 64": {"heads": 9, "kv_heads": 3, "biases": True, "head_norms": True},
+    "34 on 1 of 64": {"heads": 34, "kv_heads": 1, "layers": 1},
+    "4 on 2 of 128": {"head_size": 128, "head_norms": True},
+    "2 on 2 of 16": {"heads": 2, "head_size": 16},
+    "6 on 2 of 80": {"heads": 6, "head_size": 80, "head_norms": True},
+    "12 on 1 of 32": {"heads": 12, "kv_heads": 1, "head_size": 32},
+    "2 on 1 of 256": {"heads": 2, "kv_heads": 1, "head_size": 256, "head_norms": True},
+}
+
+
+@on_each_backend("shape", HEAD_SHAPES, quick=list(HEAD_SHAPES)[:2])
+def test_head_shapes_through_prefill_drafts_and_compressed_pages(load, shape):
+    pair = load(narrow(**HEAD_SHAPES[shape]))
+    pages, start = pair.pages(4), 0
+    for count, draws in (37, 1), (1, 1), (21, 0), (7, 7):
+        pair.run([Span(pair.tokens(count), start, pages, [GREEDY] * draws)])
+        start += count
+
+    smaller = [page_reference(*each) for each in zip(pair.pages(2), (Q8, Q4), strict=True)]
+    pair.move_pages(list(zip(pages, smaller, strict=False)))
+    pages[:2] = smaller
+    pair.tolerance = ROUNDED_CODES
+    for count in 1, 33:
+        pair.run([Span(pair.tokens(count), start, pages, [GREEDY])])
+        start += count
+
+
+def test_long_contexts(load):
+    pair = load(narrow(heads=2, kv_heads=1, layers=1), msgspec.structs.replace(LIMITS, context=2000))
+    pages = pair.pages(60)
+    for start in range(0, 1248, 96):
+        pair.run([Span(pair.tokens(96), start, pages)])
+    for start, count in (1248, 29), (1277, 6), (1283, 1), (766, 4):  # a GPU splits these among its blocks
+        spans = [Span(pair.tokens(count), start, pages, [GREEDY] * min(count, 4))]
+        pair.run([*spans, Span(pair.tokens(1), 0, pair.pages(1), [GREEDY])])
+
+
+def test_a_step_may_mix_prefill_and_decoding(load):
+    pair = load(narrow())
+    tables = [pair.pages(4) for _ in range(4)]
+    pair.run([Span(pair.tokens(count), 0, pages) for count, pages in zip((31, 32, 33), tables, strict=False)])
+    spans = [(1, 31, 1), (40, 32, 2), (3, 33, 3), (45, 0, 0)]
+    pair.run(
+        [
+            Span(pair.tokens(n), start, pages, [GREEDY] * draws)
+            for (n, start, draws), pages in zip(spans, tables, strict=True)
+        ]
+    )
+    pair.run(
+        [Span([1], start + n, pages, [GREEDY]) for (n, start, _), pages in zip(spans, tables, strict=True)]
+    )
+
+
+def with_exact_keys_and_values():
+    """One layer whose keys and values are copies of half-precision numbers, the same on any back end."""
+    network, random = narrow(layers=1), np.random.default_rng(2)
+    block = network.blocks[0]
+    copies = np.eye(64, dtype=np.float32)[random.integers(64, size=block.attention.columns)]
+    block = replace(
+        block, qkv=Linear((dense(copies),)), attention=replace(block.attention, rope=Rope(np.zeros(32)))
+    )
+    embedding = random.standard_normal((network.vocab_size, 64)).astype(np.float16) / 2
+    embedding[:, 5] = embedding[7] = 0  # a channel and a token whose scales are zero
+    return replace(network, embedding=dense(embedding), blocks=(block,))
+
+
+@pytest.mark.parametrize(
+    "route", [(Q8,), (Q4,), (Q8, Q4), (Q8, Q8), (Q4, Q4), (F16,)], ids=lambda r: "-".join(p.name for p in r)
+)
+def test_moved_pages_get_the_codes_that_the_reference_gives_them(load, route):
+    pair = load(with_exact_keys_and_values())
+    pair.tolerance = min(pair.tolerance, 1.5e-3)
+    pages = pair.pages(2)
+    pair.run([Span(range(32), 0, pages)])
+    stops = [pages[0], *(page_reference(*each) for each in zip(pair.pages(len(route)), route, strict=True))]
+    pair.move_pages(list(itertools.pairwise(stops)))
+    pair.run([Span(pair.tokens(32), 0, pages)])  # the source is free to be written over
+    pair.run([Span(pair.tokens(4), 32, [stops[-1], pages[1]], [GREEDY] * 4)])
+
+
+def test_a_page_that_held_codes_can_be_partly_written(load):
+    pair = load(narrow(layers=1))
+    first, second = pair.pages(2)
+    pair.run([Span(pair.tokens(32), 0, [first])])
+    pair.move_pages([(first, page_reference(second, Q8))])
+    for start in 0, 3:
+        pair.run([Span(pair.tokens(3), start, [second], [GREEDY])])
+
+
+# Limits
+
+
+def test_decoding_reaches_the_end_of_the_context(load):
+    Generation(load(narrow(), msgspec.structs.replace(LIMITS, context=32)), 16).step(17)
+
+
+def test_a_step_may_fill_every_limit(load):
+    pair = load(narrow(), msgspec.structs.replace(LIMITS, tokens=77, spans=11, draws=77, context=7))
+    pair.run([Span(pair.tokens(7), 0, pair.pages(1), [GREEDY] * 7) for _ in range(11)])
+
+
+def test_a_bad_step_is_refused_before_it_reaches_a_kernel(load):
+    pair = load(narrow())
+    for bad in (
+        ([45], 0, [0]),
+        ([-1], 0, [0]),
+        ([1], 32, [0]),
+        ([1], 0, [LIMITS.kv_bytes]),
+        ([1], 700, [0] * 30),
+    ):
+        with pytest.raises(ValueError, match=r"range|vocabulary|page"):
+            pair.tested.run([Span(*bad)])
+    Generation(pair, 3).step()
+
+
+def test_bandwidth_is_measured(backend, monkeypatch):
+    monkeypatch.setattr("shohin.host.BANDWIDTH_PROBE_BYTES", 1 << 20)
+    assert backend.bandwidth() > 0
+
+
+# Sampling: the device's choices against the reference sampler's, on the very same logits
+
+VOCAB_SIZE = 9001
+FILTERS = [
+    {"temperature": 0},
+    {"temperature": 1},
+    {"temperature": 1e-40},
+    {"temperature": 0.5, "top_k": 20, "top_p": 0.85},
+    {"temperature": 5, "top_k": 1},
+    {"temperature": 5, "top_k": 3},
+    {"temperature": 2, "top_k": 1000},
+    {"temperature": 2, "top_k": 10**12},
+    {"temperature": 0.7, "top_p": 0.5},
+    {"temperature": 1.5, "top_p": 0.01},
+    {"temperature": 1.5, "top_p": 1e-9},
+    {"temperature": 1, "min_p": 0.2},
+    {"temperature": 1, "min_p": 1},
+    {"temperature": 1.2, "top_k": 200, "top_p": 0.6, "min_p": 0.3},
+]
+
+
+@pytest.fixture(scope="module")
+def sampling(backend):
+    with closing(backend.load(narrow(layers=1, vocab_size=VOCAB_SIZE), LIMITS)) as executor:
+        yield executor
+
+
+def check(executor, draws):
+    tokens = executor.run([Span(range(len(draws)), 0, [0], draws)])
+    assert tokens == [sample(executor.logits(i), draw, i + 1) for i, draw in enumerate(draws)]
+    return tokens
+
+
+def mask_of(tokens):
+    allowed = np.zeros(32 * mask_words(VOCAB_SIZE), bool)
+    allowed[tokens] = allowed[VOCAB_SIZE:] = True  # bits past the vocabulary allow nothing
+    return np.packbits(allowed, bitorder="little").view(np.uint32)
+
+
+def adjustments_of(tokens, divisors, shifts):
+    return Adjustments(
+        np.array(tokens, np.int32), *(np.full(len(tokens), each, np.float32) for each in (divisors, shifts))
+    )
+
+
+@pytest.mark.parametrize("filters", FILTERS, ids=str)
+def test_filters_alone_and_after_masks_and_adjustments(sampling, filters):
+    check(sampling, [Draw(Sampler(**filters, seed=seed)) for seed in range(8)])
+    random = np.random.default_rng(0)
+
+    def some(count):
+        return random.choice(VOCAB_SIZE, count, replace=False)
+
+    def adjustments(count):
+        return adjustments_of(some(count), random.uniform(0.5, 2, count), random.normal(0, 2, count))
+
+    masks = [None, some(1), some(5), some(4000), None, [VOCAB_SIZE - 1], some(300), None]
+    counts = [None, None, 0, VOCAB_SIZE, 700, 3, None, 1]
+    draws = [
+        Draw(
+            Sampler(**filters, seed=-seed),
+            None if count is None else adjustments(count),
+            None if mask is None else mask_of(mask),
+        )
+        for seed, (mask, count) in enumerate(zip(masks, counts, strict=True))
+    ]
+    check(sampling, draws)
+
+
+def test_every_combination_of_filters_side_by_side(sampling):
+    grid = itertools.product([0, 1e-4, 0.3, 1, 5], [0, 1, 7, 1000, 50_000], [1, 0.9, 0.2, 0], [0, 0.1, 1])
+    draws = [Draw(Sampler(*settings, seed=-seed)) for seed, settings in enumerate(grid)]
+    for first in range(10):
+        check(sampling, draws[first::10])
+
+
+def test_equal_logits_are_kept_together_and_greedy_takes_the_first(sampling):
+    tied = [17, 18, 5000, 9000]
+    level = adjustments_of(tied, 1, 2.0**30)  # so large a shift leaves nothing of the logits
+    assert check(sampling, [Draw(Sampler(), level)]) == [17]
+    for filters in {"top_k": 2}, {"top_p": 0.1}:
+        draws = [Draw(Sampler(1, seed=seed, **filters), level) for seed in range(24)]
+        assert set(check(sampling, draws)) == set(tied)
+
+
+@pytest.mark.parametrize("shift", [np.nan, np.inf, -np.inf])
+def test_scores_that_are_not_finite_still_give_a_token_of_the_vocabulary(sampling, shift):
+    ruin = adjustments_of(range(VOCAB_SIZE), 1, shift)
+    tokens = sampling.run([Span([1, 2], 0, [0], [Draw(Sampler(), ruin), Draw(Sampler(1, 5, 0.5), ruin)])])
+    assert [0 <= token < VOCAB_SIZE for token in tokens] == [True, True]
