@@ -11,17 +11,19 @@ import msgspec
 from shohin.api.cli.config import PER_REQUEST
 from shohin.api.cli.flags import Omit
 from shohin.api.http.settings import ServerSettings
+from shohin.api.ray.settings import ReplicaSettings
 from shohin.runtime.options import GenerationOptions
 from shohin.runtime.settings import EngineSettings
 
 # --max-tokens is the engine's ceiling here, and a default constraint would clash with a request's own.
-_NO_DEFAULT = {"max_tokens", "regex", "choice", "grammar", "json_schema", "json_object"}
+NO_DEFAULT = PER_REQUEST | {"max_tokens", "regex", "choice", "grammar", "json_schema", "json_object"}
 
 
 def serve(
     engine: EngineSettings,
     server: ServerSettings,
-    defaults: Annotated[GenerationOptions, Omit(PER_REQUEST | _NO_DEFAULT)],
+    scale: ReplicaSettings,
+    defaults: Annotated[GenerationOptions, Omit(NO_DEFAULT)],
 ) -> None:
     """Serve a model over an OpenAI-compatible HTTP API.
 
@@ -33,7 +35,10 @@ def serve(
     from shohin.api.cli.logs import configure_logging
 
     configure_logging(server.log_level, server.log_format)
-    anyio.run(_serve, engine, server, defaults, backend=server.loop)
+    if scale.replicas or scale.ray_address:
+        anyio.run(_serve_replicas, scale, engine, server, defaults)
+    else:
+        anyio.run(_serve, engine, server, defaults, backend=server.loop)
 
 
 async def _serve(engine: EngineSettings, settings: ServerSettings, defaults: GenerationOptions) -> None:
@@ -53,3 +58,16 @@ async def _serve(engine: EngineSettings, settings: ServerSettings, defaults: Gen
     server = Server(settings, msgspec.structs.asdict(defaults), engine.reader_timeout)
     with on_signals(server.stop, signal.SIGINT, signal.SIGTERM):
         await server.run(opening())
+
+
+async def _serve_replicas(
+    scale: ReplicaSettings, engine: EngineSettings, settings: ServerSettings, defaults: GenerationOptions
+) -> None:
+    from shohin.api.cli.signals import on_signals
+    from shohin.api.ray.server import GatewayServer
+
+    server = GatewayServer(scale, engine, settings, msgspec.structs.asdict(defaults))
+    with server.ray(), on_signals(server.stop, signal.SIGINT, signal.SIGTERM):
+        gc.freeze()
+        gc.enable()
+        await server.run(server.replicas())

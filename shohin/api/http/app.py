@@ -1,14 +1,14 @@
 """The Quart application, for either event loop."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import msgspec
 from quart import Quart, Response, current_app, request
 
 from shohin.api.http import openapi, ui
 from shohin.api.http.access import cors_headers, require_key
-from shohin.api.http.body import read_fields
+from shohin.api.http.body import Fields, read_fields
 from shohin.api.http.errors import HttpError, as_http_error
 from shohin.api.http.events import event
 from shohin.api.http.exchange import Exchanges, current_exchange
@@ -19,6 +19,13 @@ from shohin.runtime.logs import get_log
 log = get_log(__name__)
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+@runtime_checkable
+class Relay(Protocol):
+    """A service that answers every route itself, in place of the route's view."""
+
+    async def answer(self, route: Route, fields: Fields) -> Any: ...
 
 
 def create_app(framework: type[Quart], service: Service) -> Exchanges:
@@ -46,7 +53,11 @@ def create_app(framework: type[Quart], service: Service) -> Exchanges:
 
 async def _serve(route: Route, service: Service, /, **path_fields: str) -> Response:
     fields = await read_fields(service.settings.max_body_bytes) if route.request else path_fields
-    answer = await route.view(service, fields)
+    answer = await (
+        service.answer(route, fields) if isinstance(service, Relay) else route.view(service, fields)
+    )
+    if isinstance(answer, Response):
+        return answer
     return _response(*answer) if isinstance(answer, tuple) else _response(answer)
 
 

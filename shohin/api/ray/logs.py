@@ -1,0 +1,27 @@
+"""Keeping the log in the server's own form, in a process that has imported Ray."""
+
+import logging
+
+
+def tidy_logs(**fields: str) -> None:
+    """Add `fields` to every line, and drop the second timestamp that Ray adds."""
+
+    def amend(record: logging.LogRecord) -> bool:
+        vars(record).update(fields)
+        return True
+
+    logging.setLogRecordFactory(logging.LogRecord)
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(amend)
+
+
+def adopt_serve_log() -> None:
+    """Show Serve's warnings like any other library's. Importing Serve gives it a handler of its own."""
+
+    def hand_over(record: logging.LogRecord) -> bool:
+        root = logging.getLogger()
+        if root.isEnabledFor(record.levelno):
+            root.handle(record)
+        return False
+
+    logging.getLogger("ray.serve").addFilter(hand_over)

@@ -1,0 +1,103 @@
+"""One replica: an engine behind the server's own application, with calls from Ray in place of a socket."""
+
+import asyncio
+import gc
+import logging
+import os
+import sys
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Any
+
+import msgspec
+import ray
+from prometheus_client import Metric
+from quart import Quart
+from ray import serve
+
+from shohin.api.cli.logs import configure_logging
+from shohin.api.cli.progress import show_progress
+from shohin.api.engine import Engine
+from shohin.api.http import exchange
+from shohin.api.http.app import create_app
+from shohin.api.http.service import Service, Status
+from shohin.api.http.settings import ServerSettings
+from shohin.api.ray.calls import Call, Piece, pieces_of
+from shohin.api.ray.logs import tidy_logs
+from shohin.api.ray.loopback import confine_replica
+from shohin.errors import EngineError
+from shohin.runtime.logs import get_log
+from shohin.runtime.results import WorkloadStats
+from shohin.runtime.settings import EngineSettings
+
+log = get_log(__name__)
+
+
+def settle_in(settings: ServerSettings, **log_fields: str) -> None:
+    """Prepare a process that Serve has started."""
+    confine_replica()
+    sys.stderr = sys.__stderr__  # Serve may have turned it into lines of its own log
+    configure_logging(settings.log_level, settings.log_format)
+    tidy_logs(**log_fields)
+
+
+class Replica:
+    """Serve awaits the constructor and the destructor, and calls `check_health`."""
+
+    async def __init__(  # type: ignore[misc]
+        self, engine: EngineSettings, settings: ServerSettings, defaults: dict[str, object]
+    ) -> None:
+        self._name = serve.get_replica_context().replica_id.unique_id
+        settle_in(settings, replica=self._name)
+        logging.getLogger(exchange.__name__).setLevel(logging.WARNING)  # the gateway logs each reply
+        self._service = Service(settings, defaults)
+        self._app = create_app(Quart, self._service)
+        self._opened, self._closing = asyncio.Event(), asyncio.Event()
+        # The engine must be opened and closed by one task, and Serve gives each call its own.
+        self._life = asyncio.create_task(self._live(_within_reservation(engine)))
+        self._life.add_done_callback(lambda _: self._opened.set())
+        await self._opened.wait()
+        if self._life.done():
+            self._life.result()
+
+    async def __del__(self) -> None:
+        self._closing.set()
+        await asyncio.wait([self._life])
+
+    async def check_health(self) -> None:
+        if self._service.status != "ok":
+            raise EngineError("the engine has failed; the replica's log says why")
+
+    async def answer(self, call: Call) -> AsyncIterator[Piece]:
+        async with aclosing(pieces_of(self._app, call)) as pieces:
+            async for piece in pieces:
+                if piece.head:
+                    piece.head.headers["x-shohin-replica"] = self._name
+                yield piece
+
+    async def status(self) -> tuple[str, Status]:
+        return self._name, self._service.status
+
+    async def metrics(self) -> tuple[str, list[Metric]]:
+        return self._name, list(self._service.engine.metrics_registry.collect())
+
+    async def workload(self) -> tuple[str, WorkloadStats]:
+        return self._name, self._service.engine.workload_stats()
+
+    async def _live(self, settings: EngineSettings) -> None:
+        values: dict[str, Any] = msgspec.structs.asdict(settings)
+        with show_progress(log.info, bars=False) as progress:
+            async with Engine(progress=progress, notify=log.info, **values) as engine:
+                await self._service.open(engine)
+                gc.freeze()  # a collection that walked what loading left behind would stall every stream
+                log.info("replica ready", model=engine.model_name, threads=settings.threads, pid=os.getpid())
+                self._opened.set()
+                await self._closing.wait()
+                await self._service.close()
+
+
+def _within_reservation(settings: EngineSettings) -> EngineSettings:
+    reserved = ray.get_runtime_context().get_assigned_resources()
+    if not reserved.get("GPU"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    return msgspec.structs.replace(settings, threads=settings.threads or max(1, int(reserved.get("CPU", 1))))

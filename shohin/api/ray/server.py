@@ -1,0 +1,88 @@
+"""The life of `shohin serve --replicas`: listen, reach Ray, place the replicas, serve, drain, remove them."""
+
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+import anyio
+from anyio.to_thread import run_sync
+
+from shohin.api.http.server import Server, log
+from shohin.api.http.settings import ServerSettings
+from shohin.api.ray.cluster import open_ray
+from shohin.api.ray.gateway import LOOK_SECONDS, Gateway
+from shohin.api.ray.settings import ReplicaSettings
+from shohin.errors import SettingsError
+from shohin.host import usable_cores
+from shohin.runtime.settings import EngineSettings
+
+_POLL_SECONDS = 0.25
+
+
+class GatewayServer(Server):
+    """A server with replicas in place of an engine. No proxy of Ray's is started, which saves a hop.
+
+    Within `with server.ray()`, await `server.run(server.replicas())`.
+    """
+
+    def __init__(
+        self,
+        scale: ReplicaSettings,
+        engine: EngineSettings,
+        settings: ServerSettings,
+        defaults: Mapping[str, object],
+    ) -> None:
+        if scale.replicas is None:
+            raise SettingsError("--ray-address needs --replicas")
+        if settings.loop != "asyncio":
+            raise SettingsError("--replicas needs --loop asyncio, which is what Ray runs on")
+        if not (find_spec("ray") and find_spec("fastapi")):  # Ray without its `serve` extra lacks the second
+            raise SettingsError("--replicas needs Ray Serve: pip install 'shohin[ray]'")
+        _ = engine.kv_bytes  # a bad size is refused here, rather than by a replica
+        super().__init__(settings, defaults, engine.reader_timeout)
+        self._service = self._gateway = Gateway(settings, by_prefix=engine.prefix_cache)
+        self._count, self._address = scale.replicas, scale.ray_address
+        self._engine, self._defaults = engine, defaults
+
+    @contextmanager
+    def ray(self) -> Iterator[None]:
+        """Entering blocks, and replaces the handler of SIGTERM. Do it on the main thread."""
+        cores = usable_cores()
+        wanted = self._count * (self._engine.threads or 1)
+        if self._address is None and wanted > cores:
+            log.warning("the replicas have more threads than there are cores", threads=wanted, cores=cores)
+        log.info("joining Ray" if self._address else "starting Ray")
+        with open_ray(self._address, max(cores, wanted)):
+            yield
+
+    @asynccontextmanager
+    async def replicas(self) -> AsyncIterator[Any]:
+        """Gives a `Deployment`, which stands where `run` expects an engine."""
+        from shohin.api.ray.deployment import Deployment  # only now that Ray's environment is set
+
+        deployment = Deployment(self._count, self._engine, self._gateway.settings, self._defaults)
+        try:
+            yield deployment
+        finally:
+            if self._address:  # a private Ray takes its replicas with it
+                await run_sync(deployment.remove)
+
+    async def _serve(self, deployment: Any) -> None:
+        fleet = await run_sync(lambda: deployment.start(may_grow=self._address is not None))
+        while not await run_sync(deployment.is_up):
+            if await self._stops_within(_POLL_SECONDS):
+                return
+        await self._gateway.connect(fleet)
+        log.info("ready", url=self.url, replicas=self._count)
+        while not await self._stops_within(LOOK_SECONDS):
+            await self._gateway.look()
+            if self._gateway.status != "ok":
+                await run_sync(deployment.is_up)  # which raises if no replica is going to come back
+        log.info("draining", seconds=self._gateway.settings.drain_timeout)
+        await self._gateway.drain()
+
+    async def _stops_within(self, seconds: float) -> bool:
+        with anyio.move_on_after(seconds):
+            await self._stopping.wait()
+        return self._stopping.is_set()

@@ -1,0 +1,175 @@
+"""Two replicas on a private Ray. The tests share it, and the last one stops it."""
+
+import base64
+import os
+import signal
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from tests.support.image_packs import write_tiny_pack
+from tests.support.replicas import KEY, addresses_used, family_of, serving_replicas, until
+from tests.support.server import CHAT, COMPLETIONS, PATIENCE, RESPONSES, events_in
+
+pytestmark = [pytest.mark.ray, pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")]
+
+REPLICA = "x-shohin-replica"
+
+
+@pytest.fixture(scope="module")
+def ray_folder():
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # pytest's are too long for a socket's path
+        yield Path(folder)
+
+
+@pytest.fixture(scope="module")
+def command(tiny_model, tmp_path_factory, ray_folder):
+    log = tmp_path_factory.mktemp("replicas") / "log"
+    flags = ["--replicas", "2", "--max-sequences", "2", "--max-queued-requests", "1"]
+    flags += ["--max-body-bytes", "50000", "--image-model", write_tiny_pack(log.parent / "pack")]
+    with serving_replicas(
+        tiny_model, log, *flags, env=os.environ | {"RAY_TMPDIR": str(ray_folder)}
+    ) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def shared_client(command):
+    with command.client() as opened:
+        yield opened
+
+
+@pytest.fixture
+def client(shared_client):
+    until(lambda: not any(shared_client.metric("running_sequences").values()))
+    return shared_client
+
+
+def test_the_routes_and_refusals_are_the_usual_ones(client):
+    assert client.get("/health").json() == {"status": "ok"}
+    assert client.get("/v1/models/any/name").json()["id"] == "tiny"
+    assert client.post("/tokenize", json={"prompt": "Hi"}).json()["tokens"] == list(b"Hi")
+    assert client.get("/ui").is_success and COMPLETIONS in client.get("/openapi.json").json()["paths"]
+    assert client.complete(max_tokens=-1).json()["error"]["param"] == "max_tokens"
+    assert client.complete("x" * 50000).status_code == 413
+    for path in ("/v1/models", "/metrics"):
+        assert client.get(path, headers={"Authorization": "Bearer wrong"}).status_code == 401
+
+
+def test_a_stream_has_the_text_of_a_whole_reply_on_either_replica(client):
+    whole = client.complete(seed=1, max_tokens=20, ignore_eos=True)
+    streamed = client.complete(seed=1, max_tokens=20, ignore_eos=True, stream=True)
+    *chunks, done = events_in(streamed.text)
+    assert whole.headers[REPLICA] != streamed.headers[REPLICA] and done == "[DONE]"
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == whole.json()["choices"][0]["text"]
+
+
+def test_a_replica_renders_pictures(client):
+    reply = client.post("/v1/images/generations", json={"prompt": "A pine", "size": "256x256", "steps": 1})
+    assert reply.is_success, reply.text
+    assert base64.b64decode(reply.json()["data"][0]["b64_json"]).startswith(b"\x89PNG")
+
+
+def test_ids_reach_the_replicas_log(client, command):
+    request_id, trace_id = "ab" * 16, "cd" * 16
+    reply = client.complete(
+        headers={"X-Request-ID": request_id, "traceparent": f"00-{trace_id}-{'e' * 16}-01"}
+    )
+    [line] = until(lambda: [x for x in command.lines("request ended") if x["request_id"] == request_id])
+    assert reply.headers["x-request-id"] == request_id
+    assert (line["trace_id"], line["replica"]) == (trace_id, reply.headers[REPLICA])
+    assert not any(name.startswith("_ray") for name in line)
+
+
+def test_conversations_return_to_their_replica_and_its_cache(client):
+    def ask(system, question):
+        messages = [{"role": "system", "content": system * 400}, {"role": "user", "content": question}]
+        return client.post(CHAT, json={"messages": messages, "max_tokens": 1})
+
+    homes = {system: ask(system, "One?").headers[REPLICA] for system in "pq"}
+    assert len(set(homes.values())) == 2
+    for system in "qqpp":
+        reply = ask(system, "Two?")
+        assert reply.headers[REPLICA] == homes[system]
+        assert reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] >= 384
+
+
+def test_one_scrape_and_one_report_cover_every_replica(client, command):
+    client.complete()
+    names = {line["replica"] for line in command.lines("replica ready")}
+    assert len(names) == 2 and set(client.metric("generated_tokens_total")) == names
+    assert set(client.metric("request_duration_seconds_bucket", le="+Inf")) == names
+    stats = client.get("/admin/workload-stats").json()
+    assert set(stats["replicas"]) == names
+    assert stats["kv_cache"]["capacity_bytes"] == sum(client.metric("kv_cache_capacity_bytes").values())
+
+
+def test_a_429_comes_only_when_every_replica_is_full_and_leaving_cancels(client):
+    def cancelled():
+        return sum(client.metric("requests_total", outcome="cancelled").values())
+
+    before = cancelled()
+    with ExitStack() as stack:
+        streams = [stack.enter_context(client.long_stream(prompt="z" * 300)) for _ in range(6)]
+        assert [stream.status_code for stream in streams] == [200] * 6
+        refused = client.complete("z" * 300)
+    assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+    until(lambda: cancelled() == before + 6)
+
+    with pytest.raises(httpx.ReadTimeout):
+        client.post(COMPLETIONS, json={"prompt": "z", "max_tokens": 16000, "ignore_eos": True}, timeout=2)
+    until(lambda: cancelled() == before + 7)
+
+
+def test_a_killed_replica_fails_its_own_streams_and_comes_back(client, command):
+    pids = {line["replica"]: line["pid"] for line in command.lines("replica ready")}
+    with ExitStack() as stack:
+        doomed = stack.enter_context(client.long_stream(prompt="k" * 300))
+        victim = doomed.headers[REPLICA]
+        spared = stack.enter_context(client.long_stream(max_tokens=400))
+        lost = stack.enter_context(client.long_stream(RESPONSES, input="Hello"))
+        assert lost.headers[REPLICA] == victim != spared.headers[REPLICA]
+        until(lambda: client.metric("running_sequences")[victim] == 2)
+        psutil.Process(pids[victim]).kill()
+
+        assert events_in(doomed.read().decode())[-1]["error"]["code"] == "replica_lost"
+        events = events_in(lost.read().decode())
+        assert (events[-1]["type"], events[-1]["code"]) == ("error", "replica_lost")
+        assert [each["sequence_number"] for each in events] == list(range(len(events)))
+        assert [client.complete("k" * 300).status_code for _ in range(3)] == [200] * 3
+        assert client.get("/health").is_success
+        *_, last, done = events_in(spared.read().decode())
+        assert (last["choices"][0]["finish_reason"], done) == ("length", "[DONE]")
+
+    [newcomer] = until(lambda: set(client.metric("running_sequences")) - set(pids), 2 * PATIENCE)
+    assert newcomer in {client.complete().headers[REPLICA] for _ in range(2)}
+
+
+def test_ray_keeps_to_loopback_and_never_sees_the_key(client, command, ray_folder):
+    assert addresses_used(command.process) <= {"127.0.0.1", "::1"}
+    files = [path for path in ray_folder.rglob("*") if path.is_file()]
+    assert any(path.name == "raylet.out" for path in files)
+    assert not any(path.name == "dashboard.log" for path in files)
+    assert [path for path in [*files, command.log] if KEY.encode() in path.read_bytes()] == []
+
+
+def test_sigterm_drains_and_leaves_nothing_behind(client, command, ray_folder):
+    family = family_of(command.process)
+    with client.long_stream(max_tokens=200) as stream:
+        command.process.send_signal(signal.SIGTERM)
+        assert events_in(stream.read().decode())[-1] == "[DONE]"
+    assert command.process.wait(PATIENCE) == 0
+    until(lambda: not any(map(is_alive, family)))
+    assert not list(ray_folder.glob("shohin-*"))
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
