@@ -21,6 +21,7 @@ from shohin.kernels.layers import COLUMN_MULTIPLE
 from shohin.kernels.weights import FLOAT_TYPES, Blocks, Bytes, Coding, Layout, Weight
 
 CACHE_LINE = 64
+PREFETCH_DISTANCE = 4096
 FACTOR_BYTES = 12  # for each group of activations: their scale, their sum's start, and their scaled sum
 TABLE_BIAS = 128  # makes the entries of AVX2's tables unsigned
 _LARGEST_GROUP = 128
@@ -69,9 +70,19 @@ class Tiling:
             return Method.BYTES
         if self._whole_bytes:
             return Method.SHORTS
-        largest_level = max(layout.zero, 2**layout.bits - 1 - layout.zero)
-        fits = layout.step == 1 and largest_level * 127 * self.group // 2 < 2**15
-        return Method.BYTE_PAIRS if fits else Method.BYTES
+        return Method.BYTE_PAIRS if self._fits_in_pairs(layout.zero + self.centre) else Method.BYTES
+
+    @property
+    def centre(self) -> int:
+        """Taken from each code and given back with the offsets, where that lets AVX2 sum in pairs."""
+        layout = self.layout
+        middle = 2 ** (layout.bits - 1) - layout.zero
+        helps = not self._fits_in_pairs(layout.zero) and self._fits_in_pairs(layout.zero + middle)
+        return middle if self.isa.name == "avx2" and layout.has_offsets and helps else 0
+
+    def _fits_in_pairs(self, zero: int) -> bool:
+        largest_level = max(zero, 2**self.layout.bits - 1 - zero)
+        return self.layout.step == 1 and largest_level * 127 * self.group // 2 < 2**15
 
     @property
     def shape(self) -> TileShape:
@@ -108,7 +119,8 @@ class Tiling:
     def activations(self) -> Activations:
         if self.method is Method.FLOATS:
             return Activations(self.method)
-        return Activations(self.method, self.group, 8 // self.layout.planes[0], self.zero - 128 * self.signed)
+        zero = self.zero + self.centre - 128 * self.signed
+        return Activations(self.method, self.group, 8 // self.layout.planes[0], zero)
 
     @cached_property
     def record(self) -> np.dtype[np.void]:

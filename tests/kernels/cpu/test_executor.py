@@ -15,7 +15,7 @@ from shohin.kernels.kv import KvPrecision, page_reference
 from shohin.kernels.layers import Linear
 from shohin.kernels.reference import ReferenceBackend
 from shohin.kernels.reference.sampling import sample
-from shohin.kernels.weights import FLOAT_TYPES, Coding, Layout
+from shohin.kernels.weights import FLOAT_TYPES, Blocks, Coding, Layout, Weight
 from shohin.models.decoder import Decoder
 from tests.support.networks import LIMITS, random_weight, tiny_decoder
 
@@ -90,8 +90,25 @@ def test_a_product_matches_the_reference_and_is_the_same_in_any_batch(load, layo
     whole = logits_of(executor, tokens, pages(network, 0))
     expected = logits_of(load(network, ReferenceBackend()), tokens, pages(network, 0))
     assert error(whole, expected) < (1e-5 if layout.coding in FLOAT_TYPES else 0.012)  # int8 activations
-    for step in (1, 2, 3, 5, 8, 9, 33):
+    for step in (1, 2, 3, 5, 6, 9, 33, 67):
         assert np.array_equal(logits_of(executor, tokens, pages(network, 0), step=step), whole)
+
+
+@pytest.mark.parametrize("layout", EVERY_LAYOUT)
+def test_the_largest_products_do_not_overflow_a_narrow_sum(load, layout):
+    if layout.coding in FLOAT_TYPES:
+        pytest.skip("floats have no narrow sums")
+    network = OneMatrix(layout)
+    blocks = network.layer.weights[0].read(0, 301)
+    extremes = np.where(np.arange(301) % 2, 0xFF, 0).astype(np.uint8)[:, None]
+    planes = tuple(np.broadcast_to(extremes, plane.shape) for plane in blocks.planes)
+    weight = Weight(layout, 301, 768, lambda start, stop: blocks._replace(planes=planes))
+    signs = np.where(extremes, np.float32(1), np.float32(-1)).repeat(768, axis=1)
+    network.table = Weight(LAYOUTS["F32"], 301, 768, lambda start, stop: Blocks((signs.view(np.uint8),)))
+    network.layer = Linear((weight,))
+    executor, expected = load(network), signs[:8] @ weight.to_floats().T
+    for step in (1, 8):
+        assert error(logits_of(executor, list(range(8)), pages(network, 0), step=step), expected) < 1e-4
 
 
 @pytest.mark.parametrize("name", ["F32", "Q1_0", "Q8_0"])

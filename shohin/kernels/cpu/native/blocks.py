@@ -1,7 +1,7 @@
 """Reading the blocks of a tiled matrix, a strip's rows at a time."""
 
 from shohin.kernels.cpu.abi import Address
-from shohin.kernels.cpu.native.arithmetic import to_floats, zeros
+from shohin.kernels.cpu.native.arithmetic import fma, to_floats, zeros
 from shohin.kernels.cpu.native.language import Function, Tile, inline
 from shohin.kernels.cpu.native.memory import I8, I32, load
 from shohin.kernels.cpu.native.products import nonlinear_levels
@@ -29,6 +29,20 @@ def factor_readers(tiling: Tiling, field: str) -> tuple[Function, Function]:
         )
 
     return of_block, of_group
+
+
+def offset_reader(tiling: Tiling) -> Function:
+    """`read(block, group)` gives what the sum of the group's values is multiplied by."""
+    block_scales, group_scales = factor_readers(tiling, "scales")
+    block_offsets, group_offsets = factor_readers(tiling, "offsets")
+    centre = float(tiling.centre)
+
+    @inline
+    def read(block: Address, group: int) -> Tile:
+        offsets = group_offsets(block, block_offsets(block), group)
+        return fma(group_scales(block, block_scales(block), group), centre, offsets) if centre else offsets
+
+    return read
 
 
 def code_reader(tiling: Tiling) -> Function:

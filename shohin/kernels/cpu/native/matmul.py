@@ -7,13 +7,8 @@ A tile may be taller than the tokens that are left; its spare rows fall into the
 from typing import NamedTuple
 
 from shohin.kernels.cpu.abi import Address, Finish, MatmulArguments
-from shohin.kernels.cpu.native.arithmetic import (
-    fma,
-    silu,
-    to_floats,
-    zeros,
-)
-from shohin.kernels.cpu.native.blocks import factor_readers
+from shohin.kernels.cpu.native.arithmetic import fma, silu, zeros
+from shohin.kernels.cpu.native.blocks import factor_readers, offset_reader
 from shohin.kernels.cpu.native.language import Function, Tile, by_height, inline
 from shohin.kernels.cpu.native.memory import (
     F32,
@@ -24,13 +19,16 @@ from shohin.kernels.cpu.native.memory import (
     prefetch,
     record,
     row_at,
+    stack_bytes,
     store,
     store_rows,
 )
+from shohin.kernels.cpu.native.steps import weigher
 from shohin.kernels.cpu.native.sums import group_summer
-from shohin.kernels.cpu.tiling import CACHE_LINE, FACTOR_BYTES, Method, Tiling
+from shohin.kernels.cpu.native.sweep import MOST_TOKENS, ROW, SCRATCH_BYTES, Sweep, make_sweep
+from shohin.kernels.cpu.tiling import CACHE_LINE, FACTOR_BYTES, PREFETCH_DISTANCE, Method, Tiling
 
-_PREFETCH_DISTANCE = 4096
+_FEWEST_SWEPT = 6  # tokens; for fewer, tiles are faster
 
 
 class Pass(NamedTuple):
@@ -45,48 +43,85 @@ class Pass(NamedTuple):
 
 
 def make_matmul(tiling: Tiling) -> Function:
-    lanes, tallest = tiling.shape.lanes, tiling.shape.heights[-1]
-    make_product = _float_product if tiling.method is Method.FLOATS else _integer_product
-
-    def make_tile(height: int) -> Function:
-        product = make_product(tiling, height)
-
-        @inline
-        def run(job: tuple[MatmulArguments, Pass, int, int]) -> None:
-            arguments, walk, token, first_row = job
-            result = product(walk)
-            if arguments.bias:
-                result += load(F32, arguments.bias + 4 * first_row, lanes)
-            y, stride = row_at(arguments.y, token) + 4 * first_row, arguments.y.stride
-            if arguments.finish == Finish.ADD:
-                result += load_rows(F32, y, stride, height, lanes)
-            elif arguments.finish == Finish.MULTIPLY:
-                result *= load_rows(F32, y, stride, height, lanes)
-            store_rows(F32, y, stride, result)
-
-        return run
-
-    run_tile = by_height(tiling.shape.heights, make_tile)
+    lanes, by_tiles = tiling.shape.lanes, _by_tiles(tiling)
+    multiply = _by_sweeps(tiling, by_tiles) if tiling.method is Method.BYTE_PAIRS else by_tiles
 
     def matmul(address: Address, item: int, thread: int) -> None:
         arguments = record(MatmulArguments, address, 0)
         index, first = item % arguments.strip_count, item // arguments.strip_count * arguments.batch
         last = min(first + arguments.batch, peek(I64, arguments.counter))
-        strip, strip_bytes = row_at(arguments.strips, index), arguments.strips.stride
-        # A lone pass fetches just ahead of itself. Several share out the fetching of the next strip.
-        passes = (last - first + tallest - 1) // tallest
-        ahead = strip + (_PREFETCH_DISTANCE if passes == 1 else strip_bytes)
-        pace = (CACHE_LINE + passes - 1) // passes
-        for token in range(first, last, tallest):
-            walk = Pass(strip, row_at(arguments.x, token), arguments.x.stride, arguments.columns, ahead, pace)
-            run_tile(last - token, (arguments, walk, token, index * lanes))
-            ahead += strip_bytes // passes
+        multiply(arguments, index, first, last)
         if arguments.finish == Finish.SILU:
             for token in range(first, last):
                 y = row_at(arguments.y, token) + 4 * index * lanes
                 store(F32, y, silu(load(F32, y, lanes)))
 
     return matmul
+
+
+def _by_tiles(tiling: Tiling) -> Function:
+    lanes, tallest = tiling.shape.lanes, tiling.shape.heights[-1]
+    make_product = _float_product if tiling.method is Method.FLOATS else _integer_product
+
+    def make_tile(height: int) -> Function:
+        product, finish = make_product(tiling, height), _finisher(height, lanes)
+
+        @inline
+        def run(job: tuple[MatmulArguments, Pass, int, int]) -> None:
+            arguments, walk, token, index = job
+            finish(arguments, product(walk), token, index)
+
+        return run
+
+    run_tile = by_height(tiling.shape.heights, make_tile)
+
+    @inline
+    def multiply(arguments: MatmulArguments, index: int, first: int, last: int) -> None:
+        strip, strip_bytes = row_at(arguments.strips, index), arguments.strips.stride
+        # A lone pass fetches just ahead of itself. Several share out the fetching of the next strip.
+        passes = (last - first + tallest - 1) // tallest
+        ahead = strip + (PREFETCH_DISTANCE if passes == 1 else strip_bytes)
+        pace = (CACHE_LINE + passes - 1) // passes
+        for token in range(first, last, tallest):
+            walk = Pass(strip, row_at(arguments.x, token), arguments.x.stride, arguments.columns, ahead, pace)
+            run_tile(last - token, (arguments, walk, token, index))
+            ahead += strip_bytes // passes
+
+    return multiply
+
+
+def _by_sweeps(tiling: Tiling, by_tiles: Function) -> Function:
+    lanes = tiling.shape.lanes
+    sweep, finish = make_sweep(tiling), _finisher(1, lanes)
+
+    @inline
+    def multiply(arguments: MatmulArguments, index: int, first: int, last: int) -> None:
+        strip, results = row_at(arguments.strips, index), stack_bytes(SCRATCH_BYTES)
+        while last - first >= _FEWEST_SWEPT:
+            x, count = row_at(arguments.x, first), min(last - first, MOST_TOKENS)
+            sweep(Sweep(strip, x, arguments.x.stride, arguments.columns, results, results + count * ROW))
+            for token in range(count):
+                finish(arguments, load(F32, results + token * ROW, lanes), first + token, index)
+            first += count
+        if first < last:
+            by_tiles(arguments, index, first, last)
+
+    return multiply
+
+
+def _finisher(height: int, lanes: int) -> Function:
+    @inline
+    def finish(arguments: MatmulArguments, result: Tile, token: int, index: int) -> None:
+        if arguments.bias:
+            result += load(F32, arguments.bias + 4 * index * lanes, lanes)
+        y, stride = row_at(arguments.y, token) + 4 * index * lanes, arguments.y.stride
+        if arguments.finish == Finish.ADD:
+            result += load_rows(F32, y, stride, height, lanes)
+        elif arguments.finish == Finish.MULTIPLY:
+            result *= load_rows(F32, y, stride, height, lanes)
+        store_rows(F32, y, stride, result)
+
+    return finish
 
 
 @inline
@@ -130,8 +165,8 @@ def _integer_product(tiling: Tiling, height: int) -> Function:
     lanes, block_size, block_bytes = tiling.shape.lanes, tiling.block, tiling.record.itemsize
     groups, group_bytes = block_size // tiling.group, tiling.activations.value_bytes(tiling.group)
     has_offsets = tiling.layout.has_offsets
-    block_scales, group_scales = factor_readers(tiling, "scales")
-    block_offsets, group_offsets = factor_readers(tiling, "offsets")
+    block_scales, _ = factor_readers(tiling, "scales")
+    read_offsets, (read_sub_scales, weigh) = offset_reader(tiling), weigher(tiling)
     sum_group = group_summer(tiling, height)
     lines = -(-block_bytes // (groups * CACHE_LINE))
 
@@ -143,17 +178,18 @@ def _integer_product(tiling: Tiling, height: int) -> Function:
         for index in range(blocks):
             block = walk.strip + index * block_bytes
             ahead = walk.ahead + index * block_bytes * walk.pace // CACHE_LINE
-            scales, offsets = block_scales(block), block_offsets(block)
+            block_sums = zeros(height, lanes)
             for group in range(groups):
                 ahead = _fetch(ahead, walk.pace, lines)
                 sums = sum_group(block, group, values, factors + 4, stride)
-                x_scales = load_rows(F32, factors, stride, height, 1)
-                result = fma(to_floats(sums), group_scales(block, scales, group) * x_scales, result)
+                weighed = weigh(sums, read_sub_scales(block, group))
+                block_sums = fma(weighed, load_rows(F32, factors, stride, height, 1), block_sums)
                 if has_offsets:
                     x_sums = load_rows(F32, factors + 8, stride, height, 1)
-                    result = fma(group_offsets(block, offsets, group), x_sums, result)
+                    result = fma(read_offsets(block, group), x_sums, result)
                 values += group_bytes
                 factors += FACTOR_BYTES
+            result = fma(block_sums, block_scales(block), result)
         return result
 
     return product

@@ -138,6 +138,15 @@ def poke(builder: Builder, kind: str, address: Value, value: Value) -> None:
 
 
 @primitive
+def stack_bytes(builder: Builder, count: int) -> Value:
+    """The address of some scratch memory that lasts as long as the calling function."""
+    with builder.goto_entry_block():
+        room = builder.alloca(ir.ArrayType(INT8, count))
+    room.align = 64
+    return builder.ptrtoint(room, INT64)
+
+
+@primitive
 def prefetch(builder: Builder, address: Value) -> None:
     read, every_level, data = INT32(0), INT32(3), INT32(1)
     intrinsic(

@@ -55,8 +55,9 @@ def _pair_products(builder: Builder, codes: Value, values: Value) -> Value:
     return intrinsic(builder, "llvm.x86.avx2.pmadd.ub.sw", _HALVES, codes, values)
 
 
-def _sum_pairs(builder: Builder, pairs: Value) -> Value:
-    return intrinsic(builder, "llvm.x86.avx2.pmadd.wd", _WORDS, pairs, _HALVES([1] * _HALVES.count))
+def _short_products(builder: Builder, x: Value, y: Value) -> Value:
+    operands = builder.bitcast(x, _HALVES), builder.bitcast(y, _HALVES)
+    return intrinsic(builder, "llvm.x86.avx2.pmadd.wd", _WORDS, *operands)
 
 
 def _add_in_turn(builder: Builder, sums: Value, terms: Value) -> Value:
@@ -75,7 +76,8 @@ def _dot(builder: Builder, sums: Value, codes: Value, values: Value) -> Value:
     if ISA.name == "neon":
         return intrinsic(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", _WORDS, sums, codes, values)
     if ISA.name == "avx2":
-        return _add_in_turn(builder, sums, _sum_pairs(builder, _pair_products(builder, codes, values)))
+        pairs = _pair_products(builder, codes, values)
+        return _add_in_turn(builder, sums, _short_products(builder, pairs, _HALVES([1] * _HALVES.count)))
     wide = ir.VectorType(INT16, _BYTES.count)
     products = builder.mul(builder.sext(codes, wide), builder.sext(values, wide))
     for byte in range(4):
@@ -101,8 +103,9 @@ def dot_pairs(builder: Builder, sums: Tile, codes: Tile, values: Tile) -> Tile:
 
 
 @primitive
-def join_pairs(builder: Builder, sums: Tile) -> Tile:
-    return _per_register(builder, lambda part: _sum_pairs(builder, builder.bitcast(part, _HALVES)), sums)
+def join_pairs(builder: Builder, sums: Tile, factors: Tile) -> Tile:
+    """Add each lane's two 16-bit sums, each times its 16-bit factor."""
+    return _per_register(builder, partial(_short_products, builder), sums, factors)
 
 
 @primitive
@@ -110,8 +113,7 @@ def dot_shorts(builder: Builder, sums: Tile, codes: Tile, values: Tile) -> Tile:
     """Add each lane's two products of 16-bit numbers."""
 
     def emit(sums: Value, codes: Value, values: Value) -> Value:
-        operands = builder.bitcast(codes, _HALVES), builder.bitcast(values, _HALVES)
-        return _add_in_turn(builder, sums, intrinsic(builder, "llvm.x86.avx2.pmadd.wd", _WORDS, *operands))
+        return _add_in_turn(builder, sums, _short_products(builder, codes, values))
 
     return _per_register(builder, emit, sums, codes, values)
 

@@ -2,39 +2,24 @@
 
 from shohin.kernels.cpu.abi import Address
 from shohin.kernels.cpu.native.arithmetic import integer_zeros, lane_numbers, where
-from shohin.kernels.cpu.native.blocks import EACH_BYTE, code_reader
 from shohin.kernels.cpu.native.language import Function, Tile, inline
 from shohin.kernels.cpu.native.memory import I32, load, load_rows
-from shohin.kernels.cpu.native.products import (
-    add_entries,
-    add_picks,
-    dot,
-    dot_pairs,
-    dot_shorts,
-    join_pairs,
-    join_picks,
-    upper_bytes,
-)
+from shohin.kernels.cpu.native.products import add_entries, add_picks, join_picks
+from shohin.kernels.cpu.native.steps import steps_of
 from shohin.kernels.cpu.tiling import TABLE_BIAS, Method, Tiling
 
 
 def group_summer(tiling: Tiling, height: int) -> Function:
     """`sum_group(block, group, values, starts, stride)`, for `height` tokens that lie `stride` apart."""
-    makers = {Method.SHORTS: _by_shorts, Method.TABLES: _by_tables, Method.NARROW_TABLES: _by_narrow_tables}
-    return makers.get(tiling.method, _by_bytes)(tiling, height)
+    makers = {Method.TABLES: _by_tables, Method.NARROW_TABLES: _by_narrow_tables}
+    return makers.get(tiling.method, _by_steps)(tiling, height)
 
 
-@inline
-def _unchanged(sums: Tile) -> Tile:
-    return sums
-
-
-def _by_bytes(tiling: Tiling, height: int) -> Function:
-    lanes, fields, step = tiling.shape.lanes, tiling.activations.fields, tiling.layout.step
-    words, flip = tiling.group // (4 * fields), 0x80 * EACH_BYTE * tiling.signed
-    read_codes = code_reader(tiling)
-    add, join = (dot_pairs, join_pairs) if tiling.method is Method.BYTE_PAIRS else (dot, _unchanged)
-    starts_early = step == 1  # beginning at the start value saves adding it
+def _by_steps(tiling: Tiling, height: int) -> Function:
+    lanes, spacing = tiling.shape.lanes, tiling.layout.step
+    words = tiling.group // (4 * tiling.activations.fields)
+    per_word, read_codes, add = steps_of(tiling)
+    starts_early = spacing == 1  # beginning at the start value saves adding it
 
     @inline
     def sum_group(block: Address, group: int, values: Address, starts: Address, stride: int) -> Tile:
@@ -42,30 +27,10 @@ def _by_bytes(tiling: Tiling, height: int) -> Function:
         if starts_early:
             sums += load_rows(I32, starts, stride, height, 1)
         for word in range(words):
-            for field in range(fields):
-                four = load_rows(I32, values + 4 * (word * fields + field), stride, height, 1)
-                sums = add(sums, read_codes(block, group * words + word, field) ^ flip, four)
-        return join(sums) if starts_early else sums * step + load_rows(I32, starts, stride, height, 1)
-
-    return sum_group
-
-
-def _by_shorts(tiling: Tiling, height: int) -> Function:
-    lanes, fields = tiling.shape.lanes, tiling.activations.fields
-    words, read_codes = tiling.group // (4 * fields), code_reader(tiling)
-
-    @inline
-    def sum_group(block: Address, group: int, values: Address, starts: Address, stride: int) -> Tile:
-        sums = integer_zeros(height, lanes) + load_rows(I32, starts, stride, height, 1)
-        for word in range(words):
-            for field in range(fields):
-                codes, four = (
-                    read_codes(block, group * words + word, field),
-                    values + 8 * (word * fields + field),
-                )
-                sums = dot_shorts(sums, codes & 0x00FF00FF, load_rows(I32, four, stride, height, 1))
-                sums = dot_shorts(sums, upper_bytes(codes), load_rows(I32, four + 4, stride, height, 1))
-        return sums
+            for step in range(per_word):
+                four = load_rows(I32, values + 4 * (word * per_word + step), stride, height, 1)
+                sums = add(sums, read_codes(block, group * words + word, step), four)
+        return sums if starts_early else sums * spacing + load_rows(I32, starts, stride, height, 1)
 
     return sum_group
 
