@@ -8,6 +8,7 @@ shared machine's speed drifts. Prompts are fresh random tokens, so that no cache
 
 import argparse
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
@@ -54,6 +55,13 @@ def deep_decode(server: Server, seed: int) -> float:
 WORK = {each.__name__: each for each in (decode, prefill, streams, long_prefill, deep_decode)}
 
 
+def peak_memory(pid: int) -> float:
+    """Only Linux keeps the figure."""
+    status = Path(f"/proc/{pid}/status")
+    found = re.search(r"VmHWM:\s+(\d+) kB", status.read_text()) if status.exists() else None
+    return int(found[1]) * 1024 if found else float("nan")
+
+
 def compare(model: Path, arguments: argparse.Namespace) -> None:
     slots = STREAMS if "streams" in arguments.work else 1
     context = slots * (DEPTH + 256 if {"long_prefill", "deep_decode"} & set(arguments.work) else 512)
@@ -62,6 +70,7 @@ def compare(model: Path, arguments: argparse.Namespace) -> None:
         serving(llama_command(arguments.binaries, model, arguments.threads, slots, context)) as peer,
     ):
         print(f"{model.name}: ready in {ours.seconds_to_ready:.1f} s against {peer.seconds_to_ready:.1f}")
+        loading = peak_memory(ours.pid)
         for server in (ours, peer):
             server.complete(prompt(8, "warm"), 4)
         for name in arguments.work:
@@ -75,7 +84,8 @@ def compare(model: Path, arguments: argparse.Namespace) -> None:
                 flush=True,
             )
         resident = psutil.Process(ours.pid).memory_info().rss
-        print(f"  resident {resident / 1e6:.0f} MB with KV; file {model.stat().st_size / 1e6:.0f} MB")
+        sizes = {"file": model.stat().st_size, "peak while loading": loading, "resident with KV": resident}
+        print("  " + ", ".join(f"{name} {size / 1e6:.0f} MB" for name, size in sizes.items()))
 
 
 def main() -> None:
