@@ -14,6 +14,7 @@ from shohin.models.sources import locate
 
 QUANTIZATION_FILE = "quantization_config.json"
 
+_USUAL_FILE = "diffusion_pytorch_model.safetensors"
 _WEIGHTS = re.compile(r"(?:diffusion_pytorch_)?model(?:-\d+-of-(\d+))?\.safetensors")
 
 
@@ -33,9 +34,11 @@ class Part:
                 wanted = "a pack's folder" if override is None else "a folder or a .safetensors file"
                 raise ModelError(f"{path}: this is not {wanted}")
             return path
-        for folder in folders:
-            if any((path / folder).glob("*.safetensors" if self.has_weights else self.small_files[0])):
-                return path / folder
+        for folder in (path / name for name in folders):
+            if (folder / _USUAL_FILE).is_file():  # some repositories keep other forms of it alongside
+                return folder / _USUAL_FILE
+            if any(folder.glob("*.safetensors" if self.has_weights else self.small_files[0])):
+                return folder
         raise ModelError(f"{source}: {self._absence}")
 
     def _files(self, folders: Sequence[str], names: Sequence[str], selector: str | None) -> list[str]:

@@ -53,7 +53,7 @@ def step_scores(model, backend, text, expected, levels=None):
 
 
 def image_score(pixels, golden, variant="ternary"):
-    """About each channel's mean, which any two pictures would have much in common in."""
+    """Without each channel's mean, which would make unlike pictures seem alike."""
     expected = golden[f"{variant}.image"]
     return cosine(pixels - pixels.mean(axis=(0, 1)), expected - expected.mean(axis=(0, 1)))
 
@@ -102,7 +102,7 @@ def test_a_whole_render(backend, packs, variant, golden, monkeypatch):
         pixels = np.asarray(pipeline.render(cases.PROMPT, options).image)
     assert image_score(pixels, golden, variant) >= GATE
     worst = np.abs(pixels.astype(int) - golden[f"{variant}.image"]).max()
-    assert worst <= (1 if backend.name == "reference" else 24)
+    assert worst <= (1 if backend.name == "reference" else 10)
 
 
 @pytest.mark.parametrize(("steps", "tokens"), cases.SCHEDULES)

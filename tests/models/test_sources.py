@@ -1,6 +1,5 @@
 import shutil
 from contextlib import suppress
-from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -8,30 +7,13 @@ import pytest
 from shohin.errors import EngineError, ModelError, SettingsError
 from shohin.models import DEFAULT_MODEL, load_model
 from shohin.models.model import FALLBACK_MODEL
+from tests.support.fake_hub import install_hub
 from tests.support.model_files import write_tiny_folder, write_tiny_model
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """A folder of repositories that stands in for the hub, with an empty cache."""
-    root, cache = tmp_path / "hub", tmp_path / "cache"
-
-    def model_info(repo, timeout):
-        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=p.name) for p in (root / repo).iterdir()])
-
-    def download(repo, name, tqdm_class):
-        home = cache / f"models--{repo.replace('/', '--')}"
-        for folder in ("refs", "snapshots/abc"):
-            (home / folder).mkdir(parents=True, exist_ok=True)
-        (home / "refs/main").write_text("abc")
-        with tqdm_class(total=10) as bar:
-            shutil.copy(root / repo / name, home / "snapshots/abc")
-            bar.update(10)
-
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache))
-    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    return root
+    return install_hub(tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize(

@@ -30,29 +30,34 @@ def _json(path):
     return json.loads(path.read_text())
 
 
-def load_pipeline(pack, dtype):
-    dit_folder, text_folder = pack / "transformer-packed-mflux", pack / "text_encoder-mlx-4bit"
-    text_config = _json(text_folder / "config.json")
-    text_packing = text_config.pop("quantization")
-    del text_config["quantization_config"]
+def _load_dit(folder, dtype):
     with init_empty_weights():
-        dit = diffusers.Flux2Transformer2DModel.from_config(_json(dit_folder / "config.json"))
-        encoder = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**text_config))
-    dit.load_state_dict(
-        _weights(dit_folder, dtype, _json(dit_folder / "quantization_config.json")), assign=True
-    )
-    weights = _weights(text_folder, dtype, text_packing)
-    encoder.load_state_dict(weights | {"lm_head.weight": weights["model.embed_tokens.weight"]}, assign=True)
+        dit = diffusers.Flux2Transformer2DModel.from_config(_json(folder / "config.json"))
+    dit.load_state_dict(_weights(folder, dtype, _json(folder / "quantization_config.json")), assign=True)
+    return dit.eval()
 
+
+def _load_text_encoder(folder, dtype):
+    config = _json(folder / "config.json")
+    weights = _weights(folder, dtype, config.pop("quantization"))
+    del config["quantization_config"]
+    with init_empty_weights():
+        encoder = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**config))
+    encoder.load_state_dict(weights | {"lm_head.weight": weights["model.embed_tokens.weight"]}, assign=True)
+    return encoder.eval()
+
+
+def load_pipeline(pack, dtype, *, text_encoder=True, dit=True):
+    """At full size, the two large parts may not fit in memory together."""
     vae = diffusers.AutoencoderKLFlux2.from_config(_json(pack / "vae/config.json"))
     missing, unexpected = vae.load_state_dict(_weights(pack / "vae", dtype), strict=False)
     assert not unexpected and all(name.startswith("encoder.") for name in missing)
     pipeline = diffusers.Flux2KleinPipeline(
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler.from_pretrained(pack / "scheduler"),
         vae=vae.to(dtype).eval(),
-        text_encoder=encoder.eval(),
+        text_encoder=_load_text_encoder(pack / "text_encoder-mlx-4bit", dtype) if text_encoder else None,
         tokenizer=transformers.PreTrainedTokenizerFast.from_pretrained(pack / "tokenizer"),
-        transformer=dit.eval(),
+        transformer=_load_dit(pack / "transformer-packed-mflux", dtype) if dit else None,
         is_distilled=True,
     )
     pipeline.set_progress_bar_config(disable=True)
