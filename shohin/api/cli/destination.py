@@ -68,10 +68,10 @@ class Destination:
     def _writing(self) -> Iterator[None]:
         try:
             yield
-        except FileNotFoundError:
-            raise SettingsError(f"cannot write {self._text}: its folder does not exist") from None
         except (OSError, ValueError) as error:
-            raise SettingsError(f"cannot write {self._text}: {getattr(error, 'strerror', error)}") from None
+            no_folder = isinstance(error, FileNotFoundError) and not self.path.parent.is_dir()
+            reason = "its folder does not exist" if no_folder else getattr(error, "strerror", error)
+            raise SettingsError(f"cannot write {self._text}: {reason}") from None
 
 
 def _claim(path: Path, partial: Path) -> bool:

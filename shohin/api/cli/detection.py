@@ -88,7 +88,7 @@ def _named_in(text: str) -> Protocol | None:
 def _answers_as_kitty() -> bool:
     if sys.platform == "win32":
         return False
-    keyboard, screen = sys.stdin.fileno(), sys.stdout.fileno()
+    keyboard, screen = 0, 1
     try:
         if os.tcgetpgrp(keyboard) != os.getpgrp():  # a job in the background would be stopped for asking
             return False

@@ -51,7 +51,7 @@ class Graphics:
             return _kitty_in_tmux(data, *window.cells_for(size, len(_MARKS)))
         # kitty crops what is too wide for the window, where iTerm2 shrinks it.
         too_wide = size[0] > window.columns * window.cell_width
-        return "".join(_kitty_chunks(f",c={columns}" if too_wide else "", data)) + "\n"
+        return "".join(_kitty_chunks(f",c={columns},r={rows}" if too_wide else "", data)) + "\n"
 
 
 def _kitty_chunks(placement: str, data: str) -> list[str]:

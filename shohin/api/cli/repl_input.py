@@ -17,11 +17,9 @@ from shohin.api.cli.terminal import say
 
 
 def read_lines(*, history: bool) -> Iterable[str | bytes]:
-    return (
-        _typed_lines(_saved_history() if history else InMemoryHistory())
-        if sys.stdin.isatty()
-        else sys.stdin.buffer
-    )
+    if sys.stdin and sys.stdin.isatty():
+        return _typed_lines(_saved_history() if history else InMemoryHistory())
+    return sys.stdin.buffer if sys.stdin else ()
 
 
 class CommandCompleter(Completer):

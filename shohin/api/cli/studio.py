@@ -81,7 +81,9 @@ def open_viewer(path: Path) -> None:
         else:
             quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
             viewer = subprocess.Popen([program, path.absolute()], start_new_session=True, **quiet)
-            threading.Thread(target=report_failure, args=(viewer.wait,), daemon=True).start()
+            watcher = threading.Thread(target=report_failure, args=(viewer.wait,), daemon=True)
+            watcher.start()
+            watcher.join(0.5)  # so that a quick failure is told before the next prompt, or the exit
     except OSError as error:
         say(f"cannot open a viewer: {error.filename}: {error.strerror}")
 

@@ -28,10 +28,10 @@ def test_a_file_of_any_length_arrives_whole(protocol, in_tmux, length):
     assert not in_tmux or max(map(len, written.split(b"\x1bPtmux;"))) < 1 << 20
 
 
-@pytest.mark.parametrize(("width", "columns"), [(1000, None), (1600, "100")])
-def test_kitty_shrinks_only_a_picture_that_is_too_wide(width, columns):
+@pytest.mark.parametrize(("width", "cells"), [(1000, (None, None)), (2000, ("100", "10"))])
+def test_kitty_shrinks_only_a_picture_that_is_too_wide(width, cells):
     [(keys, _)] = kitty_pictures(Graphics("kitty").draw(b"png", (width, 400), WINDOW).encode())
-    assert keys.get("c") == columns
+    assert (keys.get("c"), keys.get("r")) == cells
 
 
 def test_in_tmux_kitty_paints_over_cells_that_name_the_picture(monkeypatch):
