@@ -81,31 +81,35 @@ class Ingress:
         self._watching = asyncio.create_task(self._watch())
 
     def __serve_build_asgi_app__(self) -> AsgiApp:
-        return self._answer
+        async def app(scope: Message, receive: Receive, send: Send) -> None:
+            if scope["type"] == "http":
+                return await _answer_proxy(self._app, scope, receive, send)
+            await self._app(scope, receive, send)
+
+        return app  # not a method, which Uvicorn would take for an ASGI 2 application
 
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(LOOK_SECONDS)
             await self._gateway.look()
 
-    async def _answer(self, scope: Message, receive: Receive, send: Send) -> None:
-        inbox: asyncio.Queue[Message] = asyncio.Queue()
 
-        async def fill_inbox() -> None:
-            while (message := await receive()) != DISCONNECT:
-                inbox.put_nowait(message)
-            inbox.put_nowait(DISCONNECT)
+async def _answer_proxy(app: AsgiApp, scope: Message, receive: Receive, send: Send) -> None:
+    inbox: asyncio.Queue[Message] = asyncio.Queue()
 
-        async def send_without_id(message: Message) -> None:
-            if "headers" in message:  # Ray's proxy adds the same one
-                message["headers"] = [pair for pair in message["headers"] if pair[0] != b"x-request-id"]
-            await send(message)
+    async def fill_inbox() -> None:
+        while (message := await receive())["type"] != DISCONNECT["type"]:
+            inbox.put_nowait(message)
+        inbox.put_nowait(DISCONNECT)
 
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        filling = asyncio.create_task(fill_inbox())
-        try:
-            await asyncio.shield(start_call(self._app, scope, inbox, send_without_id))
-        finally:
-            filling.cancel()
-            inbox.put_nowait(DISCONNECT)
+    async def send_without_id(message: Message) -> None:
+        if "headers" in message:  # Ray's proxy adds the same one
+            message["headers"] = [pair for pair in message["headers"] if pair[0] != b"x-request-id"]
+        await send(message)
+
+    filling = asyncio.create_task(fill_inbox())
+    try:
+        await asyncio.shield(start_call(app, scope, inbox, send_without_id))
+    finally:
+        filling.cancel()
+        inbox.put_nowait(DISCONNECT)

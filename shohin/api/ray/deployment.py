@@ -66,7 +66,7 @@ class Deployment:
             report = "\n".join([status.message, *(each.message for each in status.deployments.values())])
             causes = _OUR_ERROR.findall(report) or report.strip().splitlines()
             raise EngineError(f"a replica could not start: {causes[-1]}")
-        return status.status == ApplicationStatus.RUNNING
+        return bool(status.status == ApplicationStatus.RUNNING)
 
     def remove(self) -> None:
         """Leave the cluster as it was found."""

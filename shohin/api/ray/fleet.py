@@ -1,11 +1,11 @@
 """The replicas as a gateway calls them, with Ray's failures turned into the server's errors."""
 
 from collections.abc import AsyncGenerator
-from typing import Any, cast
+from typing import Any
 
 from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import BackPressureError, RayServeException
-from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
+from ray.serve.handle import DeploymentHandle
 
 from shohin.api.http.errors import unavailable
 from shohin.api.ray.calls import Call, Piece
@@ -21,7 +21,7 @@ class Fleet:
 
     async def answer(self, call: Call) -> AsyncGenerator[Piece]:
         """The reply of the replica that the router picks. Closing the iterator cancels the request there."""
-        reply = cast(DeploymentResponseGenerator[Piece], self._answering.remote(call))
+        reply = self._answering.remote(call)
         try:
             async for piece in reply:
                 yield piece

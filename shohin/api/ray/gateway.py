@@ -79,7 +79,8 @@ class Gateway(Service):
 
     async def _forward(self, call: Call) -> Response | bytes:
         exchange = current_exchange.get()
-        head, body = Head(500, {}), []  # of a stream, `body` has only the latest events
+        head = Head(500, {})
+        body: list[bytes] = []  # of a stream, only the latest events
         try:
             with self.admit():
                 async with aclosing(self.engine.answer(call)) as pieces:

@@ -7,7 +7,7 @@ from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, R
 from shohin.api.ray.affinity import Affinity
 
 
-class PrefixRouter(RequestRouter):
+class PrefixRouter(RequestRouter):  # type: ignore[misc]
     def initialize_state(self, **kwargs: Any) -> None:
         self._affinity = Affinity(kwargs["places"])
 

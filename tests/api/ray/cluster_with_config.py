@@ -21,9 +21,8 @@ def main():
         serve.start(proxy_location=config.proxy_location, http_options=config.http_options.model_dump())
         _get_global_client().deploy_apps(config)
         for _ in sys.stdin:
-            applications = serve.status().applications.items()
-            states = {name: [each.status, each.message] for name, each in applications}
-            print(json.dumps({"address": address, "applications": states}), flush=True)
+            applications = _get_global_client().get_serve_details()["applications"]
+            print(json.dumps({"address": address, "applications": applications}, default=str), flush=True)
 
 
 if __name__ == "__main__":

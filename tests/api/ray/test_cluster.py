@@ -38,10 +38,12 @@ class Cluster:
         print(file=self.process.stdin, flush=True)
         return json.loads(self.process.stdout.readline())
 
-    def is_serving(self):
-        status, message = self.state()["applications"].get("shohin", [None, None])
-        assert status != "DEPLOY_FAILED", message
-        return status == "RUNNING"
+    def deployments(self):
+        """The application's deployments, once they run."""
+        application = self.state()["applications"]["shohin"]
+        reports = [each["message"] for each in (application, *application["deployments"].values())]
+        assert application["status"] != "DEPLOY_FAILED", "\n".join(reports)
+        return application["status"] == "RUNNING" and application["deployments"]
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +92,8 @@ def test_the_command_joins_and_leaves_the_cluster_as_it_was(cluster, tiny_model,
 
 
 def test_the_config_serves_through_rays_proxy(cluster):
-    until(cluster.is_serving, STARTUP_PATIENCE)
+    options = until(cluster.deployments, STARTUP_PATIENCE)["Replica"]["deployment_config"]
+    assert options["request_router_config"]["request_router_class"].endswith("PrefixRouter")
     with Client(cluster.url) as client:
         until(lambda: client.get("/health").is_success)
         assert client.get("/v1/models", headers={"Authorization": "Bearer wrong"}).status_code == 401
