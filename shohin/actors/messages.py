@@ -19,9 +19,10 @@ from shohin.grammar import Constraint
 from shohin.runtime.admission import Prompt
 from shohin.runtime.logs import Log
 from shohin.runtime.options import GenerationOptions
-from shohin.runtime.plan import Plan, Tally
+from shohin.runtime.plan import Plan
 from shohin.runtime.rates import RequestRates
 from shohin.runtime.sequence import Request
+from shohin.runtime.tally import Tally
 
 Outcome = Literal["stop", "length", "cancelled", "stalled", "invalid", "overloaded", "error"]
 

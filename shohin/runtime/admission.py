@@ -2,7 +2,7 @@
 
 import operator
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -54,7 +54,7 @@ class Admission:
         self, prompt: Prompt, options: GenerationOptions, log: Log, constraints: Sequence[Constraint] = ()
     ) -> Request:
         """Render, tokenize, check and compile. This can take a while, and is safe on any thread."""
-        self._check_ids(options.logit_bias or (), "logit_bias")
+        self._language.check_ids(options.logit_bias or (), "logit_bias")
         param = "messages" if isinstance(prompt, Conversation) else "prompt"
         try:
             tokens = self._encode(prompt)
@@ -71,10 +71,13 @@ class Admission:
         if constraints or options.needs_matcher:
             is_chat = isinstance(prompt, Conversation)
             matchers = self._constrainer.matchers(options, constraints, tokens, max_tokens, is_chat=is_chat)
+        echo = ""
+        if options.echo:
+            echo = prompt if isinstance(prompt, str) else self._language.spell(tokens)
         return Request(
             language=self._language,
             prompt=tokens,
-            echo=self._as_text(prompt, tokens) if options.echo else "",
+            echo=echo,
             options=options,
             max_tokens=max_tokens,
             seed=secrets.randbits(64) if options.seed is None else options.seed,
@@ -100,7 +103,7 @@ class Admission:
             tokens = [operator.index(token) for token in prompt]
         except TypeError:
             raise RequestError("prompt: expected text or a list of token ids", param="prompt") from None
-        self._check_ids(tokens, "prompt")
+        self._language.check_ids(tokens, "prompt")
         return tokens
 
     def _tokenize(self, text: str, param: str) -> list[int]:
@@ -112,19 +115,6 @@ class Admission:
     @cached_property
     def _longest_token(self) -> int:
         return max(map(len, self._language.tokenizer.token_bytes))
-
-    def _as_text(self, prompt: Prompt, tokens: list[int]) -> str:
-        if isinstance(prompt, str):
-            return prompt
-        return b"".join(self._language.tokenizer.token_bytes[token] for token in tokens).decode(
-            errors="replace"
-        )
-
-    def _check_ids(self, tokens: Iterable[int], param: str) -> None:
-        size = self._language.tokenizer.vocab_size
-        for token in tokens:
-            if not 0 <= token < size:
-                raise RequestError(f"{param}: token {token} is outside the vocabulary of {size}", param=param)
 
     def _too_long(self, count: str, param: str) -> RequestError:
         # Clients such as LiteLLM recognise this error by its first words.

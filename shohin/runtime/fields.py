@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 import msgspec
@@ -19,9 +19,7 @@ def parse_fields(
     known = kind.__struct_fields__
     for name in values:
         if name not in known:
-            nearest = difflib.get_close_matches(name, known, n=1)
-            hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
-            raise refusal(f"unknown name {name!r}{hint}", name)
+            raise refusal(f"unknown name {name!r}{did_you_mean(name, known)}", name)
     given = {name: value for name, value in values.items() if value is not None}
     try:
         return msgspec.convert(given, kind, str_keys=True)
@@ -30,3 +28,9 @@ def parse_fields(
             problem = found["problem"].replace("`", "").replace(" | null", "")
             raise refusal(f"{found['name']}: {problem[0].lower()}{problem[1:]}", found["name"]) from None
         raise refusal(str(error), None) from None
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name; empty if no known one is near it."""
+    nearest = difflib.get_close_matches(name, known, n=1)
+    return f"; did you mean {nearest[0]!r}?" if nearest else ""

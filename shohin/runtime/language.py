@@ -1,9 +1,10 @@
 """The part of a model that deals in text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from shohin.errors import RequestError
 from shohin.grammar import Reasoning
 from shohin.models import ChatTemplate, Model, Tokenizer
 
@@ -24,6 +25,16 @@ class Language:
         tags = map(model.tokenizer.added_tokens.get, ("<think>", "</think>"))
         opening, closing = (None if tag is None else tag.id for tag in tags)
         return cls(model.name, model.tokenizer, model.template, model.stop_tokens, opening, closing)
+
+    def check_ids(self, tokens: Iterable[int], param: str) -> None:
+        size = self.tokenizer.vocab_size
+        for token in tokens:
+            if not 0 <= token < size:
+                raise RequestError(f"{param}: token {token} is outside the vocabulary of {size}", param=param)
+
+    def spell(self, tokens: Iterable[int]) -> str:
+        """Control tokens are spelt too, and stray bytes become U+FFFD."""
+        return b"".join(self.tokenizer.token_bytes[token] for token in tokens).decode(errors="replace")
 
     def reasoning_after(self, prompt: Sequence[int], *, is_chat: bool) -> Reasoning:
         """A template may open the thinking, close it at once, or leave it to the model."""

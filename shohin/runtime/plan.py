@@ -1,4 +1,4 @@
-"""The work of one step, its outcome, and the count of work done."""
+"""The work of one step, and its outcome."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,6 @@ from shohin.runtime.sampling import GREEDY
 from shohin.runtime.sequence import Sequence
 from shohin.runtime.sizing import SCORING_DRAWS
 from shohin.runtime.speculation.draft import Draft
-from shohin.runtime.speculation.history import Source
 
 
 class Plan(msgspec.Struct):
@@ -73,18 +72,3 @@ class Plan(msgspec.Struct):
 
 def first_drawn_position(span: Span) -> int:
     return span.start + len(span.tokens) - len(span.draws) + 1
-
-
-class Tally(msgspec.Struct):
-    """What has happened since the metrics last heard."""
-
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    generated_tokens: int = 0
-    preemptions: int = 0
-    queue_seconds: list[float] = []
-    first_token_seconds: list[float] = []
-    token_gap_seconds: list[float] = []
-    drafted: list[Source] = []  # the source of each token
-    accepted: list[Source] = []
-    lookahead: float | None = None  # the mean `k` of the sequences that drafted

@@ -18,12 +18,13 @@ from shohin.runtime.compression import Compressor, Room
 from shohin.runtime.constraining import Verdict
 from shohin.runtime.kv_policy import KvCacheLevel
 from shohin.runtime.pages import PagePool
-from shohin.runtime.plan import Plan, Tally, first_drawn_position
+from shohin.runtime.plan import Plan, first_drawn_position
 from shohin.runtime.results import Delta, TokenLogprob
 from shohin.runtime.sequence import Request, Sequence
 from shohin.runtime.settings import LONGEST_DRAFT
 from shohin.runtime.sizing import Capacity
 from shohin.runtime.speculation.draft import Draft
+from shohin.runtime.tally import Tally
 
 _RANK = attrgetter("rank")
 

@@ -48,11 +48,7 @@ class OutputType(Generic[Value]):
     def read(self, result: Result, language: "Language") -> Value:
         tokens, answer = result.choices[0].tokens, result.text
         if language.think_close in tokens:
-            spelled = (
-                language.tokenizer.token_bytes[token]
-                for token in tokens[tokens.index(language.think_close) + 1 :]
-            )
-            answer = b"".join(spelled).decode(errors="replace")
+            answer = language.spell(tokens[tokens.index(language.think_close) + 1 :])
         try:
             value = self._decode(answer)
         except (ValueError, msgspec.MsgspecError) as error:

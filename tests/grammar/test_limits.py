@@ -11,7 +11,7 @@ from shohin.grammar.language import from_schema, start_rule
 from shohin.grammar.lark import to_lark
 from shohin.grammar.lexemes import separate_lexemes
 from tests.grammar.sampling import COMPILER, accepts
-from tests.grammar.test_schema import closed
+from tests.support.tools import closed
 
 
 def nest(wrap, depth, innermost):

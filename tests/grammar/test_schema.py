@@ -12,6 +12,7 @@ import pytest
 from shohin.errors import RequestError
 from shohin.grammar import Recognizer, Spec
 from tests.grammar.sampling import COMPILER, accepts, at_every_budget
+from tests.support.tools import closed
 
 SCALARS = [None, True, False, 0, 1, 2, 3, -1, 6, 10, 1.5, -0.5, "", "a", "b", "ab", "ba", "é\n", "abc"]
 VALUES = [*SCALARS, [], {}, [[]], [1, 2, 3], ["a", 1, "a"]]
@@ -67,15 +68,6 @@ def test_random_schemas_agree_with_jsonschema(seed):
     assert json.dumps(accepted) == json.dumps(valid)
     for text in itertools.islice(at_every_budget(spec), 0, None, 3):
         validator.validate(json.loads(text))
-
-
-def closed(**properties):
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": [*properties],
-        "additionalProperties": False,
-    }
 
 
 TREE = closed(name={"type": "string", "maxLength": 5}, children={"type": "array", "items": {"$ref": "#"}})

@@ -4,7 +4,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from difflib import get_close_matches
 from statistics import fmean
 from typing import Annotated, ClassVar, Generic, TypeVar
 from uuid import uuid4
@@ -17,6 +16,7 @@ from shohin.api.http.body import Fields, parse
 from shohin.api.http.exchange import current_exchange
 from shohin.api.http.service import Service
 from shohin.errors import RequestError
+from shohin.runtime.fields import did_you_mean
 from shohin.runtime.kv_policy import KvCacheLevel
 from shohin.runtime.options import GenerationOptions
 from shohin.runtime.results import GenerationMetrics
@@ -130,7 +130,6 @@ def _split(shape: type[Request], fields: Fields) -> tuple[Request, Fields]:
             options[name] = value
         elif name not in BOOKKEEPING:
             name = name[:100]
-            nearest = get_close_matches(name, shape.__struct_fields__ + GenerationOptions.__struct_fields__)
-            hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
+            hint = did_you_mean(name, shape.__struct_fields__ + GenerationOptions.__struct_fields__)
             raise RequestError(f"unknown field {name!r}{hint}", param=name, code="unknown_parameter")
     return parse(shape, own), options

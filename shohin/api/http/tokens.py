@@ -44,10 +44,6 @@ async def detokenize(service: Service, fields: Fields) -> DetokenizeReply:
     tokens = parse(DetokenizeRequest, fields).tokens
     if len(tokens) > (most := service.engine.context_length):
         raise RequestError(f"tokens: {len(tokens)} are more than the context's {most}", param="tokens")
-    tokenizer = service.engine.language.tokenizer
-    if (highest := max(tokens, default=0)) >= tokenizer.vocab_size:
-        message = f"tokens: token {highest} is outside the vocabulary of {tokenizer.vocab_size}"
-        raise RequestError(message, param="tokens")
-    return DetokenizeReply(
-        b"".join(tokenizer.token_bytes[token] for token in tokens).decode(errors="replace")
-    )
+    language = service.engine.language
+    language.check_ids(tokens, "tokens")
+    return DetokenizeReply(language.spell(tokens))

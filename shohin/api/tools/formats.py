@@ -59,7 +59,7 @@ def format_of(language: Language) -> CallFormat:
         tokens = language.template.encode(messages, tools=[{"type": "function", "function": tool}])
     except RequestError:
         return GENERIC
-    text = b"".join(language.tokenizer.token_bytes[token] for token in tokens).decode(errors="replace")
+    text = language.spell(tokens)
     if "probe-description" not in text or "probe-result" not in text:
         return GENERIC
     return next((each for each in (HERMES, LLAMA) if each.write("probe", '{"key": 1}') in text), GENERIC)
