@@ -83,8 +83,9 @@ class Ingress:
     def __serve_build_asgi_app__(self) -> AsgiApp:
         async def app(scope: Message, receive: Receive, send: Send) -> None:
             if scope["type"] == "http":
-                return await _answer_proxy(self._app, scope, receive, send)
-            await self._app(scope, receive, send)
+                await _answer_proxy(self._app, scope, receive, send)
+            else:
+                await self._app(scope, receive, send)
 
         return app  # not a method, which Uvicorn would take for an ASGI 2 application
 

@@ -1,6 +1,7 @@
 """An HTTP request and its reply, in the form in which they travel through Ray."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator
 
 import msgspec
@@ -8,6 +9,11 @@ import msgspec
 from shohin.api.http.exchange import AsgiApp, Message
 
 DISCONNECT = {"type": "http.disconnect"}
+
+# A piece costs Ray far more than a token costs a fast engine, so open streams share a budget of them.
+_PIECES_PER_SECOND = 250
+_LONGEST_PAUSE = 0.25
+_PROMPT_PIECES = 3  # never held back: the head, an opening event and the first token
 
 _running: set[asyncio.Future[None]] = set()  # the loop holds its tasks only weakly
 
@@ -64,6 +70,7 @@ async def pieces_of(app: AsgiApp, call: Call) -> AsyncGenerator[Piece]:
 
     task = start_call(app, _scope(call), inbox, send)
     task.add_done_callback(lambda _: stirred.set())
+    sent = 0
     try:
         while head or written or not task.done():
             await stirred.wait()
@@ -71,7 +78,11 @@ async def pieces_of(app: AsgiApp, call: Call) -> AsyncGenerator[Piece]:
             if head or written:
                 piece, head = Piece(head, b"".join(written)), None
                 written.clear()
+                sent += 1
+                due = time.monotonic() + min(len(_running) / _PIECES_PER_SECOND, _LONGEST_PAUSE)
                 yield piece
+                if sent >= _PROMPT_PIECES and (pause := due - time.monotonic()) > 0:
+                    await asyncio.wait([task], timeout=pause)
         task.result()
     finally:
         inbox.put_nowait(DISCONNECT)
