@@ -1,5 +1,6 @@
 """The public surface, as text. `python -m tests.shipping.surface` rewrites surface.txt."""
 
+import dataclasses
 import enum
 import functools
 import inspect
@@ -25,7 +26,7 @@ _PREAMBLE = (
     "# What users may rely on. Add with `python -m tests.shipping.surface`; never remove or change a line.\n"
 )
 _PROTOCOLS = {"__aenter__", "__aiter__", "__enter__"}
-_UNSTABLE = {"Engine.language", "Stream.__init__"}
+_UNSTABLE = {"Engine.language", "Stream.__init__", "RenderOutcome.__init__"}
 
 
 def describe():
@@ -35,7 +36,8 @@ def describe():
     for name, command in sorted(typer.main.get_command(app).commands.items()):
         sections[f"shohin {name}"] = _flags(command)
     sources = "".join(path.read_text("utf-8") for path in Path(shohin.__file__).parent.rglob("*.py"))
-    sections["variables with no flag"] = sorted(set(re.findall(r'"(SHOHIN_[A-Z_]+)"', sources)))
+    flagged = set(re.findall(r"\$(\w+)", render(sections)))
+    sections["variables with no flag"] = sorted(set(re.findall(r'"(SHOHIN_[A-Z_]+)"', sources)) - flagged)
     return sections | _http()
 
 
@@ -57,7 +59,7 @@ def _heading(name):
 def _members(kind):
     if issubclass(kind, enum.Enum):
         lines = [f"{member.name} = {member.value!r}" for member in kind]
-    elif issubclass(kind, msgspec.Struct):
+    elif issubclass(kind, msgspec.Struct) or dataclasses.is_dataclass(kind):
         lines = [_field(*each) for each in enumerate(inspect.signature(kind).parameters.values())]
     else:
         lines = []
