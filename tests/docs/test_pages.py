@@ -68,6 +68,12 @@ def test_the_files_and_make_targets_that_are_named_exist(page):
 
 
 @each_page
+def test_the_project_is_installed_by_its_path(page):
+    """It is not on PyPI, where its name may be anyone's."""
+    assert re.findall(r"pip install.*[ \"']shohin\b.*", "\n".join(code_of(page))) == []
+
+
+@each_page
 def test_commands_have_the_flags_that_they_are_given(page):
     """Whether or not the command can be run here, and in running text too."""
     for line in "\n".join(code_of(page)).splitlines():
