@@ -245,7 +245,7 @@ VOCAB_SIZE = 9001
 FILTERS = [
     {"temperature": 0},
     {"temperature": 1},
-    {"temperature": 1e-40},
+    {"temperature": 1e-6},  # the least that a request can have
     {"temperature": 0.5, "top_k": 20, "top_p": 0.85},
     {"temperature": 5, "top_k": 1},
     {"temperature": 5, "top_k": 3},
@@ -306,6 +306,13 @@ def test_filters_alone_and_after_masks_and_adjustments(sampling, filters):
         for seed, (mask, count) in enumerate(zip(masks, counts, strict=True))
     ]
     check(sampling, draws)
+
+
+@pytest.mark.parametrize(
+    "backend", [pytest.param(name, marks=MARKS[name]) for name in ("cuda", "mlx")], indirect=True
+)
+def test_a_temperature_that_a_gpu_would_flush_to_zero(sampling):
+    check(sampling, [Draw(Sampler(1e-40, seed=seed)) for seed in range(8)])
 
 
 def test_every_combination_of_filters_side_by_side(sampling):

@@ -1,6 +1,7 @@
 """Loading networks onto MLX's device."""
 
 from collections.abc import Sequence
+from importlib.metadata import version
 
 import mlx.core as mx
 
@@ -19,7 +20,7 @@ class MlxBackend:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.description = (
-            f"{device.name}, MLX {mx.__version__} on {'Metal' if device.is_metal else 'the CPU'}"
+            f"{device.name}, MLX {version('mlx')} on {'Metal' if device.is_metal else 'the CPU'}"
         )
 
     def free_memory(self) -> int:

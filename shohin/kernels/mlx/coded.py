@@ -41,7 +41,7 @@ class CodedMatrix:
     def probe_kernels(self) -> None:
         """Use the custom kernels from now on, if they pass."""
         layout = self._layout
-        name = f"kernel for {layout.bits}-bit {layout.coding} weights in groups of {layout.group or layout.block}"
+        name = f"kernel for {layout.bits}-bit {layout.coding} weights in blocks of {layout.block}"
         self._has_kernels = (
             self._device.custom_kernels
             and min(part.size for part in self._parts.values()) >= _SMALLEST_BUFFER

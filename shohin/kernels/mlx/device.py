@@ -15,7 +15,7 @@ Comparisons = Iterable[tuple[mx.array, mx.array]]  # what a kernel gives, and wh
 
 SIMD_LANES = 32
 _TOLERANCE = 0.03  # bfloat16 costs about 0.005, and a wrong kernel about 1
-_CACHE_BYTES = 512 << 20
+_CACHE_BYTES, _CACHE_STEPS = 512 << 20, 256
 
 
 class Device:
@@ -27,6 +27,7 @@ class Device:
         self.custom_kernels = self.is_metal  # whether they may be used
         self._metal_kernel = metal_kernel
         self._verdicts: dict[str, bool] = {}
+        self._steps = 0
         facts = mx.device_info()
         self.name = str(facts.get("device_name", "unknown device"))
         self._wired_limit = int(facts.get("max_recommended_working_set_size", 0))
@@ -44,7 +45,8 @@ class Device:
 
     def trim_cache(self) -> None:
         """MLX keeps freed buffers for reuse, and steps of ever new sizes would pile them up."""
-        if mx.get_cache_memory() > _CACHE_BYTES:
+        self._steps += 1
+        if self._steps % _CACHE_STEPS == 0 or mx.get_cache_memory() > _CACHE_BYTES:
             mx.clear_cache()
 
     def fuse(self, function: Callable[..., mx.array]) -> Callable[..., mx.array]:
@@ -99,6 +101,11 @@ def failure(error: Exception) -> str:
     return f"failed ({type(error).__name__}: {' '.join(str(error).split())[:300]})"
 
 
+def queue(*arrays: object) -> None:
+    """Start computing any arrays among `arrays`, and do not wait."""
+    mx.async_eval(*arrays)  # type: ignore[no-untyped-call]
+
+
 def upload(values: NDArray[Any]) -> mx.array:
     return mx.array(np.ascontiguousarray(values))
 
@@ -106,4 +113,4 @@ def upload(values: NDArray[Any]) -> mx.array:
 def unpack(words: mx.array, bits: int) -> mx.array:
     """Split unsigned words into codes along the last axis, low bits first."""
     shifts = upload(np.arange(0, 8 * words.itemsize, bits)).astype(words.dtype)
-    return (words[..., None] >> shifts & 2**bits - 1).flatten(-2)
+    return mx.flatten(words[..., None] >> shifts & 2**bits - 1, -2)

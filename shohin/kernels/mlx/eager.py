@@ -9,7 +9,7 @@ from shohin.kernels.arrays import QUERY_TILE, ArrayOps
 from shohin.kernels.backend import Progress
 from shohin.kernels.eager import Heads, Indices
 from shohin.kernels.layers import Linear, Norm
-from shohin.kernels.mlx.device import Device
+from shohin.kernels.mlx.device import Device, queue, upload
 from shohin.kernels.mlx.linear import Linears
 from shohin.kernels.weights import Coding, Floats
 
@@ -35,18 +35,18 @@ class MlxOps(ArrayOps):
         return mx.fast.layer_norm(x, self.upload(gain), self.upload(bias), epsilon)
 
     def attend(self, qkv: mx.array, heads: Heads, visible: Indices | None = None) -> mx.array:
-        """A tile of queries at a time, since for some head sizes MLX holds all the scores that it is given."""
+        """A tile of queries at a time, since for some head sizes MLX holds all of a call's scores."""
         rows, first_value = len(qkv), heads.count + heads.kv_count
         split = qkv.reshape(1, rows, -1, heads.size).swapaxes(1, 2)
         queries, keys, values = mx.split(split, [heads.count, first_value], axis=1)
         tiles: list[mx.array] = []
         for start in range(0, rows, QUERY_TILE):
             tile = slice(start, start + QUERY_TILE)
-            mask = None if visible is None else mx.array(np.arange(rows) < visible[tile, None])
+            mask = None if visible is None else upload(np.arange(rows) < visible[tile, None])
             mixed = mx.fast.scaled_dot_product_attention(
                 queries[:, :, tile], keys, values, scale=heads.size**-0.5, mask=mask
             )
-            mx.async_eval(mixed)  # or MLX would be free to compute every tile's scores first
+            queue(mixed)  # or MLX would be free to compute every tile's scores first
             tiles.append(mixed[0].swapaxes(0, 1))
         return mx.concatenate(tiles).reshape(rows, -1)
 

@@ -9,7 +9,7 @@ from shohin.errors import BackendError
 from shohin.kernels.backend import Network, Progress
 from shohin.kernels.batch import Limits, Span, check_batch, check_moves
 from shohin.kernels.cuda.lookahead import Guess
-from shohin.kernels.mlx.device import Device, failure
+from shohin.kernels.mlx.device import Device, failure, queue
 from shohin.kernels.mlx.forward import LoadedNetwork, Step
 from shohin.kernels.weights import Floats
 
@@ -88,5 +88,5 @@ class MlxExecutor:
 
 
 def _start(step: Step) -> Step:
-    mx.async_eval(step.tokens, step.layers)
+    queue(step.tokens, step.layers)
     return step

@@ -52,7 +52,8 @@ class LoadedNetwork:
         order = sorted(range(len(spans)), key=lambda index: len(spans[index].tokens) > SHORT_SPAN)
         ordered = [spans[index] for index in order]
         ends = dict(zip(order, accumulate(len(span.tokens) for span in ordered), strict=True))
-        drawn_rows, positions = [], []
+        drawn_rows: list[int] = []
+        positions: list[int] = []
         for index, span in enumerate(spans):
             drawn_rows += range(ends[index] - len(span.draws), ends[index])
             last = span.start + len(span.tokens)

@@ -2,13 +2,14 @@
 
 import importlib
 import re
+import sys
 from collections.abc import Callable
 
 from shohin.errors import BackendError
 from shohin.kernels.backend import Backend
 
 _OLDEST = (0, 32)
-_REMEDY = 'run pip install --upgrade "shohin[mlx]" (on Apple Silicon or Linux)'
+_REMEDY = "run: pip install --upgrade " + ("mlx" if sys.platform == "darwin" else '"mlx[cpu]"')
 
 
 def open_mlx(notify: Callable[[str], None], *, needs_metal: bool = False) -> Backend:

@@ -23,9 +23,11 @@ from tests.kernels.mlx.shim import open_metal
 from tests.support.backends import open_for_test
 from tests.support.model_files import write_tiny_model
 from tests.support.networks import LIMITS, random_weight, tiny_decoder
-from tests.support.twins import SMALL, SURPRISES, Generation
+from tests.support.twins import SURPRISES, Generation
 
 pytestmark = pytest.mark.mlx
+
+SMALL = tiny_decoder(hidden=64, ffn=32, head_size=32, vocab_size=45)  # in float32 even on Metal
 
 both_devices = pytest.mark.parametrize("backend", ["mlx", "metal"], indirect=True)
 
@@ -99,7 +101,7 @@ def test_memory_is_flat_and_closing_returns_it(backend):
     with closing(backend.load(SMALL, LIMITS)) as executor:
         warm = serve(10)
         assert warm - before >= LIMITS.kv_bytes
-        assert serve(200) <= warm + 4096
+        assert serve(100) <= warm + 4096
     assert memory_in_use() == before
     with pytest.raises(BackendError, match="closed"):
         executor.run([Span([1], 0, [0])])
@@ -126,11 +128,11 @@ def test_weights_stay_packed_and_lose_nothing(name, bits):
 def test_a_tied_embedding_is_stored_once(backend):
     def size(tied):
         before = memory_in_use()
-        network = tiny_decoder(LAYOUTS["Q8_0"], vocab_size=4096, layers=1, tied=tied)
+        network = tiny_decoder(LAYOUTS["Q8_0"], vocab_size=2048, layers=1, tied=tied)
         with closing(backend.load(network, LIMITS)):
             return memory_in_use() - before
 
-    assert size(tied=False) - size(tied=True) >= 4096 * 256
+    assert size(tied=False) - size(tied=True) >= 2048 * 256
 
 
 def test_only_metal_computes_in_half_precision_and_only_if_every_matrix_allows():

@@ -16,8 +16,8 @@ def core(version="0.32.0", device="cpu"):
 
 
 FAULTS = {
-    r'not installed; run pip install --upgrade "shohin\[mlx\]"': None,
-    r"0.9.1 is older than 0.32; run pip install --upgrade": core("0.9.1"),
+    "not installed; run: pip install --upgrade .?mlx": None,
+    r"0.9.1 is older than 0.32; run: pip install --upgrade": core("0.9.1"),
     r"CUDA build is not supported": core(device="gpu"),
 }
 

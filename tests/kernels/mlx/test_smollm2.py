@@ -28,6 +28,11 @@ def pack(tmp_path_factory):
     return write_smollm2_pack(tmp_path_factory.mktemp("smollm2"))
 
 
+def error_of(logits):
+    exact = GOLDEN["float32"]
+    return (np.linalg.norm(logits - exact, axis=1) / np.linalg.norm(exact, axis=1)).mean()
+
+
 @pytest.mark.parametrize("name", ["mlx", "metal"])
 def test_logits_agree_with_mlx_lm(pack, name):
     backend, network = open_for_test(name), load_model(pack).network
@@ -36,14 +41,16 @@ def test_logits_agree_with_mlx_lm(pack, name):
         for start, end in (0, 4), (4, 5), (5, 6):
             tokens += executor.run([Span(PROMPT[start:end], start, [0], [Draw(Sampler())] * (end - start))])
             logits += [executor.logits(draw)[::LOGIT_STRIDE] for draw in range(end - start)]
-    errors = np.linalg.norm(logits - GOLDEN["logits"], axis=1) / np.linalg.norm(GOLDEN["logits"], axis=1)
-    print(errors)
-    assert errors.max() < (0.1 if backend.device.is_metal else 2e-3)  # bfloat16, or just half-precision KV
-    assert tokens[4] == GOLDEN["best"][4] == PROMPT[5]
+    if backend.device.is_metal:  # it computes in bfloat16, as mlx-lm does by default
+        assert error_of(logits) < 2 * error_of(GOLDEN["bfloat16"])
+    else:
+        assert error_of(logits) < 1e-3  # from keys and values in half precision
+        assert tokens == GOLDEN["best"].tolist()
 
 
 def test_it_chats_through_the_server_with_a_constraint_and_a_draft(pack):
     schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    schema["additionalProperties"] = False
     request = {
         "messages": [
             {"role": "system", "content": "JSON."},
@@ -64,6 +71,5 @@ def test_it_chats_through_the_server_with_a_constraint_and_a_draft(pack):
                 answer = http.post(CHAT, json=request).raise_for_status().json()
         finally:
             portal.call(server.stop)
-    print(answer)
-    assert json.loads(answer["choices"][0]["message"]["content"])["city"] == "Paris"
-    assert answer["usage"]["completion_tokens_details"]["accepted_prediction_tokens"] > 0
+    assert json.loads(answer["choices"][0]["message"]["content"]) == {"city": "Paris"}
+    assert answer["shohin_metrics"]["acceptance_rate"] > 50  # the draft is the model itself
