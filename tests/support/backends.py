@@ -22,4 +22,6 @@ def open_for_test(name, threads=2):
         from tests.kernels.cuda.conftest import open_cuda
 
         return open_cuda()
+    if name == "mlx":
+        pytest.importorskip("mlx.core")  # an extra, which `pytest -m image` should not require
     return open_unchecked(name, threads, pytest.fail)
