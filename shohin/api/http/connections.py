@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 import anyio
-from hypercorn.events import Closed, Event
+from hypercorn.events import Closed, Event, RawData
 
 
 def release_connections_promptly() -> None:
@@ -45,5 +45,12 @@ def _mend(loop: str) -> None:
         async def _idle_timeout(self) -> None:
             if not self._is_over:  # a reply that ends after its client has left starts the timer again
                 await super()._idle_timeout()
+
+        async def protocol_send(self, event: Event) -> None:
+            # A request is cancelled a few turns after its client leaves, and asyncio warns of each write.
+            if loop == "asyncio" and isinstance(event, RawData) and self.writer.is_closing():
+                await self.protocol.handle(Closed())
+            else:
+                await super().protocol_send(event)
 
     runner.TCPServer = Connection
