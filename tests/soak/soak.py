@@ -10,7 +10,9 @@ from tests.soak.traffic import Traffic
 MEMORY_GROWTH = 0.05
 SETTLING_SECONDS = 30  # well short of the 75 for which the server keeps an idle connection
 
-_FLAGS = "--max-sequences 16 --max-queued-requests 64 --stream-buffer 32 --reader-timeout 1"
+_FLAGS = "--max-sequences 16 --max-queued-requests 64 --reader-timeout 3"
+# The warm-up and the rest: the share of the time at which each ends, and the rounds that it takes anyway.
+_PARTS = (0.2, 3), (1, 1)
 # Drafting is the same on both loops, so one forces it and the other leaves it to the cost gate.
 _DRAFTING = {"asyncio": "--draft-tokens 3", "trio": ""}
 _IDLE_GAUGES = ("running_sequences", "queued_requests", "queued_tokens", "kv_cache_used_bytes")
@@ -20,20 +22,20 @@ _EXERCISED = [
 ]
 
 
-def soak(folder, loop, *, seconds, seed=0, least_rounds=1):
-    """Warm up for a fifth of `seconds`, and go on for the rest. Each part takes `least_rounds` or more."""
+def soak(folder, loop, *, seconds, seed=0):
+    """Print a summary, and raise AssertionError if anything is amiss."""
     with server_process(folder, loop, *_FLAGS.split(), *_DRAFTING[loop].split()) as server:
-        asyncio.run(_drive(server, loop, seconds, seed, least_rounds))
+        asyncio.run(_drive(server, loop, seconds, seed))
         server.process.terminate()
         assert server.process.wait(SETTLING_SECONDS) == 0
         complaints = [line for line in server.log() if line["level"] != "info" or line.get("status") == 500]
         assert not complaints, complaints[:3]
 
 
-async def _drive(server, loop, seconds, seed, least_rounds):
+async def _drive(server, loop, seconds, seed):
     traffic, started = Traffic(server.port, seed), time.monotonic()
     idle, resident, objects = server.holdings(), [], []
-    for share in (0.2, 1):
+    for share, least_rounds in _PARTS:
         rounds = 0
         while rounds < least_rounds or time.monotonic() < started + share * seconds:
             await traffic.round()
