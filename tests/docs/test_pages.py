@@ -77,7 +77,9 @@ def test_the_project_is_installed_by_its_path(page):
 def test_commands_have_the_flags_that_they_are_given(page):
     """Whether or not the command can be run here, and in running text too."""
     for line in "\n".join(code_of(page)).splitlines():
-        for call in re.finditer(r"(?<!from )\bshohin ([a-z]+)(.*)|(benchmarks/\w+\.py)(.*)", line):
+        for call in re.finditer(
+            r"(?<!from )\bshohin ([a-z]+)(.*)|\bbenchmarks[./](\w+)(?:\.py\b| )(.*)", line
+        ):
             words = re.sub(r"\"[^\"]*\"|'[^']*'", "TEXT", call[2] or call[4] or "").split()
             given = flags_in(takewhile(lambda word: word not in ("|", "&&", "#"), words))
             if call[1]:
@@ -85,7 +87,11 @@ def test_commands_have_the_flags_that_they_are_given(page):
                     flag for each in COMMANDS[call[1]].params for flag in each.opts + each.secondary_opts
                 }
             else:
-                known = set(re.findall(r'"(--?[\w-]+)"', (ROOT / call[3]).read_text(encoding="utf-8")))
+                known = set(
+                    re.findall(
+                        r'"(--?[\w-]+)"', (ROOT / f"benchmarks/{call[3]}.py").read_text(encoding="utf-8")
+                    )
+                )
             assert given - known - {"--help"} == set(), line
 
 
