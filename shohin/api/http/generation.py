@@ -89,10 +89,10 @@ class Generation(ABC, Generic[Request]):
     async def respond(self) -> msgspec.Struct | bytes:
         """The whole reply, or the last bytes of a stream that has been written."""
         options = msgspec.structs.asdict(self.options) | {"request_id": current_exchange.get().request_id}
-        with self.service.admit() as engine:
+        with self.service.admit():
             async with AsyncExitStack() as stack:
                 try:  # every prompt is validated and admitted before a header is sent
-                    opening = self.streams(engine, options)
+                    opening = self.streams(self.service.engine, options)
                     streams = [await stack.enter_async_context(each) for each in opening]
                 except RequestError as error:
                     error.param = self.spellings.get(error.param or "", error.param)
