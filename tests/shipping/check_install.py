@@ -56,7 +56,7 @@ def test_the_install_folder_is_read_only_and_there_is_no_network():
 
 def test_every_file_of_the_package_is_installed():
     tracked = subprocess.check_output(["git", "ls-files"], cwd=CHECKOUT / "shohin", text=True).splitlines()
-    assert {".typed", ".html", ".cu"} <= {Path(name).suffix for name in tracked}
+    assert {".typed", ".html", ".cu", ".metal"} <= {Path(name).suffix for name in tracked}
     assert [name for name in tracked if not (PACKAGE / name).is_file()] == []
     assert list(PACKAGE.parent.glob("shohin-*.dist-info/licenses/LICENSE"))
 
