@@ -23,6 +23,7 @@ from shohin.errors import BackendError
 from shohin.kernels.backend import Progress
 from shohin.kernels.cpu.abi import Address, Kernel
 from shohin.kernels.cpu.isa import VARIABLE, Isa
+from shohin.kernels.cpu.pruning import prune_beside
 
 CACHE_VARIABLE = "SHOHIN_CACHE_DIR"
 _PACKAGE = Path(__file__).parent
@@ -55,6 +56,7 @@ def load_kernels(kernels: Iterable[Kernel], isa: Isa, progress: Progress) -> dic
 
 
 def write_object(path: Path, code: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)  # it may have been pruned while a server ran for months
     partial = path.with_suffix(f".{os.getpid()}")
     partial.write_bytes(_digest(code).encode() + b"\n" + code)
     partial.replace(path)
@@ -93,6 +95,7 @@ def _folder() -> Path:
         for path in folder.glob("*.o"):
             shutil.copy(path, fallback)
         return fallback
+    prune_beside(folder)
     return folder
 
 

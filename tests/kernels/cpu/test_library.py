@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -10,7 +11,8 @@ from shohin.errors import BackendError
 from shohin.kernels.backend import no_progress
 from shohin.kernels.cpu.abi import Kernel
 from shohin.kernels.cpu.isa import ISAS, choose_isa, supported_isas
-from shohin.kernels.cpu.library import CACHE_VARIABLE, load_kernels
+from shohin.kernels.cpu.library import CACHE_VARIABLE, load_kernels, write_object
+from shohin.kernels.cpu.pruning import UNUSED_DAYS
 from shohin.kernels.cpu.tiling import Tiling
 from shohin.kernels.formats import FORMATS
 
@@ -30,6 +32,28 @@ def load_in_new_process(cache):
 def test_a_kernel_is_compiled_once_with_progress_and_numba_stays_out_of_the_process(tmp_path):
     assert load_in_new_process(tmp_path) == ["(0, 1)", "(1, 1)", "False"]
     assert load_in_new_process(tmp_path) == ["False"]
+
+
+def last_used(folder, days_ago):
+    os.utime(folder, (time.time() - days_ago * 86400,) * 2)
+
+
+def test_a_start_prunes_only_the_long_unused_kernels_of_other_versions(tmp_path):
+    load_in_new_process(tmp_path)
+    (own,) = (tmp_path / "cpu").iterdir()
+    old, recent, foreign, misnamed = (own.with_name(name) for name in ("a" * 20, "b" * 20, "c" * 20, "notes"))
+    for folder in old, recent, foreign, misnamed:
+        folder.mkdir()
+        (folder / ("thesis.txt" if folder is foreign else f"k{'0' * 20}.o")).touch()
+        last_used(folder, UNUSED_DAYS + (-1 if folder is recent else 1))
+    last_used(own, UNUSED_DAYS + 1)
+    assert load_in_new_process(tmp_path) == ["False"]
+    assert set(own.parent.iterdir()) == {own, recent, foreign, misnamed}
+
+
+def test_a_running_process_can_compile_after_its_folder_was_deleted(tmp_path):
+    write_object(tmp_path / "gone" / "kernel.o", b"code")
+    assert (tmp_path / "gone" / "kernel.o").read_bytes().endswith(b"code")
 
 
 @pytest.mark.slow
