@@ -56,7 +56,8 @@ class Generation(ABC, Generic[Request]):
         self.request, self._given = _split(shape, fields)
         self.id = self.id_prefix + uuid4().hex
         self.created = int(time.time())
-        self.model = service.engine.model_name
+        with service.admit():  # a body may finish arriving after a drain has closed the engine
+            self.model = service.engine.model_name
         self.spellings: dict[str, str] = {}  # the request's name for each option that it spells its own way
         self.translate()
         defaults = dict(service.defaults)

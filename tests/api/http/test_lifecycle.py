@@ -5,7 +5,12 @@ import socket
 import openai
 import pytest
 
+from shohin import Engine
+from shohin.api.http.chat import ChatGeneration
+from shohin.api.http.errors import HttpError
 from shohin.api.http.listener import listen
+from shohin.api.http.service import Service
+from shohin.api.http.settings import ServerSettings
 from shohin.errors import EngineError, SettingsError
 from tests.support.server import CHAT, HELLO, PATIENCE, eventually
 
@@ -55,6 +60,17 @@ def test_the_deadline_or_a_second_signal_ends_the_rest_with_an_error(start, drai
         assert b" 503 " in whole.recv(20)
     server.device.allow()
     assert server.outcome.result(PATIENCE) is None
+
+
+@pytest.mark.anyio
+async def test_a_request_that_arrives_once_the_engine_has_closed_is_a_503(toy):
+    service = Service(ServerSettings(), {})
+    async with Engine() as engine:
+        await service.open(engine)
+        await service.drain()
+    with pytest.raises(HttpError, match="shutting down") as caught:
+        ChatGeneration({"messages": HELLO}, service)
+    assert caught.value.status == 503
 
 
 def test_an_engine_fault_is_an_error_event_and_ends_the_server(start):
