@@ -97,7 +97,7 @@ def addresses_used(process):
 
 @contextmanager
 def serving_replicas(model, log, *flags, env):
-    fixed = f"--backend reference --threads 1 --kv-memory 32MiB --port 0 --log-format json --api-key {KEY}"
+    fixed = f"--backend reference --threads 1 --port 0 --log-format json --api-key {KEY}"
     command = (sys.executable, "-m", "shohin", "serve", "--model", model, *fixed.split(), *flags)
     with log.open("w") as stderr, owned(*command, stderr=stderr, env=env) as process:
         yield Command(process, log)

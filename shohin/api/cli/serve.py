@@ -70,4 +70,4 @@ async def _serve_replicas(
     with server.ray(), on_signals(server.stop, signal.SIGINT, signal.SIGTERM):
         gc.freeze()
         gc.enable()
-        await server.run(server.replicas())
+        await server.run()

@@ -1,7 +1,7 @@
 """A server's life: listen, load, serve, drain, close."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
@@ -23,43 +23,44 @@ _LAST_WRITES_SECONDS = 1.0
 _HEALTH_POLL_SECONDS = 0.5
 
 
-class Server:
-    """Make it on the loop that `settings` names. It listens from then on, and answers once it runs."""
+class BaseServer:
+    """The socket of a service. Make it on the loop that the settings name; it listens from then on."""
 
-    def __init__(
-        self, settings: ServerSettings, defaults: Mapping[str, object], reader_timeout: float
-    ) -> None:
+    def __init__(self, service: Service, reader_timeout: float) -> None:
+        self.service = service
         # The engine gives up on a stalled reader first, so that one who wakes is told why.
-        self._listener = listen(settings.host, settings.port, stall_seconds=2 * reader_timeout + 30)
+        stall_seconds = 2 * reader_timeout + 30
+        self._listener = listen(service.settings.host, service.settings.port, stall_seconds)
         self.url = url_of(self._listener)
         self._port: int = self._listener.getsockname()[1]
-        self._service = Service(settings, defaults)
-        self._loading_images = anyio.CancelScope()
         self._stopping = anyio.Event()
         self._closing = anyio.Event()
 
     def stop(self) -> None:
         """Begin to drain. A second call ends the open requests at once."""
         if self._stopping.is_set():
-            self._service.end_requests()
+            self.service.end_requests()
         self._stopping.set()
-        if self._service.settings.image_model:
-            self._loading_images.cancel()
 
-    async def run(self, opening: AbstractAsyncContextManager[Engine]) -> None:
-        """Serve the engine until `stop`. Raise if it cannot be loaded, or dies."""
+    async def stops_within(self, seconds: float) -> bool:
+        with anyio.move_on_after(seconds):
+            await self._stopping.wait()
+        return self._stopping.is_set()
+
+    async def drain(self) -> None:
+        log.info("draining", seconds=self.service.settings.drain_timeout)
+        await self.service.drain()
+
+    async def answer_during(self, life: Callable[[], Awaitable[None]]) -> None:
+        """Answer connections until `life` returns or raises."""
         log.info("listening", url=self.url)
-        if not is_loopback(self._listener) and not self._service.settings.api_key:
+        if not is_loopback(self._listener) and not self.service.settings.api_key:
             log.warning("anyone who can reach this address can use the model; set --api-key", url=self.url)
         failure = None
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._answer_connections)
             try:
-                async with opening as engine:
-                    try:
-                        await self._serve(engine)
-                    finally:
-                        await self._service.close()
+                await life()
             except ShohinError as error:
                 failure = error  # raised below, once the streams that it ended have said so
             self._closing.set()
@@ -67,30 +68,15 @@ class Server:
             raise failure
         log.info("stopped")
 
-    async def _serve(self, engine: Engine) -> None:
-        with self._loading_images:
-            await self._service.open(engine)
-        if self._loading_images.cancelled_caught:
-            return
-        log.info("ready", url=self.url, model=engine.model_name, context_length=engine.context_length)
-        while engine.healthy and not self._stopping.is_set():
-            with anyio.move_on_after(_HEALTH_POLL_SECONDS):
-                await self._stopping.wait()
-        if engine.healthy:
-            log.info("draining", seconds=self._service.settings.drain_timeout)
-            await self._service.drain()
-        if not engine.healthy:
-            raise EngineError("the engine has failed; the log above says why")
-
     async def _answer_connections(self) -> None:
-        framework, serve = _stack_for(self._service.settings.loop)
+        framework, serve = _stack_for(self.service.settings.loop)
         config = Config()
         config.bind = [f"fd://{self._listener.detach()}"]
         config.backlog = BACKLOG
         config.keep_alive_timeout = _IDLE_CONNECTION_SECONDS
         config.include_server_header = False
         config.errorlog = logging.getLogger("hypercorn.error")
-        app = create_app(framework, self._service)
+        app = create_app(framework, self.service)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._cut_stalled_connections)
             await serve(app, config, shutdown_trigger=self._closing.wait, mode="asgi")
@@ -100,6 +86,46 @@ class Server:
         await self._closing.wait()
         await anyio.sleep(_LAST_WRITES_SECONDS)
         cut_connections(self._port)
+
+
+class Server(BaseServer):
+    """One engine, in this process."""
+
+    def __init__(
+        self, settings: ServerSettings, defaults: Mapping[str, object], reader_timeout: float
+    ) -> None:
+        super().__init__(Service(settings, defaults), reader_timeout)
+        self._loading_images = anyio.CancelScope()
+
+    def stop(self) -> None:
+        super().stop()
+        if self.service.settings.image_model:
+            self._loading_images.cancel()
+
+    async def run(self, opening: AbstractAsyncContextManager[Engine]) -> None:
+        """Serve the engine until `stop`. Raise if it cannot be loaded, or dies."""
+
+        async def life() -> None:
+            async with opening as engine:
+                try:
+                    await self._serve(engine)
+                finally:
+                    await self.service.close()
+
+        await self.answer_during(life)
+
+    async def _serve(self, engine: Engine) -> None:
+        with self._loading_images:
+            await self.service.open(engine)
+        if self._loading_images.cancelled_caught:
+            return
+        log.info("ready", url=self.url, model=engine.model_name, context_length=engine.context_length)
+        while engine.healthy and not await self.stops_within(_HEALTH_POLL_SECONDS):
+            pass
+        if engine.healthy:
+            await self.drain()
+        if not engine.healthy:
+            raise EngineError("the engine has failed; the log above says why")
 
 
 def _stack_for(loop: str) -> tuple[Any, Any]:

@@ -35,8 +35,11 @@ class Service:
 
     @property
     def status(self) -> Status:
-        if self._draining:
-            return "draining"
+        return "draining" if self._draining else self.condition
+
+    @property
+    def condition(self) -> Status:
+        """The status of whatever does the work. A service whose engines are elsewhere overrides it."""
         if self._engine is None:
             return "loading"
         return "ok" if self._engine.healthy else "failed"
@@ -44,7 +47,7 @@ class Service:
     @property
     def engine(self) -> Engine:
         if self._engine is None:
-            raise self._refusal()
+            raise self.refusal()
         return self._engine
 
     async def open(self, engine: Engine) -> None:
@@ -61,19 +64,24 @@ class Service:
 
     @contextmanager
     def admit(self) -> Iterator[Engine]:
+        with self.open_request():
+            yield self.engine
+
+    @contextmanager
+    def open_request(self) -> Iterator[None]:
         """Hold a drain back for the length of the block, which raises if the drain gives up on it."""
         if self.status != "ok":
-            raise self._refusal()
+            raise self.refusal()
         with anyio.CancelScope() as scope:
             self._open.add(scope)
             try:
-                yield self.engine
+                yield
             finally:
                 self._open.remove(scope)
                 if self._draining and not self._open:
                     self._drained.set()
         if scope.cancelled_caught:
-            raise self._refusal()
+            raise self.refusal()
 
     async def drain(self) -> None:
         """Refuse new requests, and end those that are still open at the deadline."""
@@ -87,5 +95,6 @@ class Service:
         for scope in self._open:
             scope.cancel()
 
-    def _refusal(self) -> HttpError:
+    def refusal(self) -> HttpError:
+        """What a request is told while `status` is not "ok"."""
         return unavailable(_REASONS[self.status], self.status)

@@ -18,7 +18,7 @@ from shohin.api.http.settings import ServerSettings
 from shohin.api.ray.arguments import KEY_VARIABLE, parse_arguments
 from shohin.api.ray.calls import DISCONNECT, start_call
 from shohin.api.ray.fleet import Fleet
-from shohin.api.ray.gateway import LOOK_SECONDS, Gateway
+from shohin.api.ray.gateway import Gateway
 from shohin.api.ray.replica import Replica, settle_in
 from shohin.api.ray.router import PrefixRouter
 from shohin.errors import SettingsError
@@ -75,10 +75,9 @@ class Ingress:
         key = os.environ.get(KEY_VARIABLE, "").strip() or None  # a Secret made from a file ends in a newline
         if require_key and not key:
             raise SettingsError(f"require_api_key is set, but {KEY_VARIABLE} is not, on the gateway's node")
-        self._gateway = Gateway(msgspec.structs.replace(settings, api_key=key), by_prefix=by_prefix)
-        self._app = create_app(Quart, self._gateway)
-        await self._gateway.connect(Fleet(replicas))
-        self._watching = asyncio.create_task(self._watch())
+        gateway = Gateway(msgspec.structs.replace(settings, api_key=key), by_prefix=by_prefix)
+        self._app = create_app(Quart, gateway)
+        self._watching = await gateway.connect(Fleet(replicas))
 
     def __serve_build_asgi_app__(self) -> AsgiApp:
         async def app(scope: Message, receive: Receive, send: Send) -> None:
@@ -88,11 +87,6 @@ class Ingress:
                 await self._app(scope, receive, send)
 
         return app  # not a method, which Uvicorn would take for an ASGI 2 application
-
-    async def _watch(self) -> None:
-        while True:
-            await asyncio.sleep(LOOK_SECONDS)
-            await self._gateway.look()
 
 
 async def _answer_proxy(app: AsgiApp, scope: Message, receive: Receive, send: Send) -> None:

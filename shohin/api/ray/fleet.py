@@ -35,10 +35,10 @@ class Fleet:
             reply.cancel()
             raise
 
-    async def poll(self, method: str) -> dict[str, Any]:
+    async def poll(self, method: str, *arguments: object) -> dict[str, Any]:
         """What each living replica's `method` returns, by replica. Raises TimeoutError if one is stuck."""
         try:
-            replies = await self._replicas.broadcast(method).results_async(
+            replies = await self._replicas.broadcast(method, *arguments).results_async(
                 timeout_s=_POLL_SECONDS, return_exceptions=True
             )
         except (RayError, RayServeException):

@@ -17,6 +17,12 @@ def reservation(
     return {"num_cpus": engine.threads or next(fitting, 1), "num_gpus": gpus}
 
 
+def kv_share(free_bytes: int, replicas: int, node_cpus: float, own_cpus: float) -> int | None:
+    """A replica's part of the half of main memory that one engine would take, or None if it is alone."""
+    sharers = min(replicas, int(node_cpus // own_cpus)) if own_cpus else replicas
+    return free_bytes // (2 * sharers) if sharers > 1 else None
+
+
 def room(nodes: Sequence[Mapping[str, float]], num_cpus: int, num_gpus: int) -> int:
     """How many such replicas the nodes hold."""
     wanted = {"CPU": num_cpus, "GPU": num_gpus}

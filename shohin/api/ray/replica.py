@@ -5,7 +5,7 @@ import gc
 import logging
 import os
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing
 from typing import Any
 
@@ -22,10 +22,13 @@ from shohin.api.http import exchange
 from shohin.api.http.app import create_app
 from shohin.api.http.service import Service, Status
 from shohin.api.http.settings import ServerSettings
-from shohin.api.ray.calls import Call, Piece, pieces_of
+from shohin.api.ray.calls import Answerer, Call, Piece
 from shohin.api.ray.logs import tidy_logs
 from shohin.api.ray.loopback import confine_replica
+from shohin.api.ray.placement import kv_share
 from shohin.errors import EngineError
+from shohin.host import free_memory
+from shohin.kernels.registry import is_apple_silicon
 from shohin.runtime.logs import get_log
 from shohin.runtime.results import WorkloadStats
 from shohin.runtime.settings import EngineSettings
@@ -51,13 +54,15 @@ class Replica:
         settle_in(settings, replica=self._name)
         logging.getLogger(exchange.__name__).setLevel(logging.WARNING)  # the gateway logs each reply
         self._service = Service(settings, defaults)
-        self._app = create_app(Quart, self._service)
+        self._answerer = Answerer(create_app(Quart, self._service))
         self._opened, self._closing = asyncio.Event(), asyncio.Event()
         # The engine must be opened and closed by one task, and Serve gives each call its own.
         self._life = asyncio.create_task(self._live(_within_reservation(engine)))
         self._life.add_done_callback(lambda _: self._opened.set())
         await self._opened.wait()
         if self._life.done():
+            # Ray tries again in silence, once any replica has started.
+            log.error("replica could not start", error=str(self._life.exception()))
             self._life.result()
 
     async def __del__(self) -> None:
@@ -69,13 +74,14 @@ class Replica:
             raise EngineError("the engine has failed; the replica's log says why")
 
     async def answer(self, call: Call) -> AsyncIterator[Piece]:
-        async with aclosing(pieces_of(self._app, call)) as pieces:
+        async with aclosing(self._answerer.answer(call)) as pieces:
             async for piece in pieces:
                 if piece.head:
                     piece.head.headers["x-shohin-replica"] = self._name
                 yield piece
 
-    async def status(self) -> tuple[str, Status]:
+    async def check_in(self, behind: Mapping[str, bool]) -> tuple[str, Status]:
+        self._answerer.hold(behind)
         return self._name, self._service.status
 
     async def metrics(self) -> tuple[str, list[Metric]]:
@@ -97,7 +103,17 @@ class Replica:
 
 
 def _within_reservation(settings: EngineSettings) -> EngineSettings:
-    reserved = ray.get_runtime_context().get_assigned_resources()
+    context = ray.get_runtime_context()
+    reserved = context.get_assigned_resources()
+    cpus, kv_memory = reserved.get("CPU", 0), settings.kv_memory
     if not reserved.get("GPU"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    return msgspec.structs.replace(settings, threads=settings.threads or max(1, int(reserved.get("CPU", 1))))
+        # A CPU's pool is taken as it is used, so neighbours would all count the same memory as free.
+        on_metal = settings.backend == "mlx" or (settings.backend == "auto" and is_apple_silicon())
+        if kv_memory is None and not on_metal:
+            [node] = [each["Resources"] for each in ray.nodes() if each["NodeID"] == context.get_node_id()]
+            replicas = serve.get_replica_context().world_size or 1
+            if share := kv_share(free_memory(), replicas, node.get("CPU", 0), cpus):
+                kv_memory = str(share)
+    threads = settings.threads or max(1, int(cpus))
+    return msgspec.structs.replace(settings, threads=threads, kv_memory=kv_memory)

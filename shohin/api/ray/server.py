@@ -1,29 +1,31 @@
 """The life of `shohin serve --replicas`: listen, reach Ray, place the replicas, serve, drain, remove them."""
 
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING
 
-import anyio
 from anyio.to_thread import run_sync
 
-from shohin.api.http.server import Server, log
+from shohin.api.http.server import BaseServer, log
 from shohin.api.http.settings import ServerSettings
 from shohin.api.ray.cluster import open_ray
-from shohin.api.ray.gateway import LOOK_SECONDS, Gateway
+from shohin.api.ray.gateway import Gateway
 from shohin.api.ray.settings import ReplicaSettings
 from shohin.errors import SettingsError
 from shohin.host import usable_cores
 from shohin.runtime.settings import EngineSettings
 
-_POLL_SECONDS = 0.25
+if TYPE_CHECKING:
+    from shohin.api.ray.deployment import Deployment
+
+_POLL_SECONDS = 0.5
 
 
-class GatewayServer(Server):
+class GatewayServer(BaseServer):
     """A server with replicas in place of an engine. No proxy of Ray's is started, which saves a hop.
 
-    Within `with server.ray()`, await `server.run(server.replicas())`.
+    Within `with server.ray()`, await `server.run()`.
     """
 
     def __init__(
@@ -40,8 +42,8 @@ class GatewayServer(Server):
         if not (find_spec("ray") and find_spec("fastapi")):  # Ray without its `serve` extra lacks the second
             raise SettingsError("--replicas needs Ray Serve: pip install 'shohin[ray]'")
         _ = engine.kv_bytes  # a bad size is refused here, rather than by a replica
-        super().__init__(settings, defaults, engine.reader_timeout)
-        self._service = self._gateway = Gateway(settings, by_prefix=engine.prefix_cache)
+        self._gateway = Gateway(settings, by_prefix=engine.prefix_cache)
+        super().__init__(self._gateway, engine.reader_timeout)
         self._count, self._address = scale.replicas, scale.ray_address
         self._engine, self._defaults = engine, defaults
 
@@ -56,33 +58,31 @@ class GatewayServer(Server):
         with open_ray(self._address, max(cores, wanted)):
             yield
 
-    @asynccontextmanager
-    async def replicas(self) -> AsyncIterator[Any]:
-        """Gives a `Deployment`, which stands where `run` expects an engine."""
+    async def run(self) -> None:
+        """Serve until `stop`. Raise if the replicas cannot start, or are removed."""
+        await self.answer_during(self._live)
+
+    async def _live(self) -> None:
         from shohin.api.ray.deployment import Deployment  # only now that Ray's environment is set
 
         deployment = Deployment(self._count, self._engine, self._gateway.settings, self._defaults)
         try:
-            yield deployment
+            await self._serve(deployment)
         finally:
             if self._address:  # a private Ray takes its replicas with it
                 await run_sync(deployment.remove)
 
-    async def _serve(self, deployment: Any) -> None:
+    async def _serve(self, deployment: "Deployment") -> None:
         fleet = await run_sync(lambda: deployment.start(may_grow=self._address is not None))
         while not await run_sync(deployment.is_up):
-            if await self._stops_within(_POLL_SECONDS):
+            if await self.stops_within(_POLL_SECONDS):
                 return
-        await self._gateway.connect(fleet)
-        log.info("ready", url=self.url, replicas=self._count)
-        while not await self._stops_within(LOOK_SECONDS):
-            await self._gateway.look()
-            if self._gateway.status != "ok":
-                await run_sync(deployment.is_up)  # which raises if no replica is going to come back
-        log.info("draining", seconds=self._gateway.settings.drain_timeout)
-        await self._gateway.drain()
-
-    async def _stops_within(self, seconds: float) -> bool:
-        with anyio.move_on_after(seconds):
-            await self._stopping.wait()
-        return self._stopping.is_set()
+        watching = await self._gateway.connect(fleet)
+        try:
+            log.info("ready", url=self.url, replicas=self._count)
+            while not await self.stops_within(_POLL_SECONDS):
+                if self._gateway.status != "ok":
+                    await run_sync(deployment.is_up)  # which raises if no replica is going to come back
+            await self.drain()
+        finally:
+            watching.cancel()

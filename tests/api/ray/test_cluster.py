@@ -76,7 +76,7 @@ def test_the_config_fits_rays_schema_as_it_is():
 
 
 def test_the_command_joins_and_leaves_the_cluster_as_it_was(cluster, tiny_model, tmp_path):
-    flags = ("--replicas", "1", "--ray-address", cluster.state()["address"])
+    flags = ("--replicas", "1", "--ray-address", cluster.state()["address"], "--kv-memory", "32MiB")
     with (
         serving_replicas(tiny_model, tmp_path / "log", *flags, env=ENVIRONMENT) as command,
         serving_replicas(tmp_path / "no.gguf", tmp_path / "failure", *flags, env=ENVIRONMENT) as failing,

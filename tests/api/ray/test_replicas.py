@@ -1,8 +1,10 @@
 """Two replicas on a private Ray. The tests share it, and the last one stops it."""
 
 import base64
+import json
 import os
 import signal
+import socket
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -32,9 +34,10 @@ def command(tiny_model, tmp_path_factory, ray_folder):
     log = tmp_path_factory.mktemp("replicas") / "log"
     flags = ["--replicas", "2", "--max-sequences", "2", "--max-queued-requests", "1"]
     flags += ["--max-body-bytes", "50000", "--image-model", write_tiny_pack(log.parent / "pack")]
-    with serving_replicas(
-        tiny_model, log, *flags, env=os.environ | {"RAY_TMPDIR": str(ray_folder)}
-    ) as started:
+    flags += ["--reader-timeout", "3", "--stream-buffer", "16"]
+    path = [str(Path(__file__).with_name("saboteur")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    added = {"RAY_TMPDIR": str(ray_folder), "SABOTAGE": str(log.parent), "PYTHONPATH": os.pathsep.join(path)}
+    with serving_replicas(tiny_model, log, *flags, env=os.environ | added) as started:
         yield started
 
 
@@ -109,6 +112,25 @@ def test_one_scrape_and_one_report_cover_every_replica(client, command):
     assert stats["kv_cache"]["capacity_bytes"] == sum(client.metric("kv_cache_capacity_bytes").values())
 
 
+def test_replicas_on_one_machine_share_half_of_its_memory(client):
+    assert 0 < sum(client.metric("kv_cache_capacity_bytes").values()) <= psutil.virtual_memory().total / 2
+
+
+def test_a_reader_that_never_reads_is_dropped_and_told_so(client):
+    fields = {"prompt": "Hi", "stream": True, "ignore_eos": True, "max_tokens": 16000, "logprobs": 20, "n": 2}
+    body = json.dumps(fields)
+    head = f"POST {COMPLETIONS} HTTP/1.0\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(body)}"
+    with socket.socket() as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.settimeout(PATIENCE)
+        connection.connect(("127.0.0.1", client.base_url.port))
+        connection.sendall(f"{head}\r\nHost: localhost\r\n\r\n{body}".encode())
+        until(lambda: sum(client.metric("requests_total", outcome="stalled").values()) == 1)
+        assert not any(client.metric("kv_cache_used_bytes").values())
+        with connection.makefile("rb") as reply:
+            assert "dropped" in events_in(reply.read().decode())[-1]["error"]["message"]
+
+
 def test_a_429_comes_only_when_every_replica_is_full_and_leaving_cancels(client):
     def cancelled():
         return sum(client.metric("requests_total", outcome="cancelled").values())
@@ -148,6 +170,36 @@ def test_a_killed_replica_fails_its_own_streams_and_comes_back(client, command):
 
     [newcomer] = until(lambda: set(client.metric("running_sequences")) - set(pids), 2 * PATIENCE)
     assert newcomer in {client.complete().headers[REPLICA] for _ in range(2)}
+
+
+def test_a_replica_whose_engine_fails_is_passed_over_and_replaced(client, command):
+    pids = {line["replica"]: line["pid"] for line in command.lines("replica ready")}
+    with client.long_stream(prompt="f" * 300) as doomed:
+        victim = doomed.headers[REPLICA]
+        command.log.with_name(str(pids[victim])).touch()
+        assert "the device is gone" in events_in(doomed.read().decode())[-1]["error"]["message"]
+    until(lambda: client.complete("f" * 300).is_success)
+    assert [client.complete().status_code for _ in range(3)] == [200] * 3
+    until(lambda: set(client.metric("running_sequences")) - set(pids), 2 * PATIENCE)
+    until(lambda: not psutil.pid_exists(pids[victim]))
+    assert [line["replica"] for line in command.lines("engine failed")] == [victim]
+
+
+def test_with_no_replica_requests_are_refused_and_the_log_says_why(client, command, tiny_model):
+    pids = {line["replica"]: line["pid"] for line in command.lines("replica ready")}
+    living = client.metric("running_sequences")
+    hidden = tiny_model.rename(tiny_model.with_suffix(".hidden"))
+    try:
+        for name in living:
+            psutil.Process(pids[name]).kill()
+        assert [client.complete().status_code for _ in range(4)] == [503] * 4
+        until(lambda: client.get("/health").status_code == 503)
+        assert client.get("/health/live").is_success and client.get("/metrics").status_code == 503
+        assert tiny_model.name in until(lambda: command.lines("replica could not start"))[0]["error"]
+    finally:
+        hidden.rename(tiny_model)
+    until(lambda: client.complete().is_success, 2 * PATIENCE)
+    until(lambda: len(client.metric("running_sequences")) == 2, 2 * PATIENCE)
 
 
 def test_ray_keeps_to_loopback_and_never_sees_the_key(client, command, ray_folder):

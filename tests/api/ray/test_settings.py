@@ -66,6 +66,14 @@ def test_replicas_share_out_the_nodes(monkeypatch, settings, replicas, nodes, cp
     assert reserved == {"num_cpus": cpus, "num_gpus": gpus}
 
 
+@pytest.mark.parametrize(
+    ("replicas", "node_cpus", "own_cpus", "share"),
+    [(1, 8, 1, None), (6, 8, 8, None), (2, 8, 1, 300), (6, 8, 4, 300), (3, 2, 0.5, 200), (3, 2, 0, 200)],
+)
+def test_replicas_that_may_share_a_node_share_half_of_its_memory(replicas, node_cpus, own_cpus, share):
+    assert placement.kv_share(1200, replicas, node_cpus, own_cpus) == share
+
+
 def test_a_configs_args_are_sorted_into_settings():
     parsed = parse_arguments({"Max-Tokens": 9, "keep_alive": 1, "temperature": 0.5, "require_api_key": True})
     assert (parsed.engine.max_tokens, parsed.server.keep_alive, parsed.require_api_key) == (9, 1, True)
