@@ -54,5 +54,6 @@ def _open_gpu() -> Device:
         reason = (
             "is not installed" if missing else f"cannot be imported ({' '.join(str(error).split())[:200]})"
         )
-        raise BackendError(f'CuPy {reason}; install "shohin[cuda12]" or "shohin[cuda13]"') from error
+        remedy = 'in a clone of Shohin, run: pip install ".[cuda12]" or ".[cuda13]"'
+        raise BackendError(f"CuPy {reason}; {remedy}") from error
     return Gpu()

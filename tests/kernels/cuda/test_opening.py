@@ -81,7 +81,7 @@ def test_without_cupy_auto_is_silent_and_cuda_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.delitem(sys.modules, "shohin.kernels.cuda.gpu", raising=False)
     assert registry.open_backend("auto", notify=pytest.fail).name == "cpu"
-    with pytest.raises(BackendError, match=r"CuPy is not installed.*shohin\[cuda13\]"):
+    with pytest.raises(BackendError, match=r"CuPy is not installed.*pip install .*\[cuda13\]"):
         registry.open_backend("cuda")
 
 
