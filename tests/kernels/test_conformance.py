@@ -90,7 +90,7 @@ def test_any_number_of_streams(load, name):
 
 @on_each_backend("name", ["F32", "Q4_0", "F8_E4M3"], quick=["F32"])
 def test_widths_that_do_not_fill_a_tile(load, name):
-    run_prompt(load(tiny_decoder(LAYOUTS[name], hidden=96, ffn=160, heads=3, kv_heads=1, tied=False)), 7, 3)
+    run_prompt(load(one_layer(LAYOUTS[name], hidden=96, ffn=160, heads=3, kv_heads=1, tied=False)), 7, 3)
 
 
 def test_matrices_of_one_layer_may_differ_in_layout(load):
