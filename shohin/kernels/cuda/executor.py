@@ -11,11 +11,11 @@ from shohin.kernels.backend import Network, Progress
 from shohin.kernels.batch import Limits, Span, check_batch, check_moves
 from shohin.kernels.cuda.device import Device
 from shohin.kernels.cuda.kernels import Launch, record, round_up
-from shohin.kernels.cuda.lookahead import Guess
 from shohin.kernels.cuda.planner import Planner, Results
 from shohin.kernels.cuda.step import Shape, StepWriter
 from shohin.kernels.cuda.tiling import compress_kernel
 from shohin.kernels.kv import PAGE_ALIGNMENT, KvPrecision, page_offset, page_precision
+from shohin.kernels.lookahead import Guess
 from shohin.kernels.weights import Bytes, Floats
 
 _GRAPHS_KEPT = 256

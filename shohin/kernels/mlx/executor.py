@@ -8,7 +8,7 @@ import numpy as np
 from shohin.errors import BackendError
 from shohin.kernels.backend import Network, Progress
 from shohin.kernels.batch import Limits, Span, check_batch, check_moves
-from shohin.kernels.cuda.lookahead import Guess
+from shohin.kernels.lookahead import Guess
 from shohin.kernels.mlx.device import Device, failure, queue
 from shohin.kernels.mlx.forward import LoadedNetwork, Step
 from shohin.kernels.weights import Floats
