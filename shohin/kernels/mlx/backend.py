@@ -33,9 +33,9 @@ class MlxBackend:
         return 4 * buffer.size / host.fastest(lambda: mx.eval(buffer.max()))
 
     def load(self, network: Network, limits: Limits, progress: Progress = no_progress) -> MlxExecutor:
-        self.device.keep_resident()
-        return MlxExecutor(self.device, network, limits, progress)
+        with self.device.loading():
+            return MlxExecutor(self.device, network, limits, progress)
 
     def load_layers(self, layers: Sequence[Linear], progress: Progress = no_progress) -> MlxOps:
-        self.device.keep_resident()
-        return MlxOps(self.device, layers, progress)
+        with self.device.loading():
+            return MlxOps(self.device, layers, progress)

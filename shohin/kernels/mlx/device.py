@@ -1,6 +1,8 @@
 """MLX's device: its memory, the number types that suit it, and the kernels that it is trusted with."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.resources import files
 from typing import Any
 
@@ -9,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shohin import host
+from shohin.errors import BackendError
 
 Kernel = Callable[..., list[mx.array]]
 Comparisons = Iterable[tuple[mx.array, mx.array]]  # what a kernel gives, and what it should give
@@ -16,6 +19,22 @@ Comparisons = Iterable[tuple[mx.array, mx.array]]  # what a kernel gives, and wh
 SIMD_LANES = 32
 _TOLERANCE = 0.03  # bfloat16 costs about 0.005, and a wrong kernel about 1
 _CACHE_BYTES, _CACHE_STEPS = 512 << 20, 256
+
+_per_thread = threading.local()
+
+
+class _ThreadCleanup:
+    """Dies with its thread, and frees the streams and compiled functions that MLX keeps for that thread.
+
+    MLX would leak the streams, and free the functions once Python has left the thread, which can crash.
+    """
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def __del__(self) -> None:
+        if threading.get_ident() == self._thread:  # at exit, the main thread disposes of daemons' objects
+            mx.clear_streams()
 
 
 class Device:
@@ -39,9 +58,19 @@ class Device:
         free = host.free_memory()
         return max(0, min(free, self._wired_limit - mx.get_active_memory())) if self._wired_limit else free
 
-    def keep_resident(self) -> None:
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """What is loaded within stays resident, and is for this thread to use."""
+        if threading.current_thread() is not threading.main_thread() and not hasattr(_per_thread, "cleanup"):
+            _per_thread.cleanup = _ThreadCleanup()
         if self._wired_limit:
             mx.set_wired_limit(self._wired_limit)
+        try:
+            yield
+        except RuntimeError as error:
+            if "malloc]" not in str(error):  # MLX has no class of its own for this
+                raise
+            raise BackendError(f"{self.name} is out of memory: loading {failure(error)}") from error
 
     def trim_cache(self) -> None:
         """MLX keeps freed buffers for reuse, and steps of ever new sizes would pile them up."""
@@ -81,7 +110,8 @@ class Device:
             fault = _fault(compare)
             self._verdicts[what] = fault is None
             if fault:
-                self.notify(f"Using {otherwise}, because Metal's {what} {fault}.")
+                owner = "Metal" if self.is_metal else "MLX"
+                self.notify(f"Using {otherwise}, because {owner}'s {what} {fault}.")
         return self._verdicts[what]
 
 

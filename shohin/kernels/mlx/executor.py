@@ -73,6 +73,11 @@ class MlxExecutor:
         if self._guess and self._right_guesses >= _RIGHT_GUESSES_NEEDED:
             self._ahead = _start(loaded.step(self._guess.spans, step))
         mx.eval(step.tokens, step.layers)
+        if loaded.linears.dtype == mx.float16 and step.has_overflowed():
+            self._device.notify("Using float32, which is slower, because the model overflows float16.")
+            loaded.widen()
+            self._guess = None
+            return self._run(loaded, spans)
         self._logits, self._drawn = step.logits, [] if step.tokens is None else np.array(step.tokens).tolist()
         if step.layers:
             loaded.pool.write([spans[index] for index in step.order], step.layers)

@@ -28,6 +28,11 @@ class Step(NamedTuple):
     logits: mx.array
     tokens: mx.array | None  # without draws, the logits are never computed
 
+    def has_overflowed(self) -> bool:
+        """Of a finished step in float16. The next norm spreads an infinity over its token's whole row."""
+        latest = [layer.keys for layer in self.layers[-1:]] + ([] if self.tokens is None else [self.logits])
+        return not all(np.isfinite(np.array(each, copy=False)[..., 0]).all() for each in latest)
+
 
 class LoadedNetwork:
     def __init__(self, device: Device, network: Network, kv_bytes: int, progress: Progress) -> None:
@@ -40,10 +45,7 @@ class LoadedNetwork:
             self.linears.matrix(table)
         self.linears.probe_kernels()
         self.rotations = {layer: _Rotation(layer, self.linears) for layer in census.attentions}
-        self._kernels = {
-            heads: AttentionKernel.probed(device, network.kv_shape, heads, self.linears.dtype)
-            for heads in {layer.heads for layer in census.attentions}
-        }
+        self._kernels = self._probed_kernels()
         self._sampling = Sampling(device, network.vocab_size)
         self.pool = Pool(device, network.kv_shape, kv_bytes)
 
@@ -65,6 +67,17 @@ class LoadedNetwork:
         draws = [draw for span in spans for draw in span.draws]
         tokens = self._sampling.choose(logits, draws, positions) if draws else None
         return Step(order, [ops.fresh[layer] for layer in sorted(ops.fresh)], logits, tokens)
+
+    def widen(self) -> None:
+        """Compute in float32 from now on. MLX converts the weights' scales as it meets them."""
+        self.linears.dtype = mx.float32
+        self._kernels = self._probed_kernels()
+
+    def _probed_kernels(self) -> dict[int, AttentionKernel | None]:
+        return {
+            heads: AttentionKernel.probed(self._device, self._network.kv_shape, heads, self.linears.dtype)
+            for heads in {layer.heads for layer in self.rotations}
+        }
 
     def _attends(self, heads: int, spans: Sequence[Span], carries: bool) -> list[Attend]:
         """Between them they cover the rows, in order. Short spans come first."""

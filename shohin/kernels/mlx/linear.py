@@ -88,7 +88,7 @@ class Linears:
         if not (packing := Packing.of(layout)):
             return CodedMatrix(weights, self._device)
         packing = replace(packing, factor_type=self._activations)
-        if packing.bits == 1 and self._device.is_metal:  # Metal's kernels gained this width last of all
+        if packing.bits == 1:  # MLX gained this width last of all
             name = f"1-bit {self._activations} product in groups of {packing.group}"
             if not self._device.passes(name, partial(_compare_one_bit, packing), "2 bits a weight"):
                 packing = replace(packing, bits=2)
@@ -101,7 +101,7 @@ def _swiglu(gate: mx.array, up: mx.array) -> mx.array:
 
 def _compare_one_bit(packing: Packing) -> Iterator[tuple[mx.array, mx.array]]:
     """MLX has different kernels for looking rows up, for one token, for a few and for many."""
-    random, rows, columns = np.random.default_rng(0), 64, 512
+    random, rows, columns = np.random.default_rng(0), 64, 2048  # as wide as its fast kernels need
     blocks = Blocks(
         (random.integers(256, size=(rows, columns // 8), dtype=np.uint8),),
         random.integers(1, 8, (rows, columns // packing.group)).astype(np.float16),

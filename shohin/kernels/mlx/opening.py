@@ -15,12 +15,21 @@ _REMEDY = "run: pip install --upgrade " + ("mlx" if sys.platform == "darwin" els
 def open_mlx(notify: Callable[[str], None], *, needs_metal: bool = False) -> Backend:
     """Raises BackendError, with the reason, if there is no MLX to use."""
     try:
+        return _open(notify, needs_metal)
+    except (RuntimeError, OSError) as error:  # as in a sandbox or a virtual machine that hides the GPU
+        raise BackendError(f"MLX cannot start ({_one_line(error)})") from error
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:200]
+
+
+def _open(notify: Callable[[str], None], needs_metal: bool) -> Backend:
+    try:
         mx = importlib.import_module("mlx.core")
     except ImportError as error:
         missing = error.name in ("mlx", "mlx.core")
-        reason = (
-            "is not installed" if missing else f"cannot be imported ({' '.join(str(error).split())[:200]})"
-        )
+        reason = "is not installed" if missing else f"cannot be imported ({_one_line(error)})"
         raise BackendError(f"MLX {reason}; {_REMEDY}") from error
     if tuple(map(int, re.findall(r"\d+", mx.__version__)[:2])) < _OLDEST:
         raise BackendError(f"MLX {mx.__version__} is older than {_OLDEST[0]}.{_OLDEST[1]}; {_REMEDY}")

@@ -3,6 +3,7 @@
 import gc
 import json
 import sys
+import threading
 from contextlib import closing
 
 import mlx.core as mx
@@ -105,6 +106,29 @@ def test_memory_is_flat_and_closing_returns_it(backend):
     assert memory_in_use() == before
     with pytest.raises(BackendError, match="closed"):
         executor.run([Span([1], 0, [0])])
+
+
+def test_a_thread_gives_its_streams_back_as_it_ends(backend, monkeypatch):
+    def serve():
+        for _ in range(2):
+            with closing(backend.load(SMALL, LIMITS)) as executor:
+                events.append(len(executor.run([Span([1], 0, [0], [Draw(Sampler())])])))
+
+    events, clear_streams = [], mx.clear_streams
+    monkeypatch.setattr(mx, "clear_streams", lambda: (clear_streams(), events.append(threading.get_ident())))
+    thread = threading.Thread(target=serve)
+    thread.start()
+    thread.join()
+    assert events == [1, 1, thread.ident]
+
+
+def test_memory_that_is_refused_is_one_line(backend, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("[metal::malloc] Resource limit (499000) exceeded.")
+
+    monkeypatch.setattr(mx, "zeros", refuse)
+    with pytest.raises(BackendError, match=r"out of memory: loading failed .*Resource limit"):
+        backend.load(SMALL, LIMITS)
 
 
 # Bits a weight on Metal: the codes, and a scale and a bias for each group where MLX's packing is used.

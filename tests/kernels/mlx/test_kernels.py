@@ -1,8 +1,10 @@
 """A custom kernel is used once it passes its probe, and any failure leaves the stock operations."""
 
 from collections import Counter
+from dataclasses import replace
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 from shohin.errors import BackendError
@@ -11,10 +13,12 @@ from shohin.kernels.mlx import coded
 from shohin.kernels.mlx.backend import MlxBackend
 from shohin.kernels.mlx.device import Device
 from shohin.kernels.mlx.forward import LoadedNetwork
-from shohin.kernels.weights import Coding, Layout
+from shohin.kernels.mlx.sampling import Sampling
+from shohin.kernels.weights import Blocks, Coding, Layout, Weight
 from tests.kernels.cuda.layouts import LAYOUTS
 from tests.kernels.mlx.shim import METAL_KERNEL
 from tests.support.networks import tiny_decoder
+from tests.support.twins import Generation
 
 pytestmark = pytest.mark.mlx
 
@@ -105,7 +109,9 @@ def test_kernels_are_not_blamed_for_a_step_that_fails_without_them_too(twins, me
     assert (kernels_used(metal, pair), metal.notices) == (set(KERNELS), [])
 
 
-def test_one_bit_codes_are_widened_if_metal_does_not_take_them(twins, metal, monkeypatch):
+@pytest.mark.parametrize("is_metal", [True, False])
+def test_one_bit_codes_are_widened_if_mlx_does_not_take_them(backend, twins, metal, monkeypatch, is_metal):
+    backend.device.is_metal = is_metal
     real, widths = mx.quantized_matmul, set()
 
     def without_one_bit(*arguments):
@@ -117,6 +123,30 @@ def test_one_bit_codes_are_widened_if_metal_does_not_take_them(twins, metal, mon
     kernels_used(metal, pair)
     assert widths == {1, 2}
     assert [notice.split(",")[0] for notice in metal.notices] == ["Using 2 bits a weight"]
+
+
+@pytest.mark.parametrize(("loud_layer", "draws"), [(0, 0), (1, 1)])
+def test_a_model_that_overflows_float16_goes_on_in_float32(twins, metal, loud_layer, draws):
+    network = tiny_decoder(LAYOUTS["F16"], hidden=64, ffn=32, vocab_size=45)
+    blocks = list(network.blocks)
+    signs = np.sign(blocks[loud_layer].down.weights[0].to_floats())
+    plane = (6e4 * signs).astype(np.float16).view(np.uint8)
+    loud = Weight(LAYOUTS["F16"], *signs.shape, lambda start, stop: Blocks((plane[start:stop],)))
+    blocks[loud_layer] = replace(blocks[loud_layer], down=replace(blocks[loud_layer].down, weights=(loud,)))
+
+    pair = twins(replace(network, blocks=tuple(blocks)))
+    pair.run([Span(pair.tokens(5), 0, pair.pages(1), [Draw(Sampler())] * draws)])
+    assert metal.notices == ["Using float32, which is slower, because the model overflows float16."]
+    Generation(pair, 3).step(7)
+    assert len(metal.notices) == 1
+
+
+def test_compiled_noise_serves_more_draws_than_it_was_traced_with(backend):
+    compiled, plain = (Sampling(device, 500) for device in (backend.device, Device(pytest.fail, None)))
+    for count in 1, 5:
+        draws = [Draw(Sampler(1, seed=seed)) for seed in range(count)]
+        arguments = mx.zeros((count, 500)), draws, range(count)
+        assert compiled.choose(*arguments).tolist() == plain.choose(*arguments).tolist()
 
 
 def test_a_layout_without_a_kernel_is_refused(twins):

@@ -15,10 +15,15 @@ def core(version="0.32.0", device="cpu"):
     return SimpleNamespace(__version__=version, default_device=lambda: device, gpu="gpu", metal=metal)
 
 
+def without_a_device():
+    raise RuntimeError("[metal::load_device] No Metal\ndevice available")
+
+
 FAULTS = {
     "not installed; run: pip install --upgrade .?mlx": None,
     r"0.9.1 is older than 0.32; run: pip install --upgrade": core("0.9.1"),
     r"CUDA build is not supported": core(device="gpu"),
+    r"cannot start .*No Metal device": SimpleNamespace(__version__="0.32.0", default_device=without_a_device),
 }
 
 
