@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from PIL import Image
 
-from shohin.errors import EngineError, ModelError
+from shohin.errors import BackendError, EngineError, ModelError
 from shohin.image import parts
 from shohin.image.model import read_image_model
 from shohin.image.noise import starting_latents
@@ -34,7 +34,13 @@ class _Stage:
     def __init__(self, part: parts.Part, layers: Sequence[Linear], backend: Backend) -> None:
         self._title, self._layers, self._backend = part.title, layers, backend
         self._ops: EagerOps[Any] | None = None
+        self._most_free = 0
         self.seconds = 0.0
+
+    def room(self) -> int:
+        """The most memory that has been free, since a GPU's pool keeps for reuse what earlier work took."""
+        self._most_free = max(self._most_free, self._backend.free_memory())
+        return self._most_free
 
     def load(self, progress: Progress) -> EagerOps[Any]:
         def report(task: str, done: int, total: int) -> None:
@@ -91,12 +97,16 @@ class Pipeline:
             raise EngineError("the image pipeline is closed")
         seed = secrets.randbits(32) if options.seed is None else options.seed
         options = msgspec.structs.replace(options, seed=seed)
+        self._check_memory(options)
         tokens = self._model.prompts.read(prompt)
         if tokens.truncated:
             self._notify(f"The prompt is too long, so it is cut: the model reads only {TEXT_TOKENS} tokens")
-        latents = self._sample(self._encode(tokens, progress), seed, options, progress)
-        with self._vae.running(progress) as ops:
-            image = _to_image(self._model.vae.decode(ops, latents, progress))
+        try:
+            latents = self._sample(self._encode(tokens, progress), seed, options, progress)
+            with self._vae.running(progress) as ops:
+                image = _to_image(self._model.vae.decode(ops, latents, progress))
+        except MemoryError:
+            raise BackendError(_too_large(options)) from None
         timings = StageTimings(*(stage.seconds for stage in self._stages))
         return RenderOutcome(image, prompt, options, timings, tokens.truncated, self.name)
 
@@ -104,6 +114,13 @@ class Pipeline:
         self._closed, self._last_encoded = True, None
         for stage in self._stages:
             stage.release()
+
+    def _check_memory(self, options: RenderOptions) -> None:
+        """Decoding needs the most and comes last, when the system would end the process without a word."""
+        needed = self._model.vae.least_bytes(options.height // PATCH, options.width // PATCH)
+        if needed > (free := self._vae.room()):
+            amounts = f"decoding needs {needed / 2**20:,.0f} MiB, and {free / 2**20:,.0f} MiB is free"
+            raise BackendError(f"{_too_large(options)}: {amounts}")
 
     def _encode(self, tokens: PromptTokens, progress: Progress) -> Floats:
         if self._last_encoded and self._last_encoded[0] == tokens:
@@ -124,6 +141,10 @@ class Pipeline:
             noise = starting_latents(seed, height, width, dit.head.rows)
             *_, latents = dit.denoise(ops, text, noise, noise_levels(options.steps, height * width), progress)
         return latents
+
+
+def _too_large(options: RenderOptions) -> str:
+    return f"there is too little memory for {options.width}x{options.height}"
 
 
 def _to_image(pixels: Floats) -> Image.Image:

@@ -15,6 +15,7 @@ from shohin.kernels.weights import Floats
 BAND_VALUES = 1 << 22  # of a convolution's unfolded input that are held at a time
 
 _TASK = "Decoding"
+_MAPS_HELD = 2.5  # the largest feature map, its normalised copy, and an output of half their width
 _NEIGHBOURS = np.arange(-1, 2, dtype=np.int32)
 
 
@@ -27,8 +28,8 @@ class Canvas(Generic[Tensor]):
     width: int
     after_band: Callable[[], None]
 
-    def convolve(self, x: Tensor, kernel: Linear, residual: Tensor | None = None, zoom: int = 1) -> Tensor:
-        """A 3x3 convolution. If `x` is `zoom` times too small, its pixels repeat, but only in the bands."""
+    def convolve(self, x: Tensor, kernel: Linear, residual: Tensor | None, zoom: int) -> list[Tensor]:
+        """A 3x3 convolution, in bands. If `x` is `zoom` times too small, each band repeats its pixels."""
         ops, pixels, bands = self.ops, self.height * self.width, []
         stride = max(1, BAND_VALUES // (kernel.columns * 64)) * 64
         for start in range(0, pixels, stride):
@@ -37,7 +38,7 @@ class Canvas(Generic[Tensor]):
             bands.append(ops.linear(ops.take(x, self._neighbours(band, zoom)), kernel, added))
             ops.wait(bands[-1])
             self.after_band()
-        return ops.join(bands)
+        return bands
 
     def _neighbours(self, pixels: Indices, zoom: int) -> Indices:
         rows, columns = (each[:, None] + _NEIGHBOURS for each in np.divmod(pixels, self.width))
@@ -60,7 +61,9 @@ class Convolution:
     def apply(self, canvas: Canvas[Tensor], x: Tensor, residual: Tensor | None = None) -> Tensor:
         if self.norm:
             x = canvas.ops.group_norm(x, self.norm, silu=True)
-        return canvas.convolve(x, self.kernel, residual, self.zoom)
+        bands = canvas.convolve(x, self.kernel, residual, self.zoom)
+        del x  # before joining makes another map
+        return canvas.ops.join(bands)
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,14 @@ class Vae:
     @property
     def layers(self) -> list[Linear]:
         return [self.entry, *(layer for block in self.blocks for layer in block.layers)]
+
+    def least_bytes(self, height: int, width: int) -> int:
+        """The memory that decoding latents of this size needs, on the thriftiest back end."""
+        pixels, largest = 4 * height * width, 0
+        for block in self.blocks:
+            pixels *= block.zoom**2 if isinstance(block, Convolution) else 1
+            largest = max(largest, pixels * block.layers[-1].rows)
+        return int(_MAPS_HELD * largest * np.float32().itemsize)
 
     def decode(self, ops: EagerOps[Tensor], latents: Floats, progress: Progress) -> Floats:
         """From (height, width, channels) to RGB between about -1 and 1, with sides 16 times as long."""

@@ -11,7 +11,7 @@ from shohin.image.pipeline import Pipeline
 from shohin.image.prompt import TEXT_TOKENS, PromptReader
 from shohin.image.settings import ImageSettings, RenderOptions
 from shohin.kernels.cpu import CpuBackend
-from tests.support.image_packs import VAE, write_tiny_pack
+from tests.support.image_packs import DIT, VAE, write_tiny_pack
 from tests.support.model_files import END_OF_TEXT, END_THINK, IM_END, IM_START, THINK, TOKENS
 
 pytestmark = pytest.mark.image
@@ -137,6 +137,17 @@ def test_the_png_says_how_it_was_made(open_pipeline):
     assert saved.text == {"prompt": "盆栽\nin snow", "model": "tiny", **options}
 
 
+def test_half_precision_scales_and_a_float32_vae_give_the_same_picture(open_pipeline, tmp_path):
+    def retype(part, tensors):
+        for name, values in tensors.items():
+            if values.dtype.name == "bfloat16" and part != DIT:
+                tensors[name] = values.astype(np.float32 if part == VAE else np.float16)
+
+    retyped = open_pipeline(write_tiny_pack(tmp_path, edit=retype), backend="reference")
+    usual = open_pipeline(backend="reference")
+    assert pixels(retyped.render("a pine", SMALL)) == pixels(usual.render("a pine", SMALL))
+
+
 def test_corrupt_weights_give_an_error_and_not_a_black_picture(open_pipeline, tmp_path):
     def corrupt(part, tensors):
         if part == VAE:
@@ -144,6 +155,15 @@ def test_corrupt_weights_give_an_error_and_not_a_black_picture(open_pipeline, tm
 
     with pytest.raises(ModelError, match="not finite"):
         open_pipeline(write_tiny_pack(tmp_path, edit=corrupt), backend="cpu").render("a pine", SMALL)
+
+
+def test_a_size_that_cannot_be_decoded_is_refused_before_any_work(open_pipeline, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "free_memory", lambda _: 1 << 30)
+    pipeline = open_pipeline(backend="cpu")
+    with pytest.raises(BackendError, match="for 2048x2048: decoding needs 1,280 MiB, and 1,024 MiB is free"):
+        pipeline.render("a pine", RenderOptions(width=2048, height=2048), lambda *_: pytest.fail("it began"))
+    monkeypatch.setattr(CpuBackend, "free_memory", lambda _: 0)  # as when a GPU's pool has kept it all
+    assert pipeline.render("a pine", SMALL).image.size == (32, 16)
 
 
 @pytest.mark.parametrize(("side", "nearest"), [(500, 496), (505, 512), (0, 16), (-32, 16), (4096, 2048)])

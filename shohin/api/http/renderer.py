@@ -11,7 +11,7 @@ from prometheus_client import Counter, Gauge, Histogram
 from shohin.api.engine import Engine
 from shohin.api.http.settings import ServerSettings
 from shohin.api.images import ImageSession, RenderOutcome
-from shohin.errors import EngineError, OverloadedError
+from shohin.errors import BackendError, EngineError, ModelError, OverloadedError
 from shohin.image.settings import ImageSettings, RenderOptions
 from shohin.kernels.backend import no_progress
 from shohin.runtime.logs import get_log
@@ -87,10 +87,8 @@ class Renderer:
             try:
                 values = msgspec.structs.asdict(options)
                 outcome = await self.session.render_async(prompt, progress=no_progress, **values)
-            except MemoryError:
-                raise EngineError(
-                    f"there is too little memory for {options.width}x{options.height}"
-                ) from None
+            except (BackendError, ModelError) as error:  # which the client would be told nothing of
+                raise EngineError(str(error)) from error
         stages = msgspec.structs.asdict(outcome.timings)
         for stage, seconds in stages.items():
             self._stages.labels(stage).observe(seconds)

@@ -12,6 +12,7 @@ from PIL import Image
 
 from shohin import ModelError
 from shohin.image.pipeline import Pipeline
+from shohin.image.vae import Vae
 from tests.support.renders import PROMPT, pixels_of
 from tests.support.server import PATIENCE, eventually, live_server
 
@@ -114,7 +115,7 @@ def test_a_bad_field_is_named(studio, name, value, complaint):
 
 def test_running_out_of_memory_fails_one_request(studio, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Pipeline, "render", lambda *_: bytearray(1 << 60))
+        patch.setattr(Vae, "decode", lambda *_: bytearray(1 << 60))
         with pytest.raises(openai.InternalServerError, match="too little memory for 48x32"):
             generate(studio)
     assert studio.metric("image_requests_total", outcome="failed") == 1 and generate(studio).data
