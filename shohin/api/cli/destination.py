@@ -71,7 +71,8 @@ class Destination:
         except (OSError, ValueError) as error:
             no_folder = isinstance(error, FileNotFoundError) and not self.path.parent.is_dir()
             reason = "its folder does not exist" if no_folder else getattr(error, "strerror", error)
-            raise SettingsError(f"cannot write {self._text}: {reason}") from None
+            where = "to the working folder, so give --out" if self.path == Path() else self._text
+            raise SettingsError(f"cannot write {where}: {reason}") from None
 
 
 def _claim(path: Path, partial: Path) -> bool:

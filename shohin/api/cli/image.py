@@ -54,11 +54,12 @@ def image(
     from shohin.api.cli.studio import open_studio
     from shohin.api.images import check_prompt
 
-    text = decode_text(sys.stdin.buffer.read(), "stdin").strip() if prompt == "-" else prompt
-    check_prompt(text)
+    if prompt == "-":
+        prompt = decode_text(sys.stdin.buffer.read(), "stdin").strip() if sys.stdin else ""
+    check_prompt(prompt)
     settings = msgspec.structs.replace(settings, resident=False)
     with open_studio(model or saved.image_model, settings, display.inline) as studio:
-        studio.make(text, options, destination, view=display.open)
+        studio.make(prompt, options, destination, view=display.open)
 
 
 def repl(
@@ -82,8 +83,11 @@ def repl(
     destination = Destination(out, overwrite=force)
 
     from shohin.api.cli.repl import Repl
-    from shohin.api.cli.repl_input import read_lines
+    from shohin.api.cli.repl_input import open_lines
     from shohin.api.cli.studio import open_studio
 
-    with open_studio(model or saved.image_model, settings, display.inline) as studio:
-        Repl(studio, options, destination, view=display.open).run(read_lines(history=history))
+    with (
+        open_studio(model or saved.image_model, settings, display.inline) as studio,
+        open_lines(history=history) as lines,
+    ):
+        Repl(studio, options, destination, view=display.open).run(lines)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import platformdirs
 from prompt_toolkit import PromptSession
@@ -12,14 +12,18 @@ from prompt_toolkit.document import Document
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.output import create_output
 
+from shohin.api.cli.interrupts import uninterrupted
 from shohin.api.cli.repl import COMMANDS
 from shohin.api.cli.terminal import say
 
 
-def read_lines(*, history: bool) -> Iterable[str | bytes]:
+@contextmanager
+def open_lines(*, history: bool) -> Iterator[Iterable[str | bytes]]:
     if sys.stdin and sys.stdin.isatty():
-        return _typed_lines(_saved_history() if history else InMemoryHistory())
-    return sys.stdin.buffer if sys.stdin else ()
+        with uninterrupted():  # the prompt reads Ctrl-C as a key, and a render asks for it
+            yield _typed_lines(_saved_history() if history else InMemoryHistory())
+    else:
+        yield sys.stdin.buffer if sys.stdin else ()
 
 
 class CommandCompleter(Completer):
@@ -68,7 +72,7 @@ def _typed_lines(history: History) -> Iterator[str]:
     )
     while True:
         try:
-            text = session.prompt()  # several lines, if they were pasted
+            text = session.prompt(handle_sigint=False)  # several lines, if they were pasted
             yield from text.splitlines() if text.startswith(":") else [text]
         except KeyboardInterrupt:
             continue

@@ -16,10 +16,11 @@ import msgspec
 from shohin.api.cli.destination import Destination
 from shohin.api.cli.detection import detect_graphics, measure_window
 from shohin.api.cli.graphics import Graphics, Protocol
+from shohin.api.cli.interrupts import interruptible, uninterrupted
 from shohin.api.cli.progress import show_progress
 from shohin.api.cli.terminal import say, show
 from shohin.api.images import ImageSession, RenderOutcome
-from shohin.errors import BackendError, SettingsError
+from shohin.errors import SettingsError
 from shohin.image.settings import ImageSettings, RenderOptions
 
 
@@ -31,17 +32,15 @@ class Studio:
 
     def make(self, prompt: str, options: RenderOptions, destination: Destination, *, view: bool) -> None:
         destination.check()
-        try:
-            with show_progress(say) as progress:
+        with uninterrupted():  # a finished picture is always saved
+            with show_progress(say) as progress, interruptible():
                 outcome = self.session.render(prompt, progress=progress, **msgspec.structs.asdict(options))
-        except MemoryError:
-            raise BackendError(f"there is too little memory for {options.width}x{options.height}") from None
-        png, seed = outcome.png(), outcome.options.seed or 0
-        try:
-            self.latest = destination.save(png, prompt, seed)
-        except SettingsError as error:
-            self.latest = Destination(tempfile.gettempdir()).save(png, prompt, seed)
-            raise SettingsError(f"{error}; the picture is in {self.latest} instead") from None
+            png, seed = outcome.png(), outcome.options.seed or 0
+            try:
+                self.latest = destination.save(png, prompt, seed)
+            except SettingsError as error:
+                self.latest = Destination(tempfile.gettempdir()).save(png, prompt, seed)
+                raise SettingsError(f"{error}; the picture is in {self.latest} instead") from None
         if self._graphics:
             _write_raw(self._graphics.draw(png, outcome.image.size, measure_window()))
         show(f"{self.latest}\n")
@@ -103,8 +102,9 @@ def _caption(outcome: RenderOutcome) -> str:
 
 def _write_raw(sequences: str) -> None:
     try:
-        sys.stdout.buffer.write(sequences.encode())
-        sys.stdout.flush()
+        with interruptible():
+            sys.stdout.buffer.write(sequences.encode())
+            sys.stdout.flush()
     except KeyboardInterrupt:
         print("\x1b\\", flush=True)  # or the terminal would take all that follows for part of the picture
         raise

@@ -1,9 +1,11 @@
 """`shohin image`, and `shohin repl` from a pipe, run in this process."""
 
 import io
+import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -11,10 +13,13 @@ from PIL import Image
 from prompt_toolkit.completion import CompleteEvent
 from prompt_toolkit.document import Document
 
+from shohin import ImageSession
 from shohin.api.cli import main, studio
+from shohin.api.cli.destination import Destination
 from shohin.api.cli.repl import COMMANDS
 from shohin.api.cli.repl_input import CommandCompleter
 from shohin.image.pipeline import Pipeline
+from shohin.kernels.backend import no_progress
 from tests.support.renders import FLAGS, OPTIONS, PROMPT, pixels_of
 
 pytestmark = pytest.mark.image
@@ -84,6 +89,13 @@ def test_bad_input_is_one_line_before_anything_loads(run, loads, flags, complain
     assert status == 1 and complaint in line and not loads and not list(Path().iterdir())
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot remove the working folder")
+def test_an_unwritable_working_folder_suggests_out(run, loads, tmp_path):
+    tmp_path.rmdir()
+    status, _, said = run("image", "-p", PROMPT)
+    assert status == 1 and "working folder, so give --out" in said and not loads
+
+
 def test_a_missing_part_is_named_from_the_first_source_that_has_it(run, pack, monkeypatch):
     Path("shohin.toml").write_text(
         f"model = 'chat.gguf'\nimage_model = '{pack}'\nvae = './in-file'\nsteps = 2"
@@ -106,6 +118,36 @@ def test_a_picture_that_cannot_be_saved_is_not_lost(run, expected, monkeypatch, 
     status, _, said = run("image", "-p", PROMPT, "--out", "gone/")
     rescued = tmp_path / "a-red-fox-7.png"
     assert status == 1 and str(rescued) in said and pixels_of(rescued.read_bytes()) == expected
+
+
+def ctrl_c_before(monkeypatch, kind, name):
+    method = getattr(kind, name)
+    monkeypatch.setattr(kind, name, lambda *given: signal.raise_signal(signal.SIGINT) or method(*given))
+
+
+def test_a_late_ctrl_c_does_not_cost_the_picture(run, expected, monkeypatch):
+    ctrl_c_before(monkeypatch, Destination, "save")
+    _, [path], _ = run("repl", stdin=PROMPT.encode())
+    assert pixels_of(path.read_bytes()) == expected
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_second_ctrl_c_leaves_no_bar_running(run, monkeypatch):
+    ended = []
+
+    @contextmanager
+    def bars(_):
+        try:
+            yield no_progress
+        except KeyboardInterrupt:
+            signal.raise_signal(signal.SIGINT)
+            ended.append(True)
+            raise
+
+    monkeypatch.setattr(studio, "show_progress", bars)
+    ctrl_c_before(monkeypatch, ImageSession, "_rendering")
+    status, paths, said = run("repl", stdin=b"a\nb")
+    assert (status, paths, said.count("Cancelled."), ended) == (0, [], 2, [True, True])
 
 
 def test_the_repl_loads_once_and_keeps_every_picture(run, expected, loads):

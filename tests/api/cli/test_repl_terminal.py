@@ -2,8 +2,10 @@
 
 import os
 import select
+import signal
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -101,6 +103,21 @@ def test_an_unknown_terminal_is_asked(start, answer, pictures):
     terminal.type(answer + b"\x1b[?62;4c")
     terminal.wait_for(b"a-red-fox-7.png", b"sampling")
     assert (terminal.process.wait(PATIENCE), len(kitty_pictures(terminal.screen))) == (0, pictures)
+
+
+@pytest.mark.slow
+def test_holding_ctrl_c_down_harms_nothing(start):
+    terminal = start("repl", "--steps=100", "--width=512", "--height=512", "--inline=off")
+    terminal.wait_for(READY)
+    terminal.type(b"too slow\r")
+    terminal.wait_for(b"Encoding")
+    for _ in range(100):
+        terminal.process.send_signal(signal.SIGINT)
+        time.sleep(0.002)
+    terminal.wait_for(b"Cancelled.", READY)
+    terminal.type(b":fast\r")
+    terminal.wait_for(b"384x384")
+    assert b"Traceback" not in terminal.screen
 
 
 @pytest.mark.slow
