@@ -54,6 +54,7 @@ class ImageSession:
         self._notify = notify
         self._pipeline: Pipeline | None = None
         self._thread = ThreadPoolExecutor(1, "shohin-image")
+        self._working: threading.Thread | None = None
         self._submitting = threading.Lock()
         self._closing: Future[None] | None = None
 
@@ -95,8 +96,10 @@ class ImageSession:
 
     def close(self) -> None:
         """End any render at its next block, and release the model."""
-        self._begin_closing().result()
-        self._thread.shutdown()
+        closing = self._begin_closing()
+        if not self._is_in_callback():
+            closing.result()
+            self._thread.shutdown()
 
     async def aclose(self) -> None:
         """As `close`, even if the caller is cancelled."""
@@ -104,7 +107,13 @@ class ImageSession:
         with anyio.CancelScope(shield=True):
             await anyio.to_thread.run_sync(self.close)
 
+    def _is_in_callback(self) -> bool:
+        """There, to wait for the session's thread would be to wait for ever."""
+        return threading.current_thread() is self._working
+
     def _rendering(self, prompt: str, values: Mapping[str, object]) -> Job[RenderOutcome]:
+        if self._is_in_callback():
+            raise EngineError("a render cannot be asked for from the session's own progress or notify")
         check_prompt(prompt)
         options = parse_render_options(values)
         return lambda progress: self._load(progress).render(prompt, options, progress)
@@ -150,6 +159,7 @@ class ImageSession:
             progress(task, done, total)
 
         def start() -> Value:
+            self._working = threading.current_thread()
             check()
             return job(report)
 

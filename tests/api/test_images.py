@@ -71,6 +71,14 @@ async def test_closing_ends_a_render_with_an_error(pack, gate):
     assert gate.abandoned == [PROMPT]
 
 
+def test_a_callback_may_close_the_session_but_not_render(pack):
+    with ImageSession(pack, backend="reference") as session:
+        with pytest.raises(EngineError, match="own progress"):
+            session.render(PROMPT, progress=lambda *_: session.render(PROMPT), **OPTIONS)
+        with pytest.raises(EngineError, match="closed"):
+            session.render(PROMPT, progress=lambda *_: session.close(), **OPTIONS)
+
+
 def test_ctrl_c_ends_a_render(pack, gate):
     interrupter = threading.Thread(
         target=lambda: (gate.wait_until_held(), signal.raise_signal(signal.SIGINT))
