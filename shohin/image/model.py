@@ -14,6 +14,7 @@ from shohin.image.vae import Vae
 from shohin.image.vae_assembly import read_vae
 from shohin.kernels.backend import Progress
 from shohin.models.checkpoint import Notify
+from shohin.models.huggingface.safetensors import SINGLE_FILE
 from shohin.models.huggingface.vocabulary import TOKENIZER_FILE
 from shohin.models.sources import model_name
 
@@ -36,7 +37,7 @@ def read_image_model(settings: ImageSettings, progress: Progress, notify: Notify
     paths = {
         part: find(part, overrides[part]) for part in sorted(overrides, key=lambda p: overrides[p] is None)
     }
-    encoder_folder = parts.folder_of(paths[parts.TEXT_ENCODER])
+    encoder_folder = _encoder_folder(paths[parts.TEXT_ENCODER])
     tokenizer_folder = encoder_folder if (encoder_folder / TOKENIZER_FILE).exists() else find(parts.TOKENIZER)
 
     encoder = TextEncoder(encoder_folder, progress, notify)
@@ -53,3 +54,11 @@ def read_image_model(settings: ImageSettings, progress: Progress, notify: Notify
         )
     prompts = PromptReader(tokenizer_folder / TOKENIZER_FILE, encoder.vocab_size)
     return ImageModel(model_name(settings.model, Path(settings.model)), prompts, encoder, dit, vae)
+
+
+def _encoder_folder(path: Path) -> Path:
+    """It is read as any language model is, by folder, which must not swap a named file for another."""
+    folder = parts.folder_of(path)
+    if path.is_file() and path.name != SINGLE_FILE and (folder / SINGLE_FILE).exists():
+        raise ModelError(f"{path}: a text encoder needs a folder of its own, and this has a {SINGLE_FILE}")
+    return folder

@@ -105,6 +105,14 @@ def test_an_override_may_be_a_pack_a_folder_or_a_file(pack, other, tmp_path):
     assert np.array_equal(model.vae.latent_mean, read(other).vae.latent_mean)
 
 
+def test_a_named_text_encoder_is_not_swapped_for_its_neighbour(copy, other):
+    named = shutil.copy(other / TEXT_ENCODER / "model.safetensors", copy / TEXT_ENCODER / "tuned.safetensors")
+    with pytest.raises(ModelError, match=r"tuned\.safetensors: a text encoder needs a folder of its own"):
+        read(copy, text_encoder=named)
+    (copy / TEXT_ENCODER / "model.safetensors").unlink()
+    assert read(copy, text_encoder=named).text_encoder.vocab_size == 320
+
+
 def test_other_files_beside_a_part_are_left_alone(pack, copy):
     shutil.copy(copy / VAE / WEIGHTS, copy / VAE / "another_form.safetensors")
     assert len(read(copy).vae.layers) == len(read(pack).vae.layers)
