@@ -172,26 +172,23 @@ def test_a_killed_replica_fails_its_own_streams_and_comes_back(client, command):
     assert newcomer in {client.complete().headers[REPLICA] for _ in range(2)}
 
 
-def test_a_replica_whose_engine_fails_is_passed_over_and_replaced(client, command):
+def test_a_failed_engine_and_then_the_loss_of_every_replica_are_survived(client, command, tiny_model):
+    """One test, so that the two restarts overlap."""
     pids = {line["replica"]: line["pid"] for line in command.lines("replica ready")}
-    with client.long_stream(prompt="f" * 300) as doomed:
-        victim = doomed.headers[REPLICA]
-        command.log.with_name(str(pids[victim])).touch()
-        assert "the device is gone" in events_in(doomed.read().decode())[-1]["error"]["message"]
-    until(lambda: client.complete("f" * 300).is_success)
-    assert [client.complete().status_code for _ in range(3)] == [200] * 3
-    until(lambda: set(client.metric("running_sequences")) - set(pids), 2 * PATIENCE)
-    until(lambda: not psutil.pid_exists(pids[victim]))
-    assert [line["replica"] for line in command.lines("engine failed")] == [victim]
-
-
-def test_with_no_replica_requests_are_refused_and_the_log_says_why(client, command, tiny_model):
-    pids = {line["replica"]: line["pid"] for line in command.lines("replica ready")}
-    living = client.metric("running_sequences")
-    hidden = tiny_model.rename(tiny_model.with_suffix(".hidden"))
+    living = set(client.metric("running_sequences"))
+    hidden = tiny_model.rename(tiny_model.with_suffix(".hidden"))  # so that no replica comes back yet
     try:
-        for name in living:
-            psutil.Process(pids[name]).kill()
+        with client.long_stream(prompt="f" * 300) as doomed:
+            victim = doomed.headers[REPLICA]
+            command.log.with_name(str(pids[victim])).touch()
+            assert "the device is gone" in events_in(doomed.read().decode())[-1]["error"]["message"]
+        until(lambda: client.complete("f" * 300).is_success)
+        assert [client.complete().status_code for _ in range(3)] == [200] * 3
+        until(lambda: not psutil.pid_exists(pids[victim]))
+        assert [line["replica"] for line in command.lines("engine failed")] == [victim]
+
+        [last] = living - {victim}
+        psutil.Process(pids[last]).kill()
         assert [client.complete().status_code for _ in range(4)] == [503] * 4
         until(lambda: client.get("/health").status_code == 503)
         assert client.get("/health/live").is_success and client.get("/metrics").status_code == 503
