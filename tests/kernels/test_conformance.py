@@ -3,6 +3,7 @@
 import itertools
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -40,6 +41,11 @@ def on_each_backend(argument, cases, quick):
         for case in cases
     ]
     return pytest.mark.parametrize(("backend", argument), parameters, indirect=["backend"])
+
+
+def only_on(*names):
+    parameters = [pytest.param(name, marks=MARKS[name]) for name in names]
+    return pytest.mark.parametrize("backend", parameters, indirect=True)
 
 
 def tolerance(backend, *layouts):
@@ -89,20 +95,56 @@ def test_any_number_of_streams(load, name):
 
 
 @on_each_backend("name", ["F32", "Q4_0", "F8_E4M3"], quick=["F32"])
-def test_widths_that_do_not_fill_a_tile(load, name):
-    run_prompt(load(one_layer(LAYOUTS[name], hidden=96, ffn=160, heads=3, kv_heads=1, tied=False)), 7, 3)
+def test_widths_that_do_not_fill_a_tile(backend, load, name):
+    sizes = {"hidden": 96, "ffn": 160, "heads": 3, "kv_heads": 1}
+    run_prompt(load(one_layer(LAYOUTS[name], **sizes, tied=False)), 7, 3)
+    if backend.name != "cpu":  # over two layers, its 8-bit activations round by about the tolerance
+        run_prompt(load(tiny_decoder(LAYOUTS[name], **sizes, head_size=32)), 7, 3)
 
 
-def test_matrices_of_one_layer_may_differ_in_layout(load):
-    layouts = [LAYOUTS[name] for name in ("F32", "Q8_0", "Q1_0", "Q2_0", "Q6_K")]
-    run_prompt(load(tiny_decoder(layouts, tied=False, biases=True)), 6, 6)
+MIXTURES = ["F32+Q8_0+Q1_0+Q2_0+Q6_K", "Q1_0+Q4_0+Q8_0"]
 
 
-def test_stacked_matrices_may_have_odd_rows(load):
-    network, random = one_layer(LAYOUTS["Q8_0"]), np.random.default_rng(1)
+@on_each_backend("names", MIXTURES, quick=MIXTURES[:1])
+def test_matrices_of_one_layer_may_differ_in_layout(load, names):
+    run_prompt(
+        load(tiny_decoder([LAYOUTS[name] for name in names.split("+")], tied=False, biases=True)), 6, 6
+    )
+
+
+@only_on("cpu", "mlx")
+def test_every_position_of_a_prompt_through_mixed_layouts(load):
+    layouts = [LAYOUTS[name] for name in MIXTURES[0].split("+")]
+    pair = load(tiny_decoder(layouts, biases=True))
+    pair.run([Span(pair.tokens(40), 0, pair.pages(2), [GREEDY] * 40)])
+
+
+@only_on("cpu", "mlx")
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"biases": True, "head_norms": True},
+        {"heads": 9, "kv_heads": 3, "hidden": 96, "ffn": 160, "tied": False},
+        {"heads": 34, "kv_heads": 1, "layers": 1},
+        pytest.param({"heads": 2, "kv_heads": 1, "head_size": 80, "biases": True}, marks=pytest.mark.slow),
+        pytest.param({"heads": 2, "kv_heads": 2, "head_size": 128}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_every_position_of_a_long_prompt(load, shape):
+    pair = load(tiny_decoder(**shape))
+    pages, tokens = pair.pages(5), pair.tokens(150)
+    for start in 0, LIMITS.tokens:
+        part = tokens[start : start + LIMITS.tokens]
+        pair.run([Span(part, start, pages, [GREEDY] * len(part))])
+
+
+@on_each_backend("name", ["Q8_0", "Q4_0"], quick=["Q8_0"])
+def test_stacked_matrices_may_have_odd_rows(load, name):
+    network, random = one_layer(LAYOUTS[name]), np.random.default_rng(1)
 
     def stacked(layer, *rows):
-        weights = (random_weight(random, LAYOUTS["Q8_0"], count, 256) for count in rows)
+        weights = (random_weight(random, LAYOUTS[name], count, 256) for count in rows)
         return replace(layer, weights=tuple(weights))
 
     block = replace(network.blocks[0], down=stacked(network.blocks[0].down, 16, 101, 139))
@@ -112,15 +154,17 @@ def test_stacked_matrices_may_have_odd_rows(load):
 # Attention and pages
 
 
-def narrow(**options):
-    """A decoder whose time goes to attention."""
-    sizes = {"hidden": 64, "ffn": 32, "heads": 4, "kv_heads": 2, "head_size": 64, "vocab_size": 45}
-    return tiny_decoder(**sizes | options)
+@pytest.fixture(scope="module")
+def narrow(backend):
+    """Makes decoders whose time goes to attention. Elsewhere than on CUDA, F32 allows a finer tolerance."""
+    name, head_size = ("Q8_0", 32) if backend.name == "cuda" else ("F32", 64)
+    sizes = {"hidden": 64, "ffn": 32, "heads": 4, "kv_heads": 2, "head_size": head_size, "vocab_size": 45}
+    return partial(tiny_decoder, LAYOUTS[name], **sizes)
 
 
 HEAD_SHAPES = {
-    "9 on 3 of 64": {"heads": 9, "kv_heads": 3, "biases": True, "head_norms": True},
-    "34 on 1 of 64": {"heads": 34, "kv_heads": 1, "layers": 1},
+    "9 on 3 of 64": {"heads": 9, "kv_heads": 3, "head_size": 64, "biases": True, "head_norms": True},
+    "34 on 1 of 64": {"heads": 34, "kv_heads": 1, "head_size": 64, "layers": 1},
     "4 on 2 of 128": {"head_size": 128, "head_norms": True},
     "2 on 2 of 16": {"heads": 2, "head_size": 16},
     "6 on 2 of 80": {"heads": 6, "head_size": 80, "head_norms": True},
@@ -130,7 +174,7 @@ HEAD_SHAPES = {
 
 
 @on_each_backend("shape", HEAD_SHAPES, quick=list(HEAD_SHAPES)[:2])
-def test_head_shapes_through_prefill_drafts_and_compressed_pages(load, shape):
+def test_head_shapes_through_prefill_drafts_and_compressed_pages(load, narrow, shape):
     pair = load(narrow(**HEAD_SHAPES[shape]))
     pages, start = pair.pages(4), 0
     for count, draws in (37, 1), (1, 1), (21, 0), (7, 7):
@@ -146,17 +190,18 @@ def test_head_shapes_through_prefill_drafts_and_compressed_pages(load, shape):
         start += count
 
 
-def test_long_contexts(load):
-    pair = load(narrow(heads=2, kv_heads=1, layers=1), msgspec.structs.replace(LIMITS, context=2000))
+def test_long_contexts(load, narrow):
+    pair = load(narrow(heads=2, kv_heads=1), msgspec.structs.replace(LIMITS, context=2000))
     pages = pair.pages(60)
     for start in range(0, 1248, 96):
         pair.run([Span(pair.tokens(96), start, pages)])
     for start, count in (1248, 29), (1277, 6), (1283, 1), (766, 4):  # a GPU splits these among its blocks
         spans = [Span(pair.tokens(count), start, pages, [GREEDY] * min(count, 4))]
+        pair.run(spans)
         pair.run([*spans, Span(pair.tokens(1), 0, pair.pages(1), [GREEDY])])
 
 
-def test_a_step_may_mix_prefill_and_decoding(load):
+def test_a_step_may_mix_prefill_and_decoding(load, narrow):
     pair = load(narrow())
     tables = [pair.pages(4) for _ in range(4)]
     pair.run([Span(pair.tokens(count), 0, pages) for count, pages in zip((31, 32, 33), tables, strict=False)])
@@ -172,14 +217,13 @@ def test_a_step_may_mix_prefill_and_decoding(load):
     )
 
 
-def with_exact_keys_and_values():
+def with_exact_keys_and_values(narrow):
     """One layer whose keys and values are copies of half-precision numbers, the same on any back end."""
     network, random = narrow(layers=1), np.random.default_rng(2)
     block = network.blocks[0]
     copies = np.eye(64, dtype=np.float32)[random.integers(64, size=block.attention.columns)]
-    block = replace(
-        block, qkv=Linear((dense(copies),)), attention=replace(block.attention, rope=Rope(np.zeros(32)))
-    )
+    still = Rope(np.zeros(block.attention.head_size // 2))
+    block = replace(block, qkv=Linear((dense(copies),)), attention=replace(block.attention, rope=still))
     embedding = random.standard_normal((network.vocab_size, 64)).astype(np.float16) / 2
     embedding[:, 5] = embedding[7] = 0  # a channel and a token whose scales are zero
     return replace(network, embedding=dense(embedding), blocks=(block,))
@@ -188,8 +232,8 @@ def with_exact_keys_and_values():
 @pytest.mark.parametrize(
     "route", [(Q8,), (Q4,), (Q8, Q4), (Q8, Q8), (Q4, Q4), (F16,)], ids=lambda r: "-".join(p.name for p in r)
 )
-def test_moved_pages_get_the_codes_that_the_reference_gives_them(load, route):
-    pair = load(with_exact_keys_and_values())
+def test_moved_pages_get_the_codes_that_the_reference_gives_them(load, narrow, route):
+    pair = load(with_exact_keys_and_values(narrow))
     pair.tolerance = min(pair.tolerance, 1.5e-3)
     pages = pair.pages(2)
     pair.run([Span(range(32), 0, pages)])
@@ -199,7 +243,7 @@ def test_moved_pages_get_the_codes_that_the_reference_gives_them(load, route):
     pair.run([Span(pair.tokens(4), 32, [stops[-1], pages[1]], [GREEDY] * 4)])
 
 
-def test_a_page_that_held_codes_can_be_partly_written(load):
+def test_a_page_that_held_codes_can_be_partly_written(load, narrow):
     pair = load(narrow(layers=1))
     first, second = pair.pages(2)
     pair.run([Span(pair.tokens(32), 0, [first])])
@@ -211,25 +255,26 @@ def test_a_page_that_held_codes_can_be_partly_written(load):
 # Limits
 
 
-def test_decoding_reaches_the_end_of_the_context(load):
+def test_decoding_reaches_the_end_of_the_context(load, narrow):
     Generation(load(narrow(), msgspec.structs.replace(LIMITS, context=32)), 16).step(17)
 
 
-def test_a_step_may_fill_every_limit(load):
+def test_a_step_may_fill_every_limit(load, narrow):
     pair = load(narrow(), msgspec.structs.replace(LIMITS, tokens=77, spans=11, draws=77, context=7))
     pair.run([Span(pair.tokens(7), 0, pair.pages(1), [GREEDY] * 7) for _ in range(11)])
 
 
-def test_a_bad_step_is_refused_before_it_reaches_a_kernel(load):
+def test_a_bad_step_is_refused_before_it_reaches_a_kernel(load, narrow):
     pair = load(narrow())
-    for bad in (
-        ([45], 0, [0]),
-        ([-1], 0, [0]),
-        ([1], 32, [0]),
-        ([1], 0, [LIMITS.kv_bytes]),
-        ([1], 700, [0] * 30),
+    for *bad, reason in (
+        ([45], 0, [0], "outside the vocabulary"),
+        ([-1], 0, [0], "outside the vocabulary"),
+        ([1], 32, [0], "page is missing"),
+        ([1], 0, [LIMITS.kv_bytes], "outside the pool"),
+        ([1], 0, [1 << 40], "outside the pool"),
+        ([1], 700, [0] * 30, "out of range"),
     ):
-        with pytest.raises(ValueError, match=r"range|vocabulary|page"):
+        with pytest.raises(ValueError, match=reason):
             pair.tested.run([Span(*bad)])
     Generation(pair, 3).step()
 
@@ -261,7 +306,7 @@ FILTERS = [
 
 
 @pytest.fixture(scope="module")
-def sampling(backend):
+def sampling(backend, narrow):
     with closing(backend.load(narrow(layers=1, vocab_size=VOCAB_SIZE), LIMITS)) as executor:
         yield executor
 
@@ -284,8 +329,7 @@ def adjustments_of(tokens, divisors, shifts):
     )
 
 
-@pytest.mark.parametrize("filters", FILTERS, ids=str)
-def test_filters_alone_and_after_masks_and_adjustments(sampling, filters):
+def check_alone_and_after_masks_and_adjustments(sampling, filters):
     check(sampling, [Draw(Sampler(**filters, seed=seed)) for seed in range(8)])
     random = np.random.default_rng(0)
 
@@ -308,11 +352,27 @@ def test_filters_alone_and_after_masks_and_adjustments(sampling, filters):
     check(sampling, draws)
 
 
-@pytest.mark.parametrize(
-    "backend", [pytest.param(name, marks=MARKS[name]) for name in ("cuda", "mlx")], indirect=True
-)
+@pytest.mark.parametrize("filters", FILTERS, ids=str)
+def test_filters(sampling, filters):
+    check_alone_and_after_masks_and_adjustments(sampling, filters)
+
+
+@only_on("cuda", "mlx", "metal")
 def test_a_temperature_that_a_gpu_would_flush_to_zero(sampling):
-    check(sampling, [Draw(Sampler(1e-40, seed=seed)) for seed in range(8)])
+    check_alone_and_after_masks_and_adjustments(sampling, {"temperature": 1e-40})
+
+
+@only_on("cpu", "mlx")
+def test_random_masks_and_adjustments(sampling):
+    random, draws = np.random.default_rng(0), []
+    for seed in range(200):
+        allowed = np.flatnonzero(random.random(VOCAB_SIZE) < random.choice([0.0002, 0.5, 1]))
+        tokens = random.choice(VOCAB_SIZE, random.integers(3000), replace=False)
+        adjustments = adjustments_of(tokens, *random.uniform([[0.5], [-3]], [[2], [3]], (2, len(tokens))))
+        sampler = Sampler(seed % 3 / 2, top_k=seed % 50, top_p=0.8, seed=seed)
+        draws.append(Draw(sampler, adjustments, mask_of([*allowed, VOCAB_SIZE - 1])))
+    for first in range(0, len(draws), 32):
+        check(sampling, draws[first : first + 32])
 
 
 def test_every_combination_of_filters_side_by_side(sampling):
@@ -332,7 +392,9 @@ def test_equal_logits_are_kept_together_and_greedy_takes_the_first(sampling):
 
 
 @pytest.mark.parametrize("shift", [np.nan, np.inf, -np.inf])
-def test_scores_that_are_not_finite_still_give_a_token_of_the_vocabulary(sampling, shift):
+def test_scores_that_are_not_finite_still_give_a_token_of_the_vocabulary(backend, sampling, shift):
     ruin = adjustments_of(range(VOCAB_SIZE), 1, shift)
     tokens = sampling.run([Span([1, 2], 0, [0], [Draw(Sampler(), ruin), Draw(Sampler(1, 5, 0.5), ruin)])])
     assert [0 <= token < VOCAB_SIZE for token in tokens] == [True, True]
+    if backend.name == "cpu":
+        assert tokens == [0, 0]
