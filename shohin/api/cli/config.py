@@ -4,15 +4,17 @@ import json
 import os
 import tomllib
 from collections.abc import Mapping
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import inspect
 
+from shohin.api.cli.display import DisplaySettings
 from shohin.api.http.settings import ServerSettings
+from shohin.api.ray.settings import ReplicaSettings
 from shohin.errors import SettingsError
+from shohin.runtime.fields import did_you_mean
 from shohin.runtime.options import GenerationOptions
 from shohin.runtime.settings import EngineSettings
 
@@ -23,9 +25,8 @@ PER_REQUEST = frozenset({"n", "logprobs", "top_logprobs", "echo", "cache_salt"})
 # Options that a person gives as the path of a file.
 FROM_FILE = frozenset({"grammar", "json_schema"})
 
-_KEYS = {
-    name for kind in (EngineSettings, ServerSettings, GenerationOptions) for name in kind.__struct_fields__
-} - PER_REQUEST
+_KINDS = EngineSettings, ServerSettings, ReplicaSettings, GenerationOptions, DisplaySettings
+_KEYS = {name for kind in _KINDS for name in kind.__struct_fields__} - PER_REQUEST
 _MAX_FILE_BYTES = 8 << 20
 _SWITCHES = {"true": True, "yes": True, "on": True, "1": True}
 _SWITCHES |= {"false": False, "no": False, "off": False, "0": False}
@@ -63,8 +64,7 @@ def read_config(path: str) -> dict[str, Any]:
         if name in values:
             raise SettingsError(f"{path}: {name} is set twice")
         if name not in _KEYS:
-            nearest = get_close_matches(name, _KEYS)
-            hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
+            hint = did_you_mean(name, _KEYS)
             hint = "; settings go at the top, under no [heading]" if isinstance(value, dict) else hint
             raise SettingsError(f"{path}: unknown key {key!r}{hint}")
         values[name] = value

@@ -1,26 +1,17 @@
 """`shohin image` and `shohin repl`."""
 
 import sys
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
 import typer
-from msgspec import Meta
 
 from shohin.api.cli.config import decode_text
+from shohin.api.cli.display import DisplaySettings
 from shohin.api.cli.flags import Omit
 from shohin.api.http.settings import ServerSettings
 from shohin.errors import SettingsError
 from shohin.image.settings import DEFAULT_IMAGE_MODEL, ImageSettings, RenderOptions
-
-
-class DisplaySettings(msgspec.Struct, frozen=True, kw_only=True):
-    inline: Annotated[
-        Literal["auto", "kitty", "iterm2", "off"],
-        Meta(description="The protocol by which pictures are shown in the terminal."),
-    ] = "auto"
-    open: Annotated[bool, Meta(description="Open each picture in the system's viewer.")] = False
-
 
 _MODEL_HELP = f"Short for --image-model. Default: {DEFAULT_IMAGE_MODEL}."
 _OUT_HELP = "A .png file, or a folder in which pictures are named for their prompt and seed. Default: here."

@@ -5,7 +5,6 @@ import re
 import secrets
 import time
 from collections.abc import Mapping
-from difflib import get_close_matches
 from typing import Annotated, ClassVar, Literal
 
 import anyio
@@ -21,6 +20,7 @@ from shohin.api.http.settings import ServerSettings
 from shohin.api.images import RenderOutcome, StageTimings, check_prompt, parse_render_options
 from shohin.errors import RequestError
 from shohin.image.settings import LARGEST_SEED, RenderOptions
+from shohin.runtime.fields import did_you_mean
 
 Format = Literal["png", "jpeg", "webp"]
 
@@ -129,8 +129,7 @@ def _parse(fields: Fields) -> ImageRequest:
             own[name] = value
         elif (harmless := ImageRequest.unsupported.get(name)) is None:
             name = name[:100]
-            nearest = get_close_matches("size" if name in _SIDES else name, ImageRequest.__struct_fields__)
-            hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
+            hint = did_you_mean("size" if name in _SIDES else name, ImageRequest.__struct_fields__)
             raise RequestError(f"unknown field {name!r}{hint}", param=name, code="unknown_parameter")
         elif value not in harmless:
             taken = f"takes only {' or '.join(map(repr, harmless))}" if harmless else "does not support it"

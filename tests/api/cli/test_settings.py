@@ -127,3 +127,9 @@ def test_the_list_of_commands_needs_only_typer_and_msgspec():
     typers_own = {"typer", "annotated_doc", "click", "colorama", "shellingham", "typing_extensions"}
     assert done.stdout.startswith("Usage: shohin") and not imported & {"asyncio", "ssl", "multiprocessing"}
     assert imported - sys.stdlib_module_names - typers_own == {"shohin", "msgspec"}
+
+
+def test_a_config_file_may_hold_any_commands_settings(tmp_path):
+    config = tmp_path / "shohin.toml"
+    config.write_text('replicas = 2\ninline = "off"\nsteps = 2\nport = 1\n')
+    assert settings_from("--config", config)["port"] == 1
