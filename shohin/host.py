@@ -1,6 +1,8 @@
 """What this process may use of the machine: its affinity, and its container's quotas."""
 
+import ctypes
 import os
+import sys
 import timeit
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -35,6 +37,12 @@ def free_memory(root: Path = Path("/")) -> int:
             stat = dict(line.split()[:2] for line in _read(folder / "memory.stat").splitlines())
             amounts.append(limit[0] - int(stat.get("anon") or stat.get("total_rss") or 0))
     return max(0, min(amounts))
+
+
+def release_free_memory() -> None:
+    """glibc keeps the freed pages in the middle of its heaps, so a process would stay at its busiest size."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
 
 
 def fastest(work: Callable[[], object]) -> float:

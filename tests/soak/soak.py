@@ -9,6 +9,7 @@ from tests.soak.traffic import Traffic
 
 MEMORY_GROWTH = 0.05
 SETTLING_SECONDS = 30  # well short of the 75 for which the server keeps an idle connection
+TIDYING_SECONDS = 1.5  # an idle server returns its freed memory within a second
 
 _FLAGS = "--max-sequences 16 --max-queued-requests 64 --reader-timeout 3"
 # The warm-up and the rest: the share of the time at which each ends, and the rounds that it takes anyway.
@@ -41,6 +42,7 @@ async def _drive(server, loop, seconds, seed):
             await traffic.round()
             rounds += 1
         held = await _settle(server, idle)
+        await asyncio.sleep(TIDYING_SECONDS)
         resident.append(server.resident_bytes() / 2**20)
         objects.append(server.ask("live_objects"))
 

@@ -6,7 +6,6 @@ pipelined request is waiting. It has no setting for either, and no way to pass i
 """
 
 import importlib
-import sys
 from functools import cache
 from typing import Any
 
@@ -14,14 +13,8 @@ import anyio
 from hypercorn.events import Closed, Event, RawData
 
 
-def release_connections_promptly() -> None:
-    _mend("asyncio")
-    if "trio" in sys.modules:  # it is slow to import, and cannot be the running loop otherwise
-        _mend("trio")
-
-
 @cache
-def _mend(loop: str) -> None:
+def release_connections_promptly(loop: str) -> None:
     runner: Any = importlib.import_module(f"hypercorn.{loop}.run")
 
     class Connection(runner.TCPServer):  # type: ignore[misc]

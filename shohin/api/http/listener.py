@@ -7,7 +7,6 @@ import socket
 
 import psutil
 
-from shohin.api.http.connections import release_connections_promptly
 from shohin.errors import SettingsError
 
 BACKLOG = 2048
@@ -34,7 +33,6 @@ def listen(host: str, port: int, stall_seconds: float) -> socket.socket:
     for name, value in options.items():
         with contextlib.suppress(AttributeError, OSError):
             listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-    release_connections_promptly()
     return listener
 
 

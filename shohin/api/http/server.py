@@ -10,6 +10,7 @@ from hypercorn.config import Config
 
 from shohin.api.engine import Engine
 from shohin.api.http.app import create_app
+from shohin.api.http.connections import release_connections_promptly
 from shohin.api.http.listener import BACKLOG, cut_connections, is_loopback, listen, url_of
 from shohin.api.http.service import Service
 from shohin.api.http.settings import ServerSettings
@@ -70,6 +71,7 @@ class BaseServer:
 
     async def _answer_connections(self) -> None:
         framework, serve = _stack_for(self.service.settings.loop)
+        release_connections_promptly(self.service.settings.loop)
         config = Config()
         config.bind = [f"fd://{self._listener.detach()}"]
         config.backlog = BACKLOG
@@ -121,7 +123,7 @@ class Server(BaseServer):
             return
         log.info("ready", url=self.url, model=engine.model_name, context_length=engine.context_length)
         while engine.healthy and not await self.stops_within(_HEALTH_POLL_SECONDS):
-            pass
+            self.service.tidy_if_idle()
         if engine.healthy:
             await self.drain()
         if not engine.healthy:

@@ -6,6 +6,7 @@ from typing import Literal
 
 import anyio
 
+from shohin import host
 from shohin.api.engine import Engine
 from shohin.api.http.errors import HttpError, unavailable
 from shohin.api.http.renderer import Renderer
@@ -29,7 +30,8 @@ class Service:
         self.tokenizing = anyio.CapacityLimiter(1)  # so that /tokenize cannot take the model's cores
         self.renderer: Renderer | None = None
         self._engine: Engine | None = None
-        self._draining = False
+        self._draining = self._closed = False
+        self._was_used = self._is_untidy = False
         self._open: set[anyio.CancelScope] = set()
         self._drained = anyio.Event()
 
@@ -46,7 +48,7 @@ class Service:
 
     @property
     def engine(self) -> Engine:
-        if self._engine is None:
+        if self._engine is None or self._closed:
             raise self.refusal()
         return self._engine
 
@@ -59,6 +61,7 @@ class Service:
 
     async def close(self) -> None:
         """Release what `open` loaded. The engine is its caller's to close."""
+        self._closed = True
         if self.renderer:
             await self.renderer.session.aclose()
 
@@ -74,6 +77,7 @@ class Service:
             raise self.refusal()
         with anyio.CancelScope() as scope:
             self._open.add(scope)
+            self._was_used = True
             try:
                 yield
             finally:
@@ -82,6 +86,14 @@ class Service:
                     self._drained.set()
         if scope.cancelled_caught:
             raise self.refusal()
+
+    def tidy_if_idle(self) -> None:
+        """Give back the memory that requests have freed, once none has been open since the last call."""
+        if self._was_used:
+            self._was_used, self._is_untidy = bool(self._open), True
+        elif self._is_untidy:
+            self._is_untidy = False
+            host.release_free_memory()
 
     async def drain(self) -> None:
         """Refuse new requests, and end those that are still open at the deadline."""

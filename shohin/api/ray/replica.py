@@ -82,6 +82,7 @@ class Replica:
 
     async def check_in(self, behind: Mapping[str, bool]) -> tuple[str, Status]:
         self._answerer.hold(behind)
+        self._service.tidy_if_idle()
         return self._name, self._service.status
 
     async def metrics(self) -> tuple[str, list[Metric]]:

@@ -40,7 +40,7 @@ class GatewayServer(BaseServer):
         if settings.loop != "asyncio":
             raise SettingsError("--replicas needs --loop asyncio, which is what Ray runs on")
         if not (find_spec("ray") and find_spec("fastapi")):  # Ray without its `serve` extra lacks the second
-            raise SettingsError("--replicas needs Ray Serve: pip install 'shohin[ray]'")
+            raise SettingsError('--replicas needs Ray Serve: pip install "ray[serve]"')
         _ = engine.kv_bytes  # a bad size is refused here, rather than by a replica
         self._gateway = Gateway(settings, by_prefix=engine.prefix_cache)
         super().__init__(self._gateway, engine.reader_timeout)

@@ -12,6 +12,7 @@ from shohin.api.http.listener import listen
 from shohin.api.http.service import Service
 from shohin.api.http.settings import ServerSettings
 from shohin.errors import EngineError, SettingsError
+from tests.support.model_files import write_tiny_model
 from tests.support.server import CHAT, HELLO, PATIENCE, eventually
 
 
@@ -102,3 +103,33 @@ def test_connections_send_small_writes_at_once():
             assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
         with pytest.raises(SettingsError, match=r"cannot listen on 127\.0\.0\.1 port"):
             listen(*listener.getsockname(), 60)
+
+
+@pytest.mark.anyio
+async def test_freed_memory_is_returned_once_after_each_busy_spell(monkeypatch):
+    releases = []
+    monkeypatch.setattr("shohin.host.release_free_memory", lambda: releases.append(True))
+    monkeypatch.setattr(Service, "condition", "ok")
+    service = Service(ServerSettings(), {})
+
+    def releases_after(polls):
+        for _ in range(polls):
+            service.tidy_if_idle()
+        return len(releases)
+
+    assert releases_after(3) == 0
+    with service.open_request():
+        assert releases_after(3) == 0
+    assert releases_after(1) == 0
+    assert releases_after(5) == 1
+
+
+@pytest.mark.anyio
+async def test_a_closed_service_refuses_instead_of_lending_its_engine(tmp_path):
+    service = Service(ServerSettings(), {})
+    async with Engine(write_tiny_model(tmp_path / "tiny.gguf"), backend="reference") as engine:
+        await service.open(engine)
+        await service.drain()
+        await service.close()
+    with pytest.raises(HttpError, match="shutting down"):
+        _ = service.engine

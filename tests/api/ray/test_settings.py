@@ -20,7 +20,7 @@ from shohin.runtime.settings import EngineSettings
     [
         ({"ray_address": "auto"}, "asyncio", "--ray-address needs --replicas"),
         ({"replicas": 2}, "trio", "--loop asyncio"),
-        ({"replicas": 2}, "asyncio", r"pip install 'shohin\[ray\]'"),
+        ({"replicas": 2}, "asyncio", r'pip install "ray\[serve\]"'),
     ],
 )
 def test_what_cannot_work_is_refused_at_once(monkeypatch, scale, loop, complaint):
