@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 from hypothesis import settings
 
@@ -6,6 +8,9 @@ from tests.support.toy_model import ToyBackend, toy_model
 # The same examples on every run, and no deadline for a busy machine to miss.
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
+
+# A shell starts a background job with SIGINT ignored, and the tests of Ctrl-C and their children need it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=["asyncio", "trio"])
