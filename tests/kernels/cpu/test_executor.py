@@ -90,7 +90,7 @@ def test_a_product_matches_the_reference_and_is_the_same_in_any_batch(load, layo
     whole = logits_of(executor, tokens, pages(network, 0))
     expected = logits_of(load(network, ReferenceBackend()), tokens, pages(network, 0))
     assert error(whole, expected) < (1e-5 if layout.coding in FLOAT_TYPES else 0.012)  # int8 activations
-    for step in (1, 2, 3, 5, 6, 9, 33, 67):
+    for step in (1, 2, 3, 5, 6, 8, 9, 13, 33, 67):
         assert np.array_equal(logits_of(executor, tokens, pages(network, 0), step=step), whole)
 
 
@@ -106,9 +106,9 @@ def test_the_largest_products_do_not_overflow_a_narrow_sum(load, layout):
     signs = np.where(extremes, np.float32(1), np.float32(-1)).repeat(768, axis=1)
     network.table = Weight(LAYOUTS["F32"], 301, 768, lambda start, stop: Blocks((signs.view(np.uint8),)))
     network.layer = Linear((weight,))
-    executor, expected = load(network), signs[:8] @ weight.to_floats().T
-    for step in (1, 8):
-        assert error(logits_of(executor, list(range(8)), pages(network, 0), step=step), expected) < 1e-4
+    executor, expected = load(network), signs[:12] @ weight.to_floats().T
+    for step in (1, 12):
+        assert error(logits_of(executor, list(range(12)), pages(network, 0), step=step), expected) < 1e-4
 
 
 @pytest.mark.parametrize("name", ["F32", "Q1_0", "Q8_0"])

@@ -28,8 +28,6 @@ from shohin.kernels.cpu.native.sums import group_summer
 from shohin.kernels.cpu.native.sweep import MOST_TOKENS, ROW, SCRATCH_BYTES, Sweep, make_sweep
 from shohin.kernels.cpu.tiling import CACHE_LINE, FACTOR_BYTES, PREFETCH_DISTANCE, Method, Tiling
 
-_FEWEST_SWEPT = 6  # tokens; for fewer, tiles are faster
-
 
 class Pass(NamedTuple):
     """One tile's walk along a strip."""
@@ -93,11 +91,12 @@ def _by_tiles(tiling: Tiling) -> Function:
 def _by_sweeps(tiling: Tiling, by_tiles: Function) -> Function:
     lanes = tiling.shape.lanes
     sweep, finish = make_sweep(tiling), _finisher(1, lanes)
+    fewest = 6 if tiling.layout.group else 12  # tiles are faster below that; K-quants cost more to unpack
 
     @inline
     def multiply(arguments: MatmulArguments, index: int, first: int, last: int) -> None:
         strip, results = row_at(arguments.strips, index), stack_bytes(SCRATCH_BYTES)
-        while last - first >= _FEWEST_SWEPT:
+        while last - first >= fewest:
             x, count = row_at(arguments.x, first), min(last - first, MOST_TOKENS)
             sweep(Sweep(strip, x, arguments.x.stride, arguments.columns, results, results + count * ROW))
             for token in range(count):
