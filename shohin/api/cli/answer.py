@@ -2,13 +2,13 @@
 
 from shohin.api.cli.terminal import show, show_aside
 from shohin.api.engine import Engine, Stream
-from shohin.api.reasoning import ReasoningSplitter
+from shohin.chat.reasoning import ReasoningSplitter
 from shohin.runtime.options import GenerationOptions
 
 
 async def show_answer(engine: Engine, stream: Stream, options: GenerationOptions, said: list[str]) -> None:
     """Thinking goes to stderr, so that a pipe gets only the answer, which is also added to `said`."""
-    splitter = ReasoningSplitter.of(engine, stream, options)
+    splitter = ReasoningSplitter.of(engine.language, stream.prompt_tokens, options)
     thinking = False
     async for delta in stream:
         thought, text = splitter.feed(delta)

@@ -13,8 +13,8 @@ from shohin.api.http.choices import ChoiceGeneration
 from shohin.api.http.dialogue import DialogueRequest, check_counts, new_call_id, template_variables
 from shohin.api.http.service import Service
 from shohin.api.http.shaping import Effort, OutputFormat, apply_effort, apply_format
-from shohin.api.tools.toolbox import Json, Toolbox
-from shohin.api.tools.turn import Ending, Turn, TurnReader
+from shohin.api.turn import Ending, Turn, TurnReader
+from shohin.chat.tools.toolbox import Json, Toolbox
 from shohin.runtime.results import IMPOSSIBLE_LOGPROB, Choice, Delta, TokenLogprob
 
 

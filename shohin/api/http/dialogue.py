@@ -9,7 +9,7 @@ from shohin.api.http.body import Fields
 from shohin.api.http.generation import GenerationRequest
 from shohin.api.http.settings import ServerSettings
 from shohin.api.http.shaping import Effort
-from shohin.api.tools.toolbox import Json
+from shohin.chat.tools.toolbox import Json
 from shohin.errors import RequestError
 
 

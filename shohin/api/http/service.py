@@ -11,7 +11,7 @@ from shohin.api.engine import Engine
 from shohin.api.http.errors import HttpError, unavailable
 from shohin.api.http.renderer import Renderer
 from shohin.api.http.settings import ServerSettings
-from shohin.api.tools.formats import GENERIC, format_of
+from shohin.chat.tools.formats import GENERIC, format_of
 
 Status = Literal["loading", "ok", "draining", "failed"]
 

@@ -22,7 +22,7 @@ from shohin.api.http.responses.output import (
 from shohin.api.http.responses.request import ResponseRequest
 from shohin.api.http.service import Service
 from shohin.api.http.shaping import apply_effort, apply_format
-from shohin.api.tools.turn import Turn, TurnReader
+from shohin.api.turn import Turn, TurnReader
 
 
 class ResponseGeneration(Generation[ResponseRequest]):

@@ -7,8 +7,8 @@ import msgspec
 
 from shohin.api.http.dialogue import new_call_id
 from shohin.api.http.events import event
-from shohin.api.reasoning import Piece
-from shohin.api.tools.toolbox import Json
+from shohin.chat.reasoning import Piece
+from shohin.chat.tools.toolbox import Json
 from shohin.runtime.kv_policy import KvCacheLevel
 from shohin.runtime.results import GenerationMetrics
 

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from shohin.api.http.dialogue import DialogueRequest
 from shohin.api.http.shaping import Effort, OutputFormat
-from shohin.api.tools.toolbox import Json, Toolbox, convert
+from shohin.chat.tools.toolbox import Json, Toolbox, convert
 
 
 class TextOptions(msgspec.Struct):

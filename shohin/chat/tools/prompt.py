@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from shohin.api.tools.formats import CallFormat
-from shohin.api.tools.toolbox import Json, convert
+from shohin.chat.tools.formats import CallFormat
+from shohin.chat.tools.toolbox import Json, convert
 
 _INSTRUCTIONS = """\
 You can call these functions:

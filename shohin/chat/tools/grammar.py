@@ -4,8 +4,8 @@ import re
 
 import msgspec
 
-from shohin.api.tools.formats import CallFormat
-from shohin.api.tools.toolbox import Json, Toolbox
+from shohin.chat.tools.formats import CallFormat
+from shohin.chat.tools.toolbox import Json, Toolbox
 from shohin.errors import RequestError
 from shohin.grammar.expressions import (
     ANYTHING,

@@ -5,12 +5,12 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, Literal
 
 from shohin.api.engine import Engine, Stream
-from shohin.api.reasoning import Piece, ReasoningSplitter
-from shohin.api.tools.formats import GENERIC, CallFormat
-from shohin.api.tools.grammar import tool_language
-from shohin.api.tools.prompt import adapt
-from shohin.api.tools.reader import CallReader
-from shohin.api.tools.toolbox import Json, Toolbox
+from shohin.chat.reasoning import Piece, ReasoningSplitter
+from shohin.chat.tools.formats import GENERIC, CallFormat
+from shohin.chat.tools.grammar import tool_language
+from shohin.chat.tools.prompt import adapt
+from shohin.chat.tools.reader import CallReader
+from shohin.chat.tools.toolbox import Json, Toolbox
 from shohin.errors import RequestError
 from shohin.grammar.language import from_schema
 from shohin.runtime.options import GenerationOptions
@@ -80,4 +80,4 @@ class Turn:
         if self._may_call:
             required = self._toolbox.mode == "required"
             calls = CallReader(self._form, required=required, first_only=self._answers_in_json)
-        return TurnReader(ReasoningSplitter.of(engine, stream, self._options), calls)
+        return TurnReader(ReasoningSplitter.of(engine.language, stream.prompt_tokens, self._options), calls)

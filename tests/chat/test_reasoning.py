@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from shohin.api.reasoning import ReasoningSplitter
+from shohin.chat.reasoning import ReasoningSplitter
 from shohin.runtime.language import Language
 from shohin.runtime.results import Delta
 

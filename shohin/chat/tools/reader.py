@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable
 
-from shohin.api.reasoning import Piece, PieceKind
-from shohin.api.tools.formats import CallFormat
+from shohin.chat.reasoning import Piece, PieceKind
+from shohin.chat.tools.formats import CallFormat
 
 _STRUCTURE = re.compile(r'[{}"\\]')
 

@@ -7,10 +7,10 @@ import re
 import jsonschema
 import pytest
 
-from shohin.api.tools.formats import HERMES, LLAMA
-from shohin.api.tools.grammar import tool_language
-from shohin.api.tools.reader import CallReader
-from shohin.api.tools.toolbox import Toolbox
+from shohin.chat.tools.formats import HERMES, LLAMA
+from shohin.chat.tools.grammar import tool_language
+from shohin.chat.tools.reader import CallReader
+from shohin.chat.tools.toolbox import Toolbox
 from shohin.errors import RequestError
 from shohin.grammar import Spec
 from shohin.grammar.expressions import order_rules

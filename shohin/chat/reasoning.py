@@ -4,7 +4,6 @@ import codecs
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Self
 
-from shohin.api.engine import Engine, Stream
 from shohin.grammar import Reasoning
 from shohin.runtime.language import Language
 from shohin.runtime.options import GenerationOptions
@@ -38,9 +37,9 @@ class ReasoningSplitter:
         self._trims_answer = False
 
     @classmethod
-    def of(cls, engine: Engine, stream: Stream, options: GenerationOptions) -> Self:
-        reasoning = engine.language.reasoning_after(stream.prompt_tokens, is_chat=True)
-        return cls(engine.language, reasoning, exact=options.describes_output)
+    def of(cls, language: Language, prompt: Sequence[int], options: GenerationOptions) -> Self:
+        reasoning = language.reasoning_after(prompt, is_chat=True)
+        return cls(language, reasoning, exact=options.describes_output)
 
     def feed(self, delta: Delta | Choice) -> tuple[str, str]:
         """The thinking and the answer that `delta` adds."""

@@ -1,0 +1,1 @@
+"""What a conversation means, whatever its wire format: messages, tools and reasoning."""
