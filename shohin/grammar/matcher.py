@@ -87,6 +87,23 @@ class Matcher:
             return False
         return all(_ask(each, each.is_satisfied, self._answer, bool) for each in self._plan.constraints)
 
+    def is_satisfied_before(self, stop: str) -> bool:
+        """Whether the answer would meet the constraints if it ended where `stop` first appears in it."""
+        plan, texts = self._plan, self._vocabulary.texts
+        kept = b"".join(texts[token] for token in self._answer).partition(stop.encode())[0]
+        tokens, length = [], 0
+        for token in self._answer:
+            if length + len(texts[token]) > len(kept):
+                break
+            tokens.append(token)
+            length += len(texts[token])
+        spelt = self._vocabulary.tokens
+        tokens += [spelt[byte] for byte in (bytes([value]) for value in kept[length:]) if byte in spelt]
+        cursor = Cursor(plan.language, plan.vocabulary) if plan.language else None
+        if cursor and not (all(map(cursor.consume, tokens)) and cursor.is_accepting):
+            return False
+        return all(_ask(each, each.is_satisfied, tokens, bool) for each in plan.constraints)
+
     @property
     def was_steered(self) -> bool:
         """Whether the budget ruled out some token of the answer, which may then have been closed early."""

@@ -23,7 +23,12 @@ DEFAULT_MODEL = "prism-ml/Ternary-Bonsai-1.7B-gguf"
 FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 _QUANTIZERS = {"q8_0": FORMATS["Q8_0"]}
-_ENDINGS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "</s>")
+_ENDINGS = (
+    *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "</s>"),
+    # What follows a filled-in middle: padding, or the next file or repository.
+    *("<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", "<fim_pad>", "<fim-pad>", "<file_sep>", "<repo_name>"),
+    *("<|file_separator|>", "<EOT>", "▁<EOT>"),
+)
 
 
 @dataclass(frozen=True, eq=False)

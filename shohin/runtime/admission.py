@@ -17,7 +17,7 @@ from shohin.runtime.logs import Log
 from shohin.runtime.options import GenerationOptions
 from shohin.runtime.sequence import Request
 from shohin.runtime.settings import EngineSettings
-from shohin.runtime.text import StopString
+from shohin.runtime.text import Stops
 
 
 class Conversation(msgspec.Struct, frozen=True):
@@ -71,9 +71,10 @@ class Admission:
         if constraints or options.needs_matcher:
             is_chat = isinstance(prompt, Conversation)
             matchers = self._constrainer.matchers(options, constraints, tokens, max_tokens, is_chat=is_chat)
+        shaped = shapes_output(options, constraints)
         echo = ""
         if options.echo:
-            echo = prompt if isinstance(prompt, str) else self._language.spell(tokens)
+            echo = prompt if isinstance(prompt, str) else self._language.detokenize(tokens)
         return Request(
             language=self._language,
             prompt=tokens,
@@ -81,12 +82,14 @@ class Admission:
             options=options,
             max_tokens=max_tokens,
             seed=secrets.randbits(64) if options.seed is None else options.seed,
-            stops=[StopString(stop) for stop in options.stop],
+            stops=Stops(options.stop, self._language.control_ids),
+            # A completion continues its prompt, and a constraint gives the exact text.
+            drops_space=isinstance(prompt, Conversation) and not shaped and self._language.pads_text,
             # Without the cache, a salt that equals no other still lets the choices share their prompt.
             salt=options.cache_salt if self._settings.prefix_cache else object(),
             log=log,
             matchers=matchers,
-            shaped=shapes_output(options, constraints),
+            shaped=shaped,
         )
 
     def _encode(self, prompt: Prompt) -> list[int]:

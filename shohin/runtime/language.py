@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 from shohin.errors import RequestError
@@ -26,6 +27,20 @@ class Language:
         opening, closing = (None if tag is None else tag.id for tag in tags)
         return cls(model.name, model.tokenizer, model.template, model.stop_tokens, opening, closing)
 
+    @cached_property
+    def control_ids(self) -> dict[str, int]:
+        """The tokens that add no text to an answer, by name."""
+        silent = self.tokenizer.control_tokens | self.stop_tokens
+        return {name: token.id for name, token in self.tokenizer.added_tokens.items() if token.id in silent}
+
+    @cached_property
+    def pads_text(self) -> bool:
+        """Whether the tokenizer puts a space before a text, as SentencePiece does."""
+        return self._pads_after("")
+
+    def _pads_after(self, start: str) -> bool:
+        return self.spell(self.tokenizer.encode(f"{start}a", parse_control=True)).endswith(" a")
+
     def check_ids(self, tokens: Iterable[int], param: str) -> None:
         size = self.tokenizer.vocab_size
         for token in tokens:
@@ -35,6 +50,19 @@ class Language:
     def spell(self, tokens: Iterable[int]) -> str:
         """Control tokens are spelt too, and stray bytes become U+FFFD."""
         return b"".join(self.tokenizer.token_bytes[token] for token in tokens).decode(errors="replace")
+
+    def detokenize(self, tokens: Iterable[int]) -> str:
+        """As `spell`, but without the spaces that tokenizing the text would put in again."""
+        if not self.pads_text:
+            return self.spell(tokens)
+        added = {token.id: name for name, token in self.tokenizer.added_tokens.items()}
+        pads_all = self._pads_after(next(iter(added.values()), ""))  # or only the first stretch of text
+        pieces, is_padded = [], True
+        for token in tokens:
+            piece = self.tokenizer.token_bytes[token]
+            pieces.append(piece.removeprefix(b" ") if is_padded and token not in added else piece)
+            is_padded = token in added and (is_padded or pads_all)
+        return b"".join(pieces).decode(errors="replace")
 
     def reasoning_after(self, prompt: Sequence[int], *, is_chat: bool) -> Reasoning:
         """A template may open the thinking, close it at once, or leave it to the model."""

@@ -13,7 +13,7 @@ class RequestRates(msgspec.Struct, frozen=True):
     """One request's pace. `tbt` is the time between tokens."""
 
     tokens_emitted: int = 0
-    tokens_per_second: float = 0.0
+    tokens_per_second: float = 0.0  # from the first token to the last
     tbt_p50_seconds: float = 0.0
     tbt_p95_seconds: float = 0.0
     queue_wait_seconds: float | None = None  # from admission to the first token, so prefill counts
@@ -31,19 +31,15 @@ class AggregateRates(msgspec.Struct, frozen=True):
 class RequestRateTracker:
     """Follows one request, which counts as admitted when the tracker is made."""
 
-    def __init__(
-        self, *, alpha: float = 0.2, window: int = 128, clock: Callable[[], float] = time.perf_counter
-    ) -> None:
-        if not 0 < alpha <= 1 or window < 1:
-            raise ValueError("alpha must be above 0 and at most 1, and window at least 1")
-        self._alpha = alpha
+    def __init__(self, *, window: int = 128, clock: Callable[[], float] = time.perf_counter) -> None:
+        if window < 1:
+            raise ValueError("window must be at least 1")
         self._clock = clock
         self._gaps: deque[float] = deque(maxlen=window)
         self._admitted = self._first_at = self._latest = clock()
         self._first_count = 0
         self._queue_wait: float | None = None
         self.tokens_emitted = 0
-        self._rate = 0.0
 
     def record_tokens(self, count: int = 1) -> float:
         """Note tokens that arrived together, and return the seconds since the last ones, or admission."""
@@ -56,21 +52,13 @@ class RequestRateTracker:
             self._queue_wait, self._first_at, self._first_count = waited, now, count
             return waited
         self._gaps.append(waited)
-        if waited > 0:
-            rate = count / waited
-            self._rate += self._alpha * (rate - self._rate) if self._rate else rate
         return waited
 
-    @property
-    def mean_tokens_per_second(self) -> float:
-        """Of the tokens since the first ones."""
-        seconds = self._latest - self._first_at
-        return (self.tokens_emitted - self._first_count) / seconds if seconds > 0 else 0.0
-
     def snapshot(self) -> RequestRates:
+        seconds = self._latest - self._first_at
         return RequestRates(
             self.tokens_emitted,
-            self._rate,
+            (self.tokens_emitted - self._first_count) / seconds if seconds > 0 else 0.0,
             _quantile(self._gaps, 0.5),
             _quantile(self._gaps, 0.95),
             self._queue_wait,

@@ -28,7 +28,7 @@ from shohin.runtime.results import (
 from shohin.runtime.sampling import Draws, make_sampler
 from shohin.runtime.speculation.history import History
 from shohin.runtime.speculation.lookup import NgramIndex
-from shohin.runtime.text import OutputText, StopString
+from shohin.runtime.text import OutputText, Stops
 
 
 @dataclass(eq=False, slots=True)
@@ -39,7 +39,8 @@ class Request:
     options: GenerationOptions
     max_tokens: int  # within every ceiling, and the context
     seed: int
-    stops: list[StopString]
+    stops: Stops
+    drops_space: bool  # whether a space before the answer is only the tokenizer's padding
     salt: Hashable
     log: Log
     matchers: list[Matcher]  # one for each choice, or none
@@ -74,10 +75,11 @@ class Request:
 
     @property
     def metrics(self) -> GenerationMetrics:
+        rates = self.rates.snapshot()
         return GenerationMetrics(
-            tokens_per_second=self.rates.mean_tokens_per_second,
+            tokens_per_second=rates.tokens_per_second,
             acceptance_rate=100 * self.accepted_tokens / max(1, self.drafted_tokens),
-            ttft_ms=1000 * (self.rates.snapshot().queue_wait_seconds or 0.0),
+            ttft_ms=1000 * (rates.queue_wait_seconds or 0.0),
             grammar_constrained=self.shaped,
             speculative_iterations=self.drafts,
         )
@@ -123,7 +125,7 @@ class Sequence:
         self.stop_tokens = frozenset() if options.ignore_eos else language.stop_tokens
         if self.matcher:  # a constraint outranks ignore_eos
             self.stop_tokens = self.matcher.stop_tokens
-        self._text = OutputText(request.stops)
+        self._text = OutputText(request.stops, drop_space=request.drops_space)
         if options.echo and self.wants_logprobs and not request.prompt_logprobs:
             first = self.tokens[0]
             request.prompt_logprobs.append(TokenLogprob(first, self._tokenizer.token_bytes[first], None))
@@ -163,22 +165,26 @@ class Sequence:
             return self._end("cut short")
         request.completion_tokens += 1
         if token in self.stop_tokens:
-            return self._end(verdict or "complete")
+            return self._end(verdict or "complete", token)
         self.tokens.append(token)
         self.draws.record(token)
         last = verdict is not None or self.generated == request.max_tokens
-        hidden = token in self._tokenizer.control_tokens
-        text = self._text.feed(b"" if hidden else self._tokenizer.token_bytes[token], last=last)
+        if token in self._tokenizer.control_tokens:
+            text = self._text.feed(b"", control=token, last=last)
+        else:
+            text = self._text.feed(self._tokenizer.token_bytes[token], last=last)
         reason, stop = self._reasons(verdict) if last or self._text.stopped_by else (None, None)
         return Delta(self.index, text, (token,), (logprob,) if logprob else None, reason, stop)
 
-    def _end(self, verdict: Verdict) -> Delta:
-        text = self._text.feed(b"", last=True)
+    def _end(self, verdict: Verdict, token: int | None = None) -> Delta:
+        text = self._text.feed(b"", control=token, last=True)
         return Delta(self.index, text, (), () if self.wants_logprobs else None, *self._reasons(verdict))
 
     def _reasons(self, verdict: Verdict | None) -> tuple[FinishReason, str | None]:
-        if self._text.stopped_by:
-            return "stop", self._text.stopped_by
+        if stop := self._text.stopped_by:
+            matcher = self.matcher if self.request.shaped else None
+            is_whole = matcher is None or (verdict != "cut short" and matcher.is_satisfied_before(stop))
+            return "stop" if is_whole else "length", stop
         if verdict == "complete":
             return "stop", GRAMMAR_COMPLETE if self.request.shaped else None
         return "length", None

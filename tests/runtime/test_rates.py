@@ -18,8 +18,8 @@ def test_there_is_no_pace_until_the_second_token():
     assert track([2]) == RequestRates(tokens_emitted=1, queue_wait_seconds=2, elapsed_seconds=2)
 
 
-def test_the_pace_is_a_moving_average_that_skips_zero_gaps():
-    assert track([9, 0.5, 0, 0.25]).tokens_per_second == pytest.approx(0.8 * 2 + 0.2 * 4)
+def test_bursts_do_not_inflate_the_pace():
+    assert track([9, *[0.997, 0.001, 0.002, 0] * 5]).tokens_per_second == pytest.approx(4)
 
 
 def test_tokens_that_arrive_together_all_count():
@@ -50,7 +50,6 @@ def test_the_aggregate_covers_a_window_but_counts_every_request():
     assert aggregator.snapshot() == AggregateRates(5, 20, 2, pytest.approx(3.9), 3)
 
 
-@pytest.mark.parametrize("options", [{"alpha": 0}, {"alpha": float("nan")}, {"window": 0}])
-def test_a_tracker_refuses_bad_parameters(options):
+def test_a_tracker_refuses_an_empty_window():
     with pytest.raises(ValueError, match="must be"):
-        RequestRateTracker(**options)
+        RequestRateTracker(window=0)

@@ -1,11 +1,11 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shohin.runtime.text import OutputText, StopString
+from shohin.runtime.text import OutputText, Stops
 
 
 def output(*stops):
-    return OutputText([StopString(stop) for stop in stops])
+    return OutputText(Stops(stops))
 
 
 def test_a_character_is_held_until_it_is_whole():

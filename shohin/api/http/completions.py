@@ -1,7 +1,5 @@
 """POST /v1/completions."""
 
-import codecs
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Annotated, Any, ClassVar
@@ -13,6 +11,7 @@ from shohin.api.engine import Engine, Stream
 from shohin.api.http.body import Fields
 from shohin.api.http.choices import ChoiceGeneration
 from shohin.api.http.generation import GenerationRequest
+from shohin.api.http.offsets import TextOffsets
 from shohin.api.http.service import Service
 from shohin.api.http.shaping import OutputFormat, apply_format
 from shohin.errors import RequestError
@@ -56,7 +55,8 @@ class CompletionGeneration(ChoiceGeneration[CompletionRequest]):
 
     def __init__(self, fields: Fields, service: Service) -> None:
         super().__init__(CompletionRequest, fields, service)
-        self._offsets: defaultdict[int, _TextOffsets] = defaultdict(_TextOffsets)
+        self._prompts: Sequence[Any] = ()
+        self._offsets: dict[int, TextOffsets] = {}
 
     def translate(self) -> None:
         apply_format(self, self.request.response_format, "response_format")
@@ -73,7 +73,17 @@ class CompletionGeneration(ChoiceGeneration[CompletionRequest]):
         if len(prompts) * self.options.n > MAX_CHOICES:
             message = f"prompt: {len(prompts)} prompts times n make more than {MAX_CHOICES} choices"
             raise RequestError(message, param="prompt")
+        self._prompts = prompts
         return [engine.stream_complete(each, **options) for each in prompts]
+
+    def begin(self, streams: Sequence[Stream]) -> Sequence[msgspec.Struct]:
+        if self.options.wants_logprobs:
+            language, n = self.service.engine.language, self.options.n
+            for position, (prompt, stream) in enumerate(zip(self._prompts, streams, strict=True)):
+                text = prompt if isinstance(prompt, str) else language.detokenize(prompt)
+                echoed = len(stream.prompt_tokens) if self.options.echo else 0
+                self._offsets |= {position * n + i: TextOffsets(language, text, echoed) for i in range(n)}
+        return ()
 
     def whole_choice(self, index: int, choice: Choice | Delta) -> CompletionChoice:
         logprobs = None if choice.logprobs is None else _logprobs(choice.logprobs, self._offsets[index])
@@ -85,20 +95,7 @@ class CompletionGeneration(ChoiceGeneration[CompletionRequest]):
         )
 
 
-class _TextOffsets:
-    """Counts the characters before each token of one choice."""
-
-    def __init__(self) -> None:
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._count = 0
-
-    def advance(self, token: TokenLogprob) -> int:
-        offset = self._count
-        self._count += len(self._decoder.decode(token.bytes))
-        return offset
-
-
-def _logprobs(scored: Sequence[TokenLogprob], offsets: _TextOffsets) -> CompletionLogprobs:
+def _logprobs(scored: Sequence[TokenLogprob], offsets: TextOffsets) -> CompletionLogprobs:
     return CompletionLogprobs(
         [_name(token) for token in scored],
         [token.logprob for token in scored],
@@ -106,7 +103,7 @@ def _logprobs(scored: Sequence[TokenLogprob], offsets: _TextOffsets) -> Completi
             None if token.logprob is None else {_name(each): each.logprob for each in (*token.top, token)}
             for token in scored
         ],
-        [offsets.advance(token) for token in scored],
+        [offsets.advance(token.token) for token in scored],
     )
 
 

@@ -46,4 +46,4 @@ async def detokenize(service: Service, fields: Fields) -> DetokenizeReply:
         raise RequestError(f"tokens: {len(tokens)} are more than the context's {most}", param="tokens")
     language = service.engine.language
     language.check_ids(tokens, "tokens")
-    return DetokenizeReply(language.spell(tokens))
+    return DetokenizeReply(language.detokenize(tokens))
