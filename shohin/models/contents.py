@@ -6,13 +6,19 @@ from typing import Any, NamedTuple
 
 from shohin.errors import ModelError
 from shohin.kernels.backend import Progress
-from shohin.models.checkpoint import Checkpoint, Notify, report_skipped
+from shohin.models.checkpoint import Checkpoint, Config, Notify, report_skipped
 from shohin.models.files import reading
 from shohin.models.gguf.checkpoint import gguf_checkpoint, omits_rope_scaling
 from shohin.models.gguf.reader import read_gguf, read_metadata
-from shohin.models.gguf.vocabulary import gguf_vocabulary, has_vocabulary
+from shohin.models.gguf.vocabulary import TEMPLATE_KEYS, gguf_vocabulary, has_vocabulary
 from shohin.models.huggingface.checkpoint import CONFIG_FILE, folder_checkpoint, read_config
-from shohin.models.huggingface.vocabulary import TOKENIZER_FILE, folder_templates, folder_vocabulary
+from shohin.models.huggingface.vocabulary import (
+    TOKENIZER_CONFIG_FILE,
+    TOKENIZER_FILE,
+    folder_templates,
+    folder_vocabulary,
+)
+from shohin.models.profiles import Profile, Profiles, choose_profiles, folder_profile, gguf_profile
 from shohin.models.vocabulary import Vocabulary
 
 
@@ -20,6 +26,12 @@ class Contents(NamedTuple):
     checkpoint: Checkpoint
     vocabulary: Vocabulary
     metadata: dict[str, Any]  # a GGUF file's; empty for a folder
+    profile: Profile  # the sampling that the files ask for
+
+    def profiles(self, name: str) -> Profiles:
+        """`name` is the one that the model was asked for by."""
+        recorded = (self.metadata.get(f"general.{key}", "") for key in ("name", "basename"))
+        return choose_profiles(self.profile, self.checkpoint, [name, *map(str, recorded)])
 
 
 def read_contents(path: Path, tokenizer: Path | None, progress: Progress, notify: Notify) -> Contents:
@@ -38,9 +50,11 @@ def read_contents(path: Path, tokenizer: Path | None, progress: Progress, notify
     else:
         vocabulary = _read_tokenizer(tokenizer or folder / TOKENIZER_FILE, notify)
     if "default" not in vocabulary.templates:
-        own = metadata.get("tokenizer.chat_template")
-        vocabulary = replace(vocabulary, templates={"default": str(own)} if own else folder_templates(folder))
-    return Contents(checkpoint, vocabulary, metadata)
+        own = {name: str(metadata[key]) for name, key in TEMPLATE_KEYS.items() if metadata.get(key)}
+        vocabulary = replace(vocabulary, templates=own if "default" in own else folder_templates(folder))
+    # A GGUF file that is whole may lie among other models' files.
+    beside = {} if has_vocabulary(metadata) else folder_profile(folder, notify)
+    return Contents(checkpoint, vocabulary, metadata, {**beside, **gguf_profile(metadata, notify)})
 
 
 def _read_gguf(path: Path, notify: Notify) -> tuple[Checkpoint, dict[str, Any]]:
@@ -49,14 +63,23 @@ def _read_gguf(path: Path, notify: Notify) -> tuple[Checkpoint, dict[str, Any]]:
     with reading(path):
         checkpoint = gguf_checkpoint(gguf)
     if omits_rope_scaling(gguf):
-        if (path.parent / CONFIG_FILE).exists():
-            config = replace(checkpoint.config, rope=read_config(path.parent).rope)
-            checkpoint = replace(checkpoint, config=config)
-        else:
-            notify(
-                f"{path.name} records no rope scaling; if the model has any, put its {CONFIG_FILE} beside it"
-            )
+        checkpoint = replace(checkpoint, config=_with_rope_from_beside(path, checkpoint.config))
     return checkpoint, gguf.metadata
+
+
+def _with_rope_from_beside(path: Path, config: Config) -> Config:
+    if not (path.parent / CONFIG_FILE).exists():
+        raise ModelError(
+            f"{path}: OxiBonsai's converter left out its rope scaling and tokenizer; put the original "
+            f"model's {CONFIG_FILE}, {TOKENIZER_FILE} and {TOKENIZER_CONFIG_FILE} beside it"
+        )
+    original = read_config(path.parent)
+    for name in ("architecture", "layers", "hidden_size", "heads", "kv_heads", "head_size"):
+        if (theirs := getattr(original, name)) != (ours := getattr(config, name)):
+            raise ModelError(
+                f"{path}: the {CONFIG_FILE} beside it is another model's ({name} is {theirs}, not {ours})"
+            )
+    return replace(config, rope=original.rope)
 
 
 def _read_tokenizer(path: Path, notify: Notify) -> Vocabulary:

@@ -3,7 +3,7 @@
 import ctypes
 import sys
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,9 @@ from shohin.kernels.backend import Network, Progress, no_progress
 from shohin.kernels.formats import FORMATS, Format
 from shohin.models.assembly import assemble
 from shohin.models.checkpoint import Checkpoint, Notify
-from shohin.models.contents import read_contents
+from shohin.models.contents import Contents, read_contents
 from shohin.models.files import reading
+from shohin.models.profiles import Profiles
 from shohin.models.sources import HubError, Source, find_model, find_tokenizer, model_name
 from shohin.models.template import ChatTemplate
 from shohin.models.tokenizer import Tokenizer
@@ -42,6 +43,7 @@ class Model:
     template: ChatTemplate | None
     stop_tokens: frozenset[int]
     weight_bytes: int
+    profiles: Profiles = field(default_factory=Profiles)
 
     def describe(self) -> dict[str, Any]:
         """Facts for people, as JSON values."""
@@ -96,12 +98,13 @@ def load_model(
     else:
         path = find_model(source, progress, notify)
     override = None if tokenizer is None else find_tokenizer(tokenizer, progress, notify)
-    checkpoint, vocabulary = read_contents(path, override, progress, notify)[:2]
+    contents = read_contents(path, override, progress, notify)
     if quantize is not None:
-        checkpoint = _quantized(checkpoint, _QUANTIZERS[quantize.lower()], notify)
+        form = _QUANTIZERS[quantize.lower()]
+        contents = contents._replace(checkpoint=_quantized(contents.checkpoint, form, notify))
     with reading(path):
-        model = _build(model_name(source, path), path, checkpoint, vocabulary, notify)
-    del vocabulary
+        model = _build(model_name(source, path), path, contents, notify)
+    del contents
     _release_freed_memory()
     return model
 
@@ -127,7 +130,8 @@ def _quantized(checkpoint: Checkpoint, form: Format, notify: Notify) -> Checkpoi
     return replace(checkpoint, tensors=checkpoint.tensors | changed)
 
 
-def _build(name: str, path: Path, checkpoint: Checkpoint, vocabulary: Vocabulary, notify: Notify) -> Model:
+def _build(name: str, path: Path, contents: Contents, notify: Notify) -> Model:
+    checkpoint, vocabulary = contents.checkpoint, contents.vocabulary
     network = assemble(checkpoint)
     tokenizer = Tokenizer(vocabulary, network.vocab_size)
     template = _chat_template(vocabulary, tokenizer, notify)
@@ -146,6 +150,7 @@ def _build(name: str, path: Path, checkpoint: Checkpoint, vocabulary: Vocabulary
         tokenizer=tokenizer,
         template=template,
         stop_tokens=frozenset(t for t in stops if t is not None and 0 <= t < network.vocab_size),
+        profiles=contents.profiles(name),
         weight_bytes=sum(tensor.nbytes for tensor in checkpoint.tensors.values()),
     )
 

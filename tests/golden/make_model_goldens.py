@@ -81,12 +81,34 @@ def chat_ids(tokenizer, messages, **options):
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **options)
 
 
+def config_facts(folder):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    kinds = getattr(config, "layer_types", None)
+    slides = "sliding_attention" in kinds if kinds else config.model_type == "mistral"
+    return {
+        "kv_heads": config.num_key_value_heads,
+        "head_size": getattr(config, "head_dim", config.hidden_size // config.num_attention_heads),
+        "context_length": config.max_position_embeddings,
+        "sliding_window": config.sliding_window if slides else None,
+    }
+
+
+def folder_facts(scratch):
+    tokenizer_of = transformers.AutoTokenizer.from_pretrained
+    return {
+        "configs": {case: config_facts(cases.write_config(scratch / case, case)) for case in cases.CONFIGS},
+        "bos": {c: tokenizer_of(cases.write_bos_folder(scratch / c, c)).encode("a") for c in cases.BOS_CASES},
+    }
+
+
 def main(scratch, checkout, libraries):
     logits = {f"llama.cpp {case}": values for case, values in llama_cpp_logits(scratch, checkout, libraries)}
     for case, options in cases.FOLDERS.items():
         logits[f"transformers {case}"] = transformers_logits(write_tiny_folder(scratch / case, **options))
     logits["transformers smollm2"] = transformers_logits(cases.SMOLLM2)[:, :: cases.SMOLLM2_STRIDE]
     np.savez_compressed(cases.GOLDEN / "model_logits.npz", **logits)
+
+    (cases.GOLDEN / "folder_facts.json").write_text(json.dumps(folder_facts(scratch), indent=1))
 
     folder = write_tiny_folder(scratch / "chat", template=cases.TEMPLATE)
     tiny = transformers.PreTrainedTokenizerFast.from_pretrained(folder)

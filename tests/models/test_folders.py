@@ -1,3 +1,4 @@
+import json
 import os
 
 import ml_dtypes
@@ -6,10 +7,14 @@ import pytest
 
 from shohin.errors import ModelError
 from shohin.models import load_model
+from shohin.models.export import convert_model
+from shohin.models.huggingface.checkpoint import read_config
+from tests.support import model_cases as cases
 from tests.support.model_files import IM_END, write_tiny_folder
 
 EMBEDDING = "model.embed_tokens"
 SHAPE = (273, 128)
+TRANSFORMERS = json.loads((cases.GOLDEN / "folder_facts.json").read_text())
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
@@ -45,7 +50,7 @@ def test_an_mlx_pack_with_its_own_setting(tmp_path, bits):
         ({"config": {"model_type": "qwen3_5"}}, "'qwen3_5' is not supported"),
         ({"config": {"hidden_act": "gelu"}}, "hidden_act"),
         ({"config": {"hidden_size": 256}}, "has shape"),
-        ({"config": {"rope_scaling": {"type": "dynamic", "factor": 2}}}, "dynamic"),
+        ({"config": {"rope_scaling": {"type": "longrope", "factor": 2}}}, "longrope"),
         ({"config": {"rope_scaling": {"type": "yarn", "factor": 2, "beta_fast": 1e-320}}}, "beta_fast"),
         ({"config": {"rope_scaling": {"type": "yarn", "factor": 2, "mscale": "inf"}}}, "mscale"),
         ({"config": {"rope_scaling": {"type": "yarn", "factor": 1e29}}}, "factor"),
@@ -83,3 +88,36 @@ def test_a_sliding_window_bounds_the_context(tmp_path):
     write_tiny_folder(tmp_path, architecture="llama", config={"model_type": "mistral", "sliding_window": 100})
     assert load_model(tmp_path, notify=lines.append).context_length == 100
     assert "sliding" in lines[0]
+
+
+@pytest.mark.parametrize("case", cases.CONFIGS)
+def test_absent_keys_and_windows_mean_what_they_do_to_transformers(tmp_path, case):
+    config, expected = read_config(cases.write_config(tmp_path, case)), TRANSFORMERS["configs"][case]
+    assert {name: getattr(config, name) for name in expected} == expected
+
+
+def test_scaling_that_is_added_to_a_newer_config_counts(tmp_path):
+    parameters = {"rope_type": "default", "rope_theta": 5e5}
+    config = {"rope_parameters": parameters, "rope_scaling": {"type": "yarn", "factor": 2}}
+    facts = load_model(write_tiny_folder(tmp_path, config=config)).describe()
+    assert (facts["rope_scaling"], facts["rope_theta"]) == ("yarn x2", 5e5)
+
+
+@pytest.mark.parametrize("case", cases.BOS_CASES)
+def test_a_bos_is_added_where_transformers_adds_one(tmp_path, case):
+    tokenizer = load_model(cases.write_bos_folder(tmp_path, case)).tokenizer
+    assert tokenizer.encode("a", add_bos=True) == TRANSFORMERS["bos"][case]
+
+
+def test_a_request_with_tools_takes_the_template_for_them(tmp_path):
+    folder = write_tiny_folder(tmp_path / "in", layers=1)
+    (folder / "chat_template.jinja").write_text("plain")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("{{ tools[0].function.name }}")
+    convert_model(folder, tmp_path / "out.gguf", "f16", notify=pytest.fail)
+    for source in (folder, tmp_path / "out.gguf"):
+        template, messages = load_model(source).template, [{"role": "user", "content": "a"}]
+        assert [template.render(messages, tools, None) for tools in (None, cases.TOOLS)] == [
+            "plain",
+            "weather",
+        ]

@@ -194,6 +194,11 @@ def test_a_file_from_oxibonsais_converter_takes_the_rest_from_beside_it(tmp_path
     keys = {key.replace("qwen3.", "llm."): tiny.metadata()[key] for key in kept}
     keys |= {"general.architecture": "qwen3", "general.quantization_version": "TQ2_0_G128"}
     write_gguf(path, keys, tiny.tensors())
+    with pytest.raises(ModelError, match=r"put the original model's config\.json, tokenizer\.json"):
+        load_model(path, tokenizer=write_tiny_folder(tmp_path / "elsewhere"))
+    write_tiny_folder(tmp_path, head_size=64, yarn=True, layers=1)
+    with pytest.raises(ModelError, match=r"another model's \(layers is 1, not 2\)"):
+        load_model(path)
     write_tiny_folder(tmp_path, head_size=64, yarn=True)
     facts = load_model(path).describe()
     assert (facts["head_size"], facts["rope_scaling"], facts["chat_template"]) == (64, "yarn x4", True)

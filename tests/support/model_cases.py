@@ -1,5 +1,6 @@
 """The inputs that tests/golden/make_model_goldens.py gives the oracles and the tests give Shohin."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from shohin.kernels.formats import FORMATS
 from shohin.kernels.kv import pages_for
 from shohin.kernels.registry import open_backend
 from shohin.models.gguf.writer import TensorSource
+from tests.support.model_files import CONTROL, END_OF_TEXT, tiny_tokenizer, write_tiny_folder
 
 GOLDEN = Path(__file__).parent.parent / "golden"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,9 +28,49 @@ _LLAMA3_ROPE = {
 FOLDERS = {
     "llama3": {"architecture": "llama", "config": {"rope_scaling": _LLAMA3_ROPE}},
     "linear": {"architecture": "llama", "config": {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}},
+    "dynamic": {"architecture": "llama", "config": {"rope_scaling": {"type": "dynamic", "factor": 2.0}}},
     "qwen2": {"architecture": "qwen2", "tied": True, "shards": 3},
     "qwen3": {"architecture": "qwen3", "yarn": True, "head_size": 64, "context_length": 256},
 }
+
+# What is changed in a config.json of 30 layers and 64 heads, which otherwise leaves all it can to defaults.
+_SLIDING = {"use_sliding_window": True, "sliding_window": 100}
+CONFIGS = {
+    **{kind: {"model_type": kind} for kind in ("llama", "mistral", "qwen2", "qwen3")},
+    "llama has no window": {"model_type": "llama", **_SLIDING},
+    "mistral nulls": {"model_type": "mistral", "sliding_window": None, "head_dim": None},
+    "qwen2 nulls": {"model_type": "qwen2", "num_key_value_heads": None},
+    "qwen2 default window": {"model_type": "qwen2", "use_sliding_window": True},
+    "qwen2 unused window": {"model_type": "qwen2", "sliding_window": 100, "max_window_layers": 0},
+    "qwen3 last layer slides": {"model_type": "qwen3", **_SLIDING, "max_window_layers": 29},
+    "qwen3 no layer slides": {"model_type": "qwen3", **_SLIDING, "max_window_layers": 30},
+    "qwen3 listed layers": {"model_type": "qwen3", **_SLIDING, "layer_types": ["full_attention"] * 30},
+}
+
+
+def write_config(folder, case):
+    sizes = {"num_hidden_layers": 30, "hidden_size": 1024, "num_attention_heads": 64}
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(sizes | CONFIGS[case]))
+    return folder
+
+
+# Whether tokenizer.json's post-processor adds a BOS, and what tokenizer_config.json says of that.
+BOS_CASES = {f"{adds} {says}": (adds, says) for adds in (False, True) for says in (False, True)}
+
+
+def write_bos_folder(folder, case):
+    adds, says = BOS_CASES[case]
+    bos, text = {"SpecialToken": {"id": CONTROL[0], "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
+    special = {CONTROL[0]: {"id": CONTROL[0], "ids": [END_OF_TEXT], "tokens": CONTROL[:1]}}
+    adder = {"type": "TemplateProcessing", "single": [bos, text], "pair": [text], "special_tokens": special}
+    write_tiny_folder(folder, layers=1)
+    pipeline = tiny_tokenizer() | {"post_processor": adder if adds else None}
+    (folder / "tokenizer.json").write_text(json.dumps(pipeline))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"bos_token": CONTROL[0], "add_bos_token": says})
+    )
+    return folder
 
 
 def _with_divisors_and_biases(tensors):

@@ -15,6 +15,7 @@ from shohin.models.export.vocabulary import vocabulary_metadata
 from shohin.models.files import reading
 from shohin.models.gguf.reader import split_names
 from shohin.models.gguf.writer import write_gguf
+from shohin.models.profiles import profile_metadata
 from shohin.models.sources import Source, find_model, find_tokenizer, model_name
 
 _OF_THE_OLD_FILE = ("general.alignment", "general.file_type", "general.quantization_version")
@@ -39,13 +40,15 @@ def convert_model(
     path = find_model(source, progress, notify)
     override = None if tokenizer is None else find_tokenizer(tokenizer, progress, notify)
     _check_apart(output, [path] if override is None else [path, override])
-    checkpoint, vocabulary, old = read_contents(path, override, progress, notify)
+    contents, name = read_contents(path, override, progress, notify), model_name(source, path)
+    checkpoint, vocabulary, old, _ = contents
     with reading(path):
         vocab_size = assemble(checkpoint).vocab_size
         metadata: dict[str, Any] = {
             "general.architecture": checkpoint.config.architecture,
-            "general.name": model_name(source, path),
+            "general.name": name,
             **{k: v for k, v in old.items() if k.startswith("general.") and k not in _OF_THE_OLD_FILE},
+            **profile_metadata(contents.profiles(name).thinking),
             **target.metadata,
             **config_metadata(checkpoint),
             **vocabulary_metadata(vocabulary, vocab_size, old if override is None else {}),

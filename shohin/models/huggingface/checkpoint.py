@@ -32,6 +32,14 @@ _UNUSED_TENSORS = (
     "rotary_emb.inv_freq",
 )
 _NEUTRAL_VALUES = {"hidden_act": "silu", "partial_rotary_factor": 1, "rope_traditional": False}
+# What transformers takes for a key that is absent, which is not always what it takes for null.
+_QWEN_DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    "qwen2": _QWEN_DEFAULTS,
+    "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
+}
 _TENSOR_NAME = re.compile(r"(?:model\.)?(?:layers\.(\d+)\.)?(.+)\.(weight|bias)")
 _GGUF_MODULES = {
     "embed_tokens": "token_embd",
@@ -65,6 +73,9 @@ class _Fields(msgspec.Struct):
     rope_parameters: dict[str, Any] = {}
     sliding_window: Count | None = None
     use_sliding_window: bool = False
+    max_window_layers: int = 28  # Qwen's layers slide from this one on
+    layer_types: list[str] | None = None
+    original_max_position_embeddings: Count | None = None
     tie_word_embeddings: bool = False
     quantization: dict[str, Any] = {}
     quantization_config: dict[str, Any] = {}
@@ -102,12 +113,13 @@ def gguf_name(name: str) -> str:
 
 
 def _read_config(path: Path) -> tuple[Config, _Fields]:
-    values = without_nulls(read_json(path, dict[str, Any]))
+    values = read_json(path, dict[str, Any])
+    values = without_nulls(_DEFAULTS.get(str(values.get("model_type")), {}) | values)
     with reading(path):
         is_mistral = values.get("model_type") == "mistral"
         check_architecture("llama" if is_mistral else values.get("model_type"))
         fields = msgspec.convert(values, _Fields, strict=False)
-        rope_values = without_nulls(fields.rope_parameters | fields.rope_scaling)
+        rope_values = _rope_values(fields.rope_parameters) | _rope_values(fields.rope_scaling)
         for key, neutral in _NEUTRAL_VALUES.items():
             if (value := rope_values.get(key, values.get(key, neutral))) != neutral:
                 raise ModelError(f"{key} is {value!r}, which is not supported")
@@ -126,17 +138,34 @@ def _read_config(path: Path) -> tuple[Config, _Fields]:
         context_length=context,
         epsilon=fields.rms_norm_eps,
         rope=rope,
-        sliding_window=fields.sliding_window if is_mistral or fields.use_sliding_window else None,
+        sliding_window=fields.sliding_window if _some_layer_slides(fields) else None,
     )
     return config, fields
 
 
+def _some_layer_slides(fields: _Fields) -> bool:
+    is_qwen = fields.model_type.startswith("qwen")
+    if not (fields.use_sliding_window if is_qwen else fields.model_type == "mistral"):
+        return False
+    if fields.layer_types is not None:
+        return "sliding_attention" in fields.layer_types
+    return not is_qwen or fields.max_window_layers < fields.num_hidden_layers
+
+
+def _rope_values(values: dict[str, Any]) -> dict[str, Any]:
+    values = without_nulls(values)
+    kind = values.get("rope_type", values.get("type"))
+    # Dynamic scaling starts past the trained length, where the context ends.
+    return values if kind is None else values | {"rope_type": "default" if kind == "dynamic" else kind}
+
+
 def _rope(values: dict[str, Any], fields: _Fields) -> RopeConfig:
     defaults = {
-        "rope_type": values.get("type", "default"),
         "rope_theta": fields.rope_theta,
         "original_max_position_embeddings": fields.max_position_embeddings,
     }
+    if original := fields.original_max_position_embeddings:
+        values = values | {"original_max_position_embeddings": original}
     rope = msgspec.convert(defaults | values, RopeConfig, strict=False)
     if rope.rope_type == "yarn" and "factor" not in values:
         factor = fields.max_position_embeddings / rope.original_max_position_embeddings

@@ -8,18 +8,20 @@ import msgspec
 
 from shohin.errors import ModelError
 from shohin.models.files import read_json, read_text, reading
+from shohin.models.profiles import GENERATION_FILE
 from shohin.models.vocabulary import AddedToken, TokenId, Vocabulary, find_steps, spell_out, write_pipeline
 
 T = TypeVar("T")
 
 TOKENIZER_FILE = "tokenizer.json"
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
+_TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 TOKENIZER_FILES = (
     TOKENIZER_FILE,
     TOKENIZER_CONFIG_FILE,
     "special_tokens_map.json",
-    "generation_config.json",
-    "chat_template.jinja",
+    GENERATION_FILE,
+    *_TEMPLATE_FILES.values(),
     "chat_template.json",
 )
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
@@ -58,7 +60,6 @@ class _Settings(msgspec.Struct):
     eos_token: str | _Token | None = None
     unk_token: str | _Token | None = None
     pad_token: str | _Token | None = None
-    add_bos_token: bool | None = None
     added_tokens_decoder: dict[TokenId, _Token] = {}
     chat_template: str | list[_NamedTemplate] | None = None
 
@@ -101,7 +102,7 @@ def folder_vocabulary(path: Path) -> Vocabulary:
         added=added,
         bos=bos if leading is None else leading,
         eos=eos,
-        wants_bos=leading is not None if settings.add_bos_token is None else settings.add_bos_token,
+        wants_bos=leading is not None,  # as in transformers, whatever add_bos_token says
         stop_tokens=frozenset(token for token in (eos, *_configured_stops(folder)) if token is not None),
         templates=folder_templates(folder),
         named_tokens=named,
@@ -110,8 +111,12 @@ def folder_vocabulary(path: Path) -> Vocabulary:
 
 
 def folder_templates(folder: Path) -> dict[str, str]:
-    if (path := folder / "chat_template.jinja").exists():
-        return {"default": read_text(path)}
+    paths = {name: folder / file for name, file in _TEMPLATE_FILES.items()}
+    files = {name: read_text(path) for name, path in paths.items() if path.exists()}
+    return files if "default" in files else _listed_templates(folder) | files
+
+
+def _listed_templates(folder: Path) -> dict[str, str]:
     for name in (TOKENIZER_CONFIG_FILE, "chat_template.json"):
         if found := _optional(folder / name, _Settings).chat_template:
             return {"default": found} if isinstance(found, str) else {t.name: t.template for t in found}
@@ -128,7 +133,7 @@ def _named_tokens(settings: _Settings) -> dict[str, str]:
 
 
 def _configured_stops(folder: Path) -> Iterator[int | None]:
-    for name in ("generation_config.json", "config.json"):
+    for name in (GENERATION_FILE, "config.json"):
         found = _optional(folder / name, _Stops).eos_token_id
         yield from found if isinstance(found, list) else [found]
 

@@ -1,0 +1,104 @@
+"""How a model's makers meant it to be sampled: by its own files, or else by what they published."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from shohin.models.checkpoint import Checkpoint, Notify
+from shohin.models.files import read_json
+
+GENERATION_FILE = "generation_config.json"
+
+Profile = Mapping[str, float]  # some of a request's sampling options, by name
+
+Temperature = Annotated[float, Meta(ge=0, le=100)]
+TopK = Annotated[int, Meta(ge=-1)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Divisor = Annotated[float, Meta(gt=0, le=100)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Window = Annotated[int, Meta(ge=-1, lt=1 << 31)]
+
+# Each option's range, and its key in a GGUF file. llama.cpp reads all but the last two.
+_OPTIONS: dict[str, tuple[Any, str]] = {
+    "temperature": (Temperature, "general.sampling.temp"),
+    "top_k": (TopK, "general.sampling.top_k"),
+    "top_p": (Share, "general.sampling.top_p"),
+    "min_p": (Share, "general.sampling.min_p"),
+    "repetition_penalty": (Divisor, "general.sampling.penalty_repeat"),
+    "repeat_last_n": (Window, "general.sampling.penalty_last_n"),
+    "presence_penalty": (Penalty, "general.sampling.penalty_present"),
+    "frequency_penalty": (Penalty, "general.sampling.penalty_freq"),
+}
+
+_BONSAI_NAME = re.compile(r"bonsai(?:[-_ ](2(?:\.5)?)(?![\w.]))?", re.IGNORECASE)
+_BONSAI_VOCAB_SIZES = {"qwen3": 151669, "qwen35": 248320}
+_LAYERS_OF_27B = 64
+_DENSE = {"temperature": 0.5, "top_k": 20, "top_p": 0.85}
+_FIRST_27B = {"temperature": 0.7, "top_k": 20, "top_p": 0.95}
+_THINKING = {"temperature": 1.0, "top_k": 20, "top_p": 0.95, "min_p": 0.0}
+_NOT_THINKING = _THINKING | {"temperature": 0.7, "top_p": 0.8, "presence_penalty": 1.5, "repeat_last_n": 64}
+
+
+class Profiles(msgspec.Struct, frozen=True):
+    thinking: Profile = {}  # for a prompt that ends inside thinking
+    otherwise: Profile = {}
+
+
+def gguf_profile(metadata: Mapping[str, Any], notify: Notify) -> Profile:
+    values = {name: metadata.get(key) for name, (_, key) in _OPTIONS.items()}
+    # 0.95 is not a float32, and comes back as 0.949999988.
+    return _checked({k: float(f"{v:.6g}") if isinstance(v, float) else v for k, v in values.items()}, notify)
+
+
+def folder_profile(folder: Path, notify: Notify) -> Profile:
+    path = folder / GENERATION_FILE
+    values = read_json(path, dict[str, Any]) if path.exists() else {}
+    if values.get("do_sample") is False:
+        values["temperature"] = 0
+    return _checked(values, notify)
+
+
+def profile_metadata(profile: Profile) -> dict[str, Any]:
+    return {_OPTIONS[name][1]: value for name, value in profile.items()}
+
+
+def choose_profiles(own: Profile, checkpoint: Checkpoint, names: Iterable[str]) -> Profiles:
+    """`own` is what the model's files say, and `names` are all that it goes by."""
+    published = _published(checkpoint, names)
+    # A file has room for one profile. Where it repeats the one for thinking, it says nothing of the other.
+    is_for_thinking = all(own[name] == published.thinking[name] for name in own.keys() & published.thinking)
+    otherwise = {**own, **published.otherwise} if is_for_thinking else {**published.otherwise, **own}
+    return Profiles({**published.thinking, **own}, otherwise)
+
+
+def _checked(values: Mapping[str, Any], notify: Notify) -> Profile:
+    profile = {}
+    for name, (kind, _) in _OPTIONS.items():
+        if values.get(name) is not None:
+            try:
+                profile[name] = msgspec.convert(values[name], kind, strict=False)
+            except msgspec.ValidationError as error:
+                notify(f"The model's own {name} is ignored: {str(error).replace('`', '')}")
+    return profile
+
+
+def _published(checkpoint: Checkpoint, names: Iterable[str]) -> Profiles:
+    """A Bonsai model is known by a name, or else by its vocabulary's size and its 1- or 2-bit embedding."""
+    config, embedding = checkpoint.config, checkpoint.tensors["token_embd.weight"].weight
+    generations = [match[1] or "1" for name in names for match in _BONSAI_NAME.finditer(name)]
+    is_low_bit = embedding.layout.bits <= 2 and not embedding.layout.has_offsets
+    vocab_size = _BONSAI_VOCAB_SIZES.get(config.architecture)
+    if vocab_size is None or not (generations or (is_low_bit and embedding.rows == vocab_size)):
+        return Profiles()
+    if config.architecture == "qwen3":
+        return Profiles(_DENSE, _DENSE)
+    generation = max(generations, default="1")
+    if config.layers < _LAYERS_OF_27B:
+        return Profiles(_THINKING | {"presence_penalty": 1.0, "repeat_last_n": 64}, _NOT_THINKING)
+    if generation == "1":
+        return Profiles(_FIRST_27B, _FIRST_27B)
+    return Profiles(_THINKING | {"min_p": 0.05 if generation == "2" else 0.0}, _NOT_THINKING)
