@@ -3,6 +3,7 @@ import signal
 import pytest
 from hypothesis import settings
 
+from tests.support.clock import DEVICE_CLOCK
 from tests.support.toy_model import ToyBackend, toy_model
 
 # The same examples on every run, and no deadline for a busy machine to miss.
@@ -19,16 +20,11 @@ def anyio_backend(request):
     return request.param
 
 
-@pytest.fixture(autouse=True)
-def closed_gate(monkeypatch):
-    """Only `draft_tokens` makes drafts, or timings would decide what a step holds. Override to undo."""
-    monkeypatch.setattr("shohin.runtime.speculation.gate.Gate.open", lambda *_: 1.0)
-
-
 @pytest.fixture
 def toy(monkeypatch):
     """Engines opened in this test run the toy model on the back end that is returned."""
     backend = ToyBackend()
     monkeypatch.setattr("shohin.actors.device.open_backend", lambda *_: backend)
     monkeypatch.setattr("shohin.actors.device.load_model", lambda *_, **__: toy_model())
+    monkeypatch.setattr(DEVICE_CLOCK, backend.clock)
     return backend

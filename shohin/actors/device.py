@@ -1,8 +1,8 @@
 """The device thread. Loading, every step and unloading all happen on it, as some back ends require."""
 
-import time
 from collections.abc import Callable
 from functools import partial
+from time import perf_counter
 
 from shohin import host
 from shohin.actors.messages import Stage, Step
@@ -56,7 +56,7 @@ class Device:
     def _load(
         self, settings: EngineSettings, progress: Progress, notify: Notify
     ) -> tuple[Language, Capacity]:
-        started = time.perf_counter()
+        started = perf_counter()
         backend = open_backend(settings.backend, settings.threads, notify)
         model = load_model(
             settings.model,
@@ -72,7 +72,7 @@ class Device:
         capacity = choose_capacity(settings, model, backend, draft)
         if capacity.context < (settings.context_length or model.context_length):
             notify(f"The KV cache limits the context to {capacity.context} of {model.context_length} tokens.")
-        self._stages = DeviceStages(model, draft, backend, capacity, settings, progress)
+        self._stages = DeviceStages(model, draft, backend, capacity, settings, progress, perf_counter)
         _log.info(
             "engine ready",
             model=model.name,
@@ -82,7 +82,7 @@ class Device:
             threads=settings.threads or host.usable_cores(),
             kv_bytes=capacity.kv_bytes,
             context_length=capacity.context,
-            load_seconds=round(time.perf_counter() - started, 3),
+            load_seconds=round(perf_counter() - started, 3),
         )
         return Language.of(model), capacity
 

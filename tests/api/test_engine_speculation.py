@@ -4,6 +4,8 @@ import anyio
 import pytest
 
 from shohin import Engine, ModelError, SettingsError
+from shohin.kernels.registry import open_backend
+from tests.support.clock import DEVICE_CLOCK, Clock
 from tests.support.model_files import END_THINK, TOKENS, write_tiny_model
 from tests.support.toy_model import KV_SHAPE, ToyBackend, recite
 
@@ -25,8 +27,23 @@ def anyio_backend():
 
 
 @pytest.fixture
-def closed_gate():
-    """Whatever the timings lead the gate to do, the answers must be the same."""
+def clocked(monkeypatch):
+    """The CPU back end, on a clock by which a draft model costs a twentieth of its target."""
+
+    def open_clocked(*arguments):
+        backend, prices = open_backend(*arguments), iter([0.01, 0.0005])
+
+        def load(*arguments):
+            executor, seconds = real_load(*arguments), next(prices)
+            run = executor.run
+            executor.run = lambda spans: clock.charge(spans, seconds) or run(spans)
+            return executor
+
+        real_load, backend.load = backend.load, load
+        return backend
+
+    monkeypatch.setattr(DEVICE_CLOCK, clock := Clock())
+    monkeypatch.setattr("shohin.actors.device.open_backend", open_clocked)
 
 
 @pytest.fixture(scope="module")
@@ -66,12 +83,13 @@ async def answers(model, **settings):
         ("padded", "target", 3),
     ],
 )
-async def test_answers_and_logprobs_are_exactly_the_same(models, target, draft, draft_tokens):
+async def test_answers_and_logprobs_are_exactly_the_same(clocked, models, target, draft, draft_tokens):
     expected, off = await answers(models[target], speculation="off", draft=models["foreign"])
     actual, on = await answers(models[target], draft=models.get(draft), draft_tokens=draft_tokens)
     assert actual == expected
     assert not any(metrics.speculative_iterations for metrics in off)
-    assert draft_tokens is None or all(metrics.speculative_iterations for metrics in on)
+    assert (all if draft else any)(metrics.speculative_iterations for metrics in on)
+    assert any(0 < metrics.acceptance_rate < 100 for metrics in on)
 
 
 async def test_the_target_as_its_own_draft_is_accepted_even_across_the_end_of_thinking(models):

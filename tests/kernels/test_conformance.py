@@ -95,11 +95,10 @@ def test_any_number_of_streams(load, name):
 
 
 @on_each_backend("name", ["F32", "Q4_0", "F8_E4M3"], quick=["F32"])
-def test_widths_that_do_not_fill_a_tile(backend, load, name):
+def test_widths_that_do_not_fill_a_tile(load, name):
     sizes = {"hidden": 96, "ffn": 160, "heads": 3, "kv_heads": 1}
     run_prompt(load(one_layer(LAYOUTS[name], **sizes, tied=False)), 7, 3)
-    if backend.name != "cpu":  # over two layers, its 8-bit activations round by about the tolerance
-        run_prompt(load(tiny_decoder(LAYOUTS[name], **sizes, head_size=32)), 7, 3)
+    run_prompt(load(tiny_decoder(LAYOUTS[name], **sizes, head_size=32)), 7, 3)
 
 
 MIXTURES = ["F32+Q8_0+Q1_0+Q2_0+Q6_K", "Q1_0+Q4_0+Q8_0"]

@@ -16,18 +16,18 @@ from tests.support.toy_model import KV_SHAPE, ToyBackend, babble, toy_model
 
 
 class Rig:
-    def __init__(self, pages=200, *, draft=None, logits=babble, **values):
+    def __init__(self, pages=200, *, draft=None, logits=babble, clock=None, **values):
         """`draft` is a toy model and its own back end."""
-        chosen = EngineSettings.parse(
-            {"kv_memory": str(pages * KV_SHAPE.page_bytes), "speculation": "off", **values}
-        )
+        chosen = EngineSettings.parse({"kv_memory": str(pages * KV_SHAPE.page_bytes), **values})
         model, self.backend = toy_model(4096), ToyBackend(logits)
         draft_model, self.backend.draft = draft or (None, None)
         capacity = choose_capacity(chosen, model, self.backend, draft_model)
         self.planner = Planner(capacity, prefix_cache=chosen.prefix_cache)
         self.planner.set_level(policy_for(chosen.kv_precision).level)
         self.admission = Admission(Language.of(model), chosen, capacity.context)
-        self.stages = DeviceStages(model, draft_model, self.backend, capacity, chosen, None)
+        self.stages = DeviceStages(
+            model, draft_model, self.backend, capacity, chosen, None, clock or self.backend.clock
+        )
         self.deltas = defaultdict(list)
         self.finished = []
 
@@ -71,7 +71,7 @@ def prompt(length, first=0):
 
 @cache
 def alone(tokens, max_tokens=8, **options):
-    rig = Rig()
+    rig = Rig(speculation="off")
     request = rig.add(tokens, max_tokens, **options)
     rig.run()
     return rig.answer(request)

@@ -9,6 +9,7 @@ import warnings
 from collections import deque
 from concurrent.futures import Future
 from contextlib import contextmanager
+from itertools import islice, zip_longest
 from unittest import mock
 
 import anyio.from_thread
@@ -21,6 +22,7 @@ from shohin.api.http.server import Server
 from shohin.api.http.settings import ServerSettings
 from shohin.kernels.reference import ReferenceBackend
 from shohin.models import load_model
+from tests.support.clock import DEVICE_CLOCK, Clock
 from tests.support.model_files import TAGS
 
 LOOPS = ("asyncio", "trio")
@@ -53,6 +55,7 @@ class Device:
         self.script = deque()  # tokens to draw, or errors to raise, before the model has its own say
         self.steps = []  # the spans of each step that has begun
         self.waiting = False
+        self.clock = Clock()
         self._allowed = float("inf")
         self._turn = threading.Condition()
 
@@ -76,7 +79,19 @@ class Device:
         self._take_turn()
         if self.script and isinstance(self.script[0], Exception):
             raise self.script.popleft()
-        return [self.script.popleft() if self.script else token for token in self._executor.run(spans)]
+        self.clock.charge(spans)
+        own = iter(self._executor.run(spans))
+        return [token for span in spans for token in self._say(span, list(islice(own, len(span.draws))))]
+
+    def _say(self, span, drawn):
+        """What is drawn after a wrong guess is thrown away, so the script is not spent on it."""
+        guesses = span.tokens[len(span.tokens) - len(drawn) + 1 :]
+        for index in range(len(drawn)):
+            if self.script:
+                drawn[index] = self.script.popleft()
+            if index < len(guesses) and drawn[index] != guesses[index]:
+                break
+        return drawn
 
     def __getattr__(self, name):
         return getattr(self.__dict__["_executor"], name)
@@ -125,7 +140,10 @@ class LiveServer:
 
     def seen(self):
         """The text that has reached the model, which leaves out whatever the prefix cache had."""
-        tokens = [token for step in self.device.steps for token in step[0].tokens]
+        spans, tokens = [step[0] for step in self.device.steps], []
+        for span, after in zip_longest(spans, spans[1:]):
+            backs_into_draft = after and after.start > span.start and len(span.draws) > 1
+            tokens += span.tokens[: after.start - span.start] if backs_into_draft else span.tokens
         return b"".join(self.model.tokenizer.token_bytes[token] for token in tokens).decode(errors="replace")
 
     def metric(self, name, **labels):
@@ -149,14 +167,13 @@ class LiveServer:
 def live_server(model_path, loop="asyncio", *, loaded=True, defaults=None, **settings):
     """`settings` are the server's and the engine's. Unless `loaded`, loading waits for `device.allow()`."""
     own = {name: settings.pop(name) for name in ServerSettings.__struct_fields__ if name in settings}
-    settings.setdefault("speculation", "off")  # a script has one token for each step
     engine = Engine(model_path, backend="reference", **{"kv_memory": "16MiB", **settings})
     own = ServerSettings(port=0, loop=loop, **own)
     device = Device()
     device.allow(0)
     with anyio.from_thread.start_blocking_portal(loop) as portal:
         server = portal.call(Server, own, defaults or {}, engine.settings.reader_timeout)
-        with mock.patch.object(ReferenceBackend, "load", device.load):
+        with mock.patch.object(ReferenceBackend, "load", device.load), mock.patch(DEVICE_CLOCK, device.clock):
             outcome = portal.start_task_soon(server.run, engine)
             eventually(lambda: device.waiting or (outcome.done() and outcome.result()))
         live = LiveServer(server.url, model_path, device, outcome, lambda: portal.call(server.stop))

@@ -16,6 +16,7 @@ import numpy as np
 from shohin.kernels.batch import check_batch, check_moves
 from shohin.kernels.kv import PAGE_TOKENS, KvPrecision, KvShape, page_offset, page_precision, pages_for
 from shohin.kernels.reference.sampling import sample
+from tests.support.clock import Clock
 
 END, CONTROL, VOCAB_SIZE = 256, 257, 258
 KV_SHAPE = KvShape(1, 1, 16)
@@ -81,6 +82,7 @@ class ToyBackend:
     def __init__(self, logits=babble, free=1 << 30):
         self.model_logits = logits
         self.free = free
+        self.clock = Clock()
         self.steps = []  # for each step, the (start, length) of its spans
         self.moves = []  # for each step that had any
         self.threads = set()
@@ -121,6 +123,7 @@ class ToyBackend:
         if permits:
             assert permits.acquire(timeout=60), "a held step was never allowed"
         check_batch(spans, self.limits, KV_SHAPE, VOCAB_SIZE)
+        self.clock.charge(spans)
         tokens, self._logits = [], []
         for span in spans:
             end = span.start + len(span.tokens)

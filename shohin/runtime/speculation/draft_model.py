@@ -1,6 +1,5 @@
 """The draft model's guesses, and the keys and values that it keeps for them."""
 
-import time
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from shohin.kernels.weights import Floats
 from shohin.runtime.allocator import PageAllocator
 from shohin.runtime.pages import PagePool, PageTable
 from shohin.runtime.sizing import Capacity
-from shohin.runtime.speculation.costs import StepCosts
+from shohin.runtime.speculation.costs import Clock, StepCosts
 
 _NEGLIGIBLE = 7.0  # a logit this far below another adds nothing to their sum
 
@@ -64,11 +63,14 @@ class Answer(NamedTuple):
 class DraftModel:
     """Nobody says when a sequence ends: its pages stay, as a prefix cache, until others need the room."""
 
-    def __init__(self, executor: Executor, vocab_size: int, capacity: Capacity, target_vocab: int) -> None:
+    def __init__(
+        self, executor: Executor, vocab_size: int, capacity: Capacity, target_vocab: int, clock: Clock
+    ) -> None:
         self.context = capacity.context
         self.step_tokens = capacity.limits.tokens
         self.costs = StepCosts()
         self._executor = executor
+        self._clock = clock
         self._vocab_size = vocab_size
         self._target_vocab = target_vocab
         self._pool = PagePool(PageAllocator(capacity.kv_bytes, capacity.kv_shape))
@@ -96,7 +98,7 @@ class DraftModel:
 
     def answer(self, questions: Sequence[Question]) -> list[Answer | None]:
         """One step for all. There is no answer where the pool is full, or more remains to be read."""
-        started = time.perf_counter()
+        started = self._clock()
         answers: list[Answer | None] = [None] * len(questions)
         spans, answered, budget = [], [], self.step_tokens
         busy = {question.kv for question in questions}
@@ -111,7 +113,7 @@ class DraftModel:
         for row, (token, (index, draw)) in enumerate(zip(self._executor.run(spans), answered, strict=True)):
             if token < self._target_vocab:
                 answers[index] = Answer(token, _confidence(self._executor.logits(row), token, draw))
-        self.costs.observe(self.step_tokens - budget, time.perf_counter() - started)
+        self.costs.observe(self.step_tokens - budget, self._clock() - started)
         return answers
 
     def audit(self) -> None:

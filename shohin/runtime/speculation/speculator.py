@@ -1,12 +1,12 @@
 """Choosing each step's drafts, from the grammar, from lookup and from the draft model."""
 
-import time
 from collections import Counter
 
 from shohin.runtime.plan import Plan
 from shohin.runtime.sequence import Sequence
 from shohin.runtime.settings import LONGEST_DRAFT
 from shohin.runtime.sizing import DRAFT_TOKENS
+from shohin.runtime.speculation.costs import Clock
 from shohin.runtime.speculation.draft import SURE, Draft
 from shohin.runtime.speculation.draft_model import Answer, DraftKv, DraftModel
 from shohin.runtime.speculation.gate import Gate
@@ -24,8 +24,9 @@ _TOKENS_A_STEP = 2
 class Speculator:
     """Call `draft`, run the plan, then call `learn`. With `fixed`, drafts have that length, paying or not."""
 
-    def __init__(self, model: DraftModel | None, fixed: int | None) -> None:
+    def __init__(self, model: DraftModel | None, fixed: int | None, clock: Clock) -> None:
         self.model = model
+        self._clock = clock
         self._fixed = fixed
         self._gate = Gate()
         self._model_odds = Odds(0.65)
@@ -90,9 +91,9 @@ class Speculator:
             draft.extend(SURE, least_reach)
         asking = drafts
         while asking := self._choose_askers(model, asking, drafts, least_reach):
-            started = time.perf_counter()
+            started = self._clock()
             answers = model.answer([draft.question for draft in asking])
-            self._guessing_seconds += time.perf_counter() - started
+            self._guessing_seconds += self._clock() - started
             for draft, answer in zip(asking, answers, strict=True):
                 if answer:
                     odds = self._odds_of(answer, draft)

@@ -13,6 +13,9 @@ from openai.types.responses.response_create_params import ResponseCreateParamsSt
 from tests.support.server import CHAT, COMPLETIONS, HELLO, RESPONSES
 
 ENDLESS = {"extra_body": {"ignore_eos": True}}
+# Bookkeeping and hints, which cannot change an answer.
+NEVER_READ = {"metadata", "prediction", "safety_identifier", "service_tier", "store", "user"}
+NEVER_READ |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 
 
 def refusal(response, status=400):
@@ -51,9 +54,9 @@ def test_every_field_of_the_sdk_is_known_and_may_be_null(server, path, params, n
     names = params.__required_keys__ | params.__optional_keys__
     needed = {**needed, "max_tokens": 1}
     assert server.http.post(path, json=dict.fromkeys(names) | needed).status_code == 200
-    for name in names:
-        error = server.http.post(path, json={**needed, name: [[["odd"]]]}).json().get("error")
-        assert error is None or (error["param"] == name and error["code"] != "unknown_parameter")
+    for name in names - NEVER_READ:
+        error = refusal(server.http.post(path, json={**needed, name: [[["odd"]]]}))
+        assert error["param"] == name and error["code"] != "unknown_parameter"
 
 
 def test_values_that_ask_for_nothing_are_accepted(server):

@@ -32,7 +32,7 @@ def nearly(context):
 
 def drafting(pages=200, logits=few_words, draft_logits=nearly, context=4096, **values):
     draft = (toy_model(context), ToyBackend(draft_logits)) if draft_logits else None
-    return Rig(pages, draft=draft, logits=logits, **{"speculation": "auto", "draft_tokens": 4, **values})
+    return Rig(pages, draft=draft, logits=logits, **{"draft_tokens": 4, **values})
 
 
 def finish(rig, tokens, max_tokens, **options):
@@ -43,7 +43,7 @@ def finish(rig, tokens, max_tokens, **options):
 
 @cache
 def plain(tokens, max_tokens, **options):
-    rig = Rig(logits=few_words)
+    rig = Rig(logits=few_words, speculation="off")
     return rig.answer(finish(rig, tokens, max_tokens, **options))
 
 

@@ -2,12 +2,12 @@
 
 import math
 import random
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from shohin.runtime.speculation.costs import StepCosts
+from tests.support.clock import Clock
 from tests.support.rig import Rig, prompt
 from tests.support.toy_model import VOCAB_SIZE, ToyBackend, toy_model
 
@@ -35,16 +35,9 @@ def mostly(position):
 
 
 @pytest.fixture
-def closed_gate():
-    """The gate is what these tests are about."""
-
-
-@pytest.fixture
-def race(monkeypatch):
+def race():
     """Gives a rig, and the speed of some requests on it over that of plain decoding."""
-    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
-    for module in ("actors.stages", "runtime.speculation.speculator", "runtime.speculation.draft_model"):
-        monkeypatch.setattr(f"shohin.{module}.time", clock)
+    clock = Clock()
 
     def charge(backend, cost):
         def timed(spans):
@@ -55,7 +48,7 @@ def race(monkeypatch):
 
     def start(cost, right=mostly, draft_cost=0.08, script=SCRIPT):
         draft = (toy_model(4096), ToyBackend(reciting(script, right))) if right else None
-        rig = Rig(600, draft=draft, logits=reciting(script), speculation="auto")
+        rig = Rig(600, draft=draft, logits=reciting(script), clock=clock)
         charge(rig.backend, cost)
         if draft:
             charge(draft[1], lambda tokens: draft_cost * tiled(tokens))
