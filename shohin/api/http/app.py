@@ -4,10 +4,10 @@ from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 import msgspec
-from quart import Quart, Response, current_app, request
+from quart import Quart, Response, current_app
 
 from shohin.api.http import openapi, ui
-from shohin.api.http.access import cors_headers, require_key
+from shohin.api.http.access import Guard
 from shohin.api.http.body import Fields, read_fields
 from shohin.api.http.errors import HttpError, as_http_error
 from shohin.api.http.events import event
@@ -28,18 +28,12 @@ class Relay(Protocol):
     async def answer(self, route: Route, fields: Fields) -> Any: ...
 
 
-def create_app(framework: type[Quart], service: Service) -> Exchanges:
+def create_app(framework: type[Quart], service: Service, *, on_loopback: bool = False) -> Exchanges:
     settings = service.settings
     app = framework(__name__, static_folder=None)
     app.config.update(RESPONSE_TIMEOUT=None, MAX_CONTENT_LENGTH=None)  # `read_fields` has the limit
     public = {route.path for route in ROUTES if route.public} | ui.add_page(app)
-
-    @app.before_request
-    async def guard() -> None:
-        current_exchange.get().headers |= cors_headers(settings.cors_origins)
-        # A browser sends no key with a preflight, and Quart answers that without calling a view.
-        if settings.api_key and request.path not in public and request.method != "OPTIONS":
-            require_key(settings.api_key)
+    app.before_request(Guard(settings, public, on_loopback=on_loopback).check)
 
     @app.get("/openapi.json")
     async def description() -> Response:

@@ -1,7 +1,6 @@
 """The listening socket and its connections."""
 
 import contextlib
-import ipaddress
 import os
 import socket
 
@@ -39,10 +38,6 @@ def listen(host: str, port: int, stall_seconds: float) -> socket.socket:
 def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
-def is_loopback(listener: socket.socket) -> bool:
-    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def cut_connections(port: int) -> None:

@@ -9,9 +9,10 @@ import anyio
 from hypercorn.config import Config
 
 from shohin.api.engine import Engine
+from shohin.api.http.access import is_loopback
 from shohin.api.http.app import create_app
 from shohin.api.http.connections import release_connections_promptly
-from shohin.api.http.listener import BACKLOG, cut_connections, is_loopback, listen, url_of
+from shohin.api.http.listener import BACKLOG, cut_connections, listen, url_of
 from shohin.api.http.service import Service
 from shohin.api.http.settings import ServerSettings
 from shohin.errors import EngineError, ShohinError
@@ -33,7 +34,8 @@ class BaseServer:
         stall_seconds = 2 * reader_timeout + 30
         self._listener = listen(service.settings.host, service.settings.port, stall_seconds)
         self.url = url_of(self._listener)
-        self._port: int = self._listener.getsockname()[1]
+        address, self._port = self._listener.getsockname()[:2]
+        self._on_loopback = is_loopback(address)
         self._stopping = anyio.Event()
         self._closing = anyio.Event()
 
@@ -55,7 +57,7 @@ class BaseServer:
     async def answer_during(self, life: Callable[[], Awaitable[None]]) -> None:
         """Answer connections until `life` returns or raises."""
         log.info("listening", url=self.url)
-        if not is_loopback(self._listener) and not self.service.settings.api_key:
+        if not self._on_loopback and not self.service.settings.api_key:
             log.warning("anyone who can reach this address can use the model; set --api-key", url=self.url)
         failure = None
         async with anyio.create_task_group() as tasks:
@@ -78,7 +80,7 @@ class BaseServer:
         config.keep_alive_timeout = _IDLE_CONNECTION_SECONDS
         config.include_server_header = False
         config.errorlog = logging.getLogger("hypercorn.error")
-        app = create_app(framework, self.service)
+        app = create_app(framework, self.service, on_loopback=self._on_loopback)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._cut_stalled_connections)
             await serve(app, config, shutdown_trigger=self._closing.wait, mode="asgi")

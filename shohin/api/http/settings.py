@@ -28,7 +28,7 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
     loop: Annotated[Literal["asyncio", "trio"], Meta(description="The event loop.")] = "asyncio"
     api_key: Annotated[
         Annotated[str, Meta(pattern=r"^[!-~]+\Z")] | None,
-        Meta(description="Require this bearer token on every route but the health checks."),
+        Meta(description="Require this key on every route but the health checks."),
     ] = None
     cors_origins: Annotated[
         tuple[Origin, ...], Meta(description="Let pages from this origin call the server; * allows all.")

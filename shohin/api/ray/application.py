@@ -7,11 +7,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
+import ray
 from quart import Quart
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 
+from shohin.api.http.access import is_loopback
 from shohin.api.http.app import create_app
 from shohin.api.http.exchange import AsgiApp, Message, Receive, Send
 from shohin.api.http.settings import ServerSettings
@@ -76,7 +78,7 @@ class Ingress:
         if require_key and not key:
             raise SettingsError(f"require_api_key is set, but {KEY_VARIABLE} is not, on the gateway's node")
         gateway = Gateway(msgspec.structs.replace(settings, api_key=key), by_prefix=by_prefix)
-        self._app = create_app(Quart, gateway)
+        self._app = create_app(Quart, gateway, on_loopback=await _proxy_is_on_loopback())
         self._watching = await gateway.connect(Fleet(replicas))
 
     def __serve_build_asgi_app__(self) -> AsgiApp:
@@ -87,6 +89,16 @@ class Ingress:
                 await self._app(scope, receive, send)
 
         return app  # not a method, which Uvicorn would take for an ASGI 2 application
+
+
+def serve_controller() -> Any:
+    """Raises ValueError if Serve is not running."""
+    return ray.get_actor("SERVE_CONTROLLER_ACTOR", namespace="serve")
+
+
+async def _proxy_is_on_loopback() -> bool:
+    options = await serve_controller().get_http_config.remote()
+    return is_loopback(options.host or "")
 
 
 async def _answer_proxy(app: AsgiApp, scope: Message, receive: Receive, send: Send) -> None:

@@ -9,7 +9,7 @@ from ray import serve
 from ray.serve.schema import ApplicationStatus
 
 from shohin.api.http.settings import ServerSettings
-from shohin.api.ray.application import bind_replicas
+from shohin.api.ray.application import bind_replicas, serve_controller
 from shohin.api.ray.fleet import Fleet
 from shohin.api.ray.placement import reservation, room
 from shohin.errors import EngineError, SettingsError
@@ -78,7 +78,7 @@ class Deployment:
 
 def _serve_is_running() -> bool:
     try:
-        ray.get_actor("SERVE_CONTROLLER_ACTOR", namespace="serve")
+        serve_controller()
     except ValueError:
         return False
     return True

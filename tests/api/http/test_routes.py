@@ -121,6 +121,48 @@ def test_cors_is_off_by_default(server):
     assert not [name for name in response.headers if name.startswith("access-control")]
 
 
+def status_for(server, path=COMPLETIONS, **headers):
+    """Of a request that any page may send without a preflight."""
+    headers = {name.replace("_", "-"): value for name, value in headers.items()}
+    if path != COMPLETIONS:
+        return server.http.get(path, headers=headers).status_code
+    body = '{"prompt": "a", "max_tokens": 1}'
+    return server.http.post(path, content=body, headers={"Content-Type": "text/plain", **headers}).status_code
+
+
+def test_a_keyless_local_server_serves_only_local_pages(server):
+    for origin in (PAGE, "null", "HTTP://Other.example", "http://localhost.example", "http://[", "http://"):
+        assert status_for(server, origin=origin) == status_for(server, "/health", origin=origin) == 403
+    rebound = {"origin": "http://rebound.example", "host": "rebound.example", "sec_fetch_site": "same-origin"}
+    assert status_for(server, **rebound) == 403
+    assert not server.device.steps
+    for origin in (
+        server.url,
+        "http://localhost:5173",
+        "http://[::1]",
+        "http://tauri.localhost",
+        "app://notes",
+    ):
+        assert status_for(server, origin=origin) == 200
+    assert status_for(server, host="container:8080") == 200
+
+
+def test_reports_are_kept_from_a_rebound_name(start):
+    server = start(cors_origins=("http://scraper.example:8080",))
+    for path in ("/metrics", "/admin/workload-stats"):
+        hosts = ("rebound.example", "[", "localhost:1", "[::1]:1", "Scraper.example:8080")
+        assert [status_for(server, path, host=host) for host in hosts] == [403, 403, 200, 200, 200]
+
+
+def test_a_keyed_server_takes_any_name_as_its_own(start):
+    server = start(api_key="sesame")
+    named = {"host": "app.example", "x_api_key": "sesame"}
+    assert status_for(server, origin=PAGE, **named) == status_for(server, "/metrics", **named) == 200
+    assert status_for(server, origin="https://other.example", **named) == 403
+    assert status_for(server, origin="https://proxy.example", sec_fetch_site="same-origin", **named) == 200
+    assert status_for(server, x_api_key="wrong") == 401
+
+
 def test_cors_admits_only_the_named_origin(start):
     server = start(cors_origins=(f"{PAGE}/",), api_key="sesame")
     preflight = server.http.options(CHAT, headers={"Origin": PAGE, **PREFLIGHT})

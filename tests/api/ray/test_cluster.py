@@ -97,6 +97,8 @@ def test_the_config_serves_through_rays_proxy(cluster):
     with Client(cluster.url) as client:
         until(lambda: client.get("/health").is_success)
         assert client.get("/v1/models", headers={"Authorization": "Bearer wrong"}).status_code == 401
+        for origin, status in ((cluster.url, 200), ("https://other.example", 403)):
+            assert client.complete(headers={"Origin": origin}).status_code == status
         reply = client.complete(stream=True, headers={"X-Request-ID": "ab" * 16})
         assert events_in(reply.text)[-1] == "[DONE]" and reply.headers["x-request-id"] == "ab" * 16
         with client.long_stream() as stream:
