@@ -130,7 +130,7 @@ def with_key_biases(network: Decoder, size: float) -> Decoder:
     """Add plus or minus `size` to four of the eight most slowly rotating channels of every key head."""
     chance, blocks = np.random.default_rng(0), []
     for block in network.blocks:
-        attention, half = block.attention, block.attention.head_size // 2
+        attention, half = block.mixer, block.mixer.head_size // 2
         bias = np.zeros(block.qkv.rows, np.float32) if block.qkv.bias is None else block.qkv.bias.copy()
         slowest = [*range(half - 4, half), *range(2 * half - 4, 2 * half)]
         for head in bias.reshape(-1, attention.head_size)[attention.heads :][: attention.kv_heads]:

@@ -9,7 +9,7 @@ from shohin.errors import ModelError
 from shohin.image.prompt import PromptTokens
 from shohin.kernels.backend import Progress
 from shohin.kernels.eager import EagerOps, Heads, Indices, Tensor
-from shohin.kernels.layers import Attention, Linear
+from shohin.kernels.layers import Attention, DeltaNet, Linear
 from shohin.kernels.weights import Floats, dequantize
 from shohin.models.assembly import assemble
 from shohin.models.checkpoint import Notify
@@ -32,6 +32,9 @@ class TextEncoder:
             self._heads = Heads(config.heads, config.kv_heads, config.head_size)
             decoder = assemble(checkpoint)
         self._embedding, self._blocks = decoder.embedding, decoder.blocks[: TAPS[-1]]
+        attention = self._blocks[0].mixer
+        assert isinstance(attention, Attention)
+        self._rope = attention.rope
         self.vocab_size = decoder.vocab_size
         self.width = len(TAPS) * config.hidden_size
         self.layers = [
@@ -40,11 +43,11 @@ class TextEncoder:
 
     def encode(self, ops: EagerOps[Tensor], tokens: PromptTokens, progress: Progress) -> Floats:
         """A row for each token, padding included, with the taps side by side."""
-        table = self._blocks[0].attention.rope.table(np.arange(len(tokens.ids)))
+        table = self._rope.table(np.arange(len(tokens.ids)))
         uncached = _UncachedOps(ops, self._heads, ops.upload(table), _visible(tokens))
         x, taps = ops.upload(self._embed(tokens.ids)), []
         for done, block in enumerate(self._blocks, 1):
-            x = block.update(uncached, x, block.attend(uncached, x))
+            x = block.update(uncached, x, block.mix(uncached, x))
             ops.wait(x)
             if done in TAPS:
                 taps.append(ops.download(x).copy())  # the next block overwrites x
@@ -76,3 +79,6 @@ class _UncachedOps(Generic[Tensor]):
         assert layer.query_norm and layer.key_norm  # qwen3 has both
         qkv = self._ops.rotate(qkv, self._heads, layer.query_norm, layer.key_norm, self._table)
         return self._ops.attend(qkv, self._heads, self._visible)
+
+    def recur(self, x: Tensor, layer: DeltaNet) -> Tensor:
+        raise ModelError("a text encoder cannot have recurrent layers")

@@ -110,6 +110,9 @@ class ArrayOps(ABC):
         low, high = self.xp.split(x, 2, axis=-1)
         return self.xp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
 
+    def sigmoid(self, x: Array) -> Array:
+        return 0.5 + 0.5 * self.xp.tanh(x * 0.5)
+
     def silu(self, x: Array) -> Array:
         half = x * 0.5
         return half + half * self.xp.tanh(half)  # unlike exp, tanh cannot overflow

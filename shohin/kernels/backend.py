@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 from shohin.kernels.batch import Limits, Span
 from shohin.kernels.eager import EagerOps
 from shohin.kernels.kv import KvShape
-from shohin.kernels.layers import Attention, Linear
+from shohin.kernels.layers import Attention, DeltaNet, Linear
 from shohin.kernels.weights import Floats, Weight
 
 Tensor = TypeVar("Tensor")  # a back end's own handle on activations, one row for each token
@@ -26,9 +26,12 @@ class BlockOps(Protocol[Tensor]):
     def attend(self, qkv: Tensor, layer: Attention) -> Tensor:
         """Store the step's keys and values, and attend over each span's pages."""
 
+    def recur(self, x: Tensor, layer: DeltaNet) -> Tensor:
+        """Carry each span's slot through its tokens."""
+
 
 class Ops(BlockOps[Tensor], Protocol[Tensor]):
-    """The operations of a forward pass. A back end may compute them at once or record them for replay."""
+    """The operations of a forward pass. Back ends do not see them, but the list that `trace` makes."""
 
     def embed(self, table: Weight) -> Tensor:
         """The rows of `table` for the step's tokens."""
@@ -52,7 +55,7 @@ class Executor(Protocol):
     """A network's weights and KV pool on a device. Use it from one thread, the one that loaded it."""
 
     def run(self, spans: Sequence[Span]) -> list[int]:
-        """Compute the spans and return the token of each draw, in order."""
+        """Compute the spans and return the token of each draw, in order, or NO_TOKEN."""
 
     def logits(self, draw: int) -> Floats:
         """The model's own logits, before adjustments and masks, for one draw of the last run."""

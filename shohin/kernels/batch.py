@@ -8,8 +8,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from shohin.kernels.kv import PAGE_TOKENS, PRECISION_MASK, KvPrecision, KvShape, pages_for
+from shohin.kernels.kv import PAGE_TOKENS, PENDING_TOKENS, PRECISION_MASK, KvPrecision, KvShape, pages_for
 from shohin.kernels.weights import Floats
+
+NO_TOKEN = -1  # what a draw gives if any of the model's own logits is not finite
 
 _Integers = NDArray[np.int64]
 _UINT64 = 2**64 - 1
@@ -49,6 +51,18 @@ class Draw(msgspec.Struct):
     mask: NDArray[np.uint32] | None = None
 
 
+class Slot(msgspec.Struct, frozen=True):
+    """A sequence's recurrent state, which cannot be rewound. So it takes in only tokens that will stand.
+
+    Those after them stay pending: they get their logits, but only their inputs are kept. A later span that
+    starts behind some of them replays those, and so commits as many as were accepted.
+    """
+
+    pages: Sequence[int]
+    committed: int  # the positions in the state before this step; at 0 the pages may hold anything
+    commits: int  # and after it
+
+
 class Span(msgspec.Struct):
     """One sequence's share of a step: `tokens` take the positions from `start` on."""
 
@@ -56,6 +70,23 @@ class Span(msgspec.Struct):
     start: int
     pages: Sequence[int]  # references in order of position, at least up to the last of `tokens`
     draws: Sequence[Draw] = ()  # one for the token after each of the last len(draws) tokens
+    slot: Slot | None = None  # for a network that has one
+
+    @property
+    def room(self) -> int:
+        """How many more tokens it could take, as a draft."""
+        end = len(self.pages) * PAGE_TOKENS
+        if self.slot:
+            end = min(end, self.slot.commits + PENDING_TOKENS)
+        return end - self.start - len(self.tokens)
+
+    @classmethod
+    def alone(cls, kv: KvShape, tokens: Sequence[int], start: int, draws: Sequence[Draw] = ()) -> "Span":
+        """For a sequence that has a pool to itself, of `kv.sequence_bytes`, and never rewinds."""
+        end = start + len(tokens)
+        pages = range(0, kv.sequence_bytes(end), kv.page_bytes)
+        slot = Slot(pages[: kv.slot_pages], start, end) if kv.slot_pages else None
+        return cls(tokens, start, pages[kv.slot_pages :], draws, slot)
 
 
 class Limits(msgspec.Struct, frozen=True):
@@ -89,6 +120,8 @@ def check_batch(spans: Sequence[Span], limits: Limits, kv: KvShape, vocab_size: 
             _check_pages(np.asarray(span.pages, np.int64), limits, kv)
             if reduce(or_, span.pages[span.start // PAGE_TOKENS : pages_for(end)]) & PRECISION_MASK:
                 raise ValueError("only an F16 page can be written")
+        if kv.slot_pages:
+            _check_slot(span, kv, last_page)
         for draw in span.draws:
             _check_draw(draw, vocab_size)
         tokens += count
@@ -106,6 +139,19 @@ def check_moves(moves: Sequence[tuple[int, int]], limits: Limits, kv: KvShape) -
         raise ValueError("a page cannot move to a higher precision")
     if (starts.max(axis=1) < ends.min(axis=1)).any():
         raise ValueError("a page cannot move onto itself")
+
+
+def _check_slot(span: Span, kv: KvShape, last_page: int) -> None:
+    slot, end = span.slot, span.start + len(span.tokens)
+    if slot is None or len(slot.pages) != kv.slot_pages:
+        raise ValueError("a page of the slot is missing")
+    if reduce(or_, slot.pages) & PRECISION_MASK or min(slot.pages) < 0 or max(slot.pages) > last_page:
+        raise ValueError("a page of the slot is compressed, or lies outside the pool")
+    if not (
+        max(0, span.start - PENDING_TOKENS) <= slot.committed <= span.start
+        and max(slot.committed, end - PENDING_TOKENS) <= slot.commits <= end
+    ):
+        raise ValueError(f"positions {span.start} to {end} cannot commit {slot.committed} to {slot.commits}")
 
 
 def _check_pages(pages: _Integers, limits: Limits, kv: KvShape) -> tuple[_Integers, _Integers]:

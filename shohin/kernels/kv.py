@@ -5,6 +5,9 @@ positions in every layer, and is named by a reference: its byte offset in the po
 `PAGE_ALIGNMENT`, with its precision in the low bits. How the bytes inside a page are ordered is each
 back end's own business.
 
+Recurrent layers keep a fixed amount for each sequence, its slot. That is cut into pieces, and lies in F16
+pages of the same pool: first those with the committed state, then those with the pending tokens' inputs.
+
 Tokens are written at F16. A full page can then be compressed, each head of each layer on its own, into
 unsigned codes of `bits` bits with half-precision scales and offsets. For token t and channel c:
 
@@ -33,6 +36,7 @@ from enum import IntEnum
 from functools import cached_property
 
 PAGE_TOKENS = 32
+PENDING_TOKENS = 16  # that a slot holds beyond its committed state
 PAGE_ALIGNMENT = 64
 PRECISION_MASK = PAGE_ALIGNMENT - 1
 
@@ -55,10 +59,20 @@ class KvPrecision(IntEnum):
 
 
 @dataclass(frozen=True)
+class SlotShape:
+    pieces: int = 0
+    committed_bytes: int = 1  # of a piece, which never straddles two pages
+    pending_bytes: int = 1
+
+
+@dataclass(frozen=True)
 class KvShape:
+    """The state that a network declares: keys and values in `layers` of its layers, and a slot."""
+
     layers: int
     heads: int
     head_size: int
+    slot: SlotShape = SlotShape()
 
     @cached_property
     def page_bytes(self) -> int:
@@ -70,7 +84,29 @@ class KvShape:
         head = 2 * PAGE_TOKENS * self.head_size * precision.bits // 8
         if precision is not KvPrecision.F16:
             head += 2 * (self.head_size + self.head_size // precision.key_group + PAGE_TOKENS)
-        return -(-self.layers * self.heads * head // PAGE_ALIGNMENT) * PAGE_ALIGNMENT
+        size = self.layers * self.heads * head
+        if precision is KvPrecision.F16:  # only in a tiny network is a piece the larger
+            size = max(size, self.slot.committed_bytes, self.slot.pending_bytes)
+        return -(-size // PAGE_ALIGNMENT) * PAGE_ALIGNMENT
+
+    @cached_property
+    def committed_pages(self) -> int:
+        """The first pages of a slot, which are all that a checkpoint needs."""
+        return -(-self.slot.pieces // (self.page_bytes // self.slot.committed_bytes))
+
+    @cached_property
+    def slot_pages(self) -> int:
+        return self.committed_pages - (-self.slot.pieces // (self.page_bytes // self.slot.pending_bytes))
+
+    def sequence_bytes(self, tokens: int) -> int:
+        """What one sequence of this length holds at F16."""
+        return (pages_for(tokens) + self.slot_pages) * self.page_bytes
+
+    def place(self, piece: int, *, pending: bool) -> tuple[int, int]:
+        """Which of a slot's pages holds that part of a piece, and at what offset."""
+        size = self.slot.pending_bytes if pending else self.slot.committed_bytes
+        page, index = divmod(piece, self.page_bytes // size)
+        return page + pending * self.committed_pages, index * size
 
 
 def page_reference(offset: int, precision: KvPrecision) -> int:

@@ -9,12 +9,15 @@ where a part that the layout lacks drops out. Decoding into this shape loses not
 
 import importlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from shohin.kernels import trits
+from shohin.kernels.rotation import Rotation
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
@@ -28,6 +31,7 @@ class Coding(StrEnum):
 
     INTEGER = "integer"  # step * code - zero
     NONLINEAR = "nonlinear"  # NONLINEAR_LEVELS[code]
+    TRITS = "trits"  # as INTEGER, but five codes to a byte: see trits.py
     E4M3 = "e4m3"
     E5M2 = "e5m2"
     F16 = "f16"
@@ -92,12 +96,16 @@ class Blocks(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """A matrix that is read on demand, so that loading never holds a model twice."""
+    """A matrix that is read on demand, so that loading never holds a model twice.
+
+    With a `rotation`, the stored rows are rotated ones, and so must be whatever they multiply.
+    """
 
     layout: Layout
     rows: int
     columns: int
     read: Callable[[int, int], Blocks]  # rows from start up to stop
+    rotation: Rotation | None = None
 
     def pieces(self, multiple: int = 1) -> Iterator[tuple[int, Blocks]]:
         """Yield (first row, blocks) over the matrix; each first row is a multiple of `multiple`."""
@@ -106,7 +114,19 @@ class Weight:
             yield start, self.read(start, min(start + stride, self.rows))
 
     def to_floats(self) -> Floats:
-        return dequantize(self.layout, self.read(0, self.rows))
+        stored = dequantize(self.layout, self.read(0, self.rows))
+        return self.rotation.undo(stored) if self.rotation else stored
+
+    def in_bit_planes(self) -> "Weight":
+        """The same matrix with its trits in two bits each, for a back end that has no kernel for them."""
+        if self.layout.coding is not Coding.TRITS:
+            return self
+
+        def read(start: int, stop: int) -> Blocks:
+            blocks = self.read(start, stop)
+            return blocks._replace(planes=pack_codes(trits.unpack(blocks.planes[0]), (2,)))
+
+        return replace(self, layout=replace(self.layout, coding=Coding.INTEGER), read=read)
 
 
 def unpack_codes(planes: tuple[Bytes, ...], widths: tuple[int, ...]) -> Bytes:
@@ -148,7 +168,7 @@ def dequantize(layout: Layout, blocks: Blocks) -> Floats:
 def _levels(layout: Layout, planes: tuple[Bytes, ...]) -> Floats:
     if layout.coding in FLOAT_TYPES:
         return np.ascontiguousarray(planes[0]).view(FLOAT_TYPES[layout.coding]).astype(np.float32)
-    codes = unpack_codes(planes, layout.planes)
+    codes = trits.unpack(planes[0]) if layout.coding is Coding.TRITS else unpack_codes(planes, layout.planes)
     if layout.coding is Coding.NONLINEAR:
         return np.array(NONLINEAR_LEVELS, np.float32)[codes]
     return codes.astype(np.float32) * np.float32(layout.step) - np.float32(layout.zero)

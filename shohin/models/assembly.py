@@ -52,7 +52,7 @@ class _Assembly:
         )
         return Block(
             qkv=self._linear(qkv, hidden, self._norm(at + "attn_norm", hidden)),
-            attention=Attention(layer, config.heads, config.kv_heads, size, rope, *norms),
+            mixer=Attention(layer, config.heads, config.kv_heads, size, rope, *norms),
             output=self._linear({at + "attn_output": hidden}, queries),
             gate_up=Linear(gate_up, self._norm(at + "ffn_norm", hidden), gated=True),
             down=self._linear({at + "ffn_down": hidden}, inner),

@@ -1,26 +1,29 @@
-"""The decoder that llama, qwen2 and qwen3 share. They differ only in which optional parts they have."""
+"""A stack of pre-norm blocks, each of which mixes the tokens and then applies SwiGLU to each."""
 
 from dataclasses import dataclass
 
 from shohin.kernels.backend import BlockOps, Ops, Tensor
-from shohin.kernels.kv import KvShape
-from shohin.kernels.layers import Attention, Linear
+from shohin.kernels.kv import KvShape, SlotShape
+from shohin.kernels.layers import Attention, DeltaNet, Linear
 from shohin.kernels.weights import Weight
 
 
 @dataclass(frozen=True)
 class Block:
     qkv: Linear
-    attention: Attention
+    mixer: Attention | DeltaNet
     output: Linear
     gate_up: Linear
     down: Linear
 
-    def attend(self, ops: BlockOps[Tensor], x: Tensor) -> Tensor:
-        return ops.attend(ops.linear(x, self.qkv), self.attention)
+    def mix(self, ops: BlockOps[Tensor], x: Tensor) -> Tensor:
+        qkv = ops.linear(x, self.qkv)
+        return (
+            ops.attend(qkv, self.mixer) if isinstance(self.mixer, Attention) else ops.recur(qkv, self.mixer)
+        )
 
-    def update(self, ops: BlockOps[Tensor], x: Tensor, attended: Tensor) -> Tensor:
-        x = ops.linear(attended, self.output, residual=x)
+    def update(self, ops: BlockOps[Tensor], x: Tensor, mixed: Tensor) -> Tensor:
+        x = ops.linear(mixed, self.output, residual=x)
         return ops.linear(ops.linear(x, self.gate_up), self.down, residual=x)
 
 
@@ -36,14 +39,16 @@ class Decoder:
 
     @property
     def kv_shape(self) -> KvShape:
-        attention = self.blocks[0].attention
-        return KvShape(len(self.blocks), attention.kv_heads, attention.head_size)
+        attending = [block.mixer for block in self.blocks if isinstance(block.mixer, Attention)]
+        recurrent = [block.mixer for block in self.blocks if isinstance(block.mixer, DeltaNet)]
+        slot = recurrent[0].slot_shape(len(recurrent)) if recurrent else SlotShape()
+        return KvShape(len(attending), attending[0].kv_heads, attending[0].head_size, slot)
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
         x = ops.embed(self.embedding)
         for block in self.blocks:
-            attended = block.attend(ops, x)
-            if block is self.blocks[-1]:  # every key and value is stored; the rest serves only the logits
-                x, attended = ops.keep_drawn(x), ops.keep_drawn(attended)
-            x = block.update(ops, x, attended)
+            mixed = block.mix(ops, x)
+            if block is self.blocks[-1]:  # all state is stored; the rest serves only the logits
+                x, mixed = ops.keep_drawn(x), ops.keep_drawn(mixed)
+            x = block.update(ops, x, mixed)
         return ops.linear(x, self.head)

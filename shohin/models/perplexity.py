@@ -14,7 +14,6 @@ import numpy as np
 from shohin.errors import BackendError, ModelError, SettingsError
 from shohin.kernels.backend import Backend, Progress, no_progress
 from shohin.kernels.batch import Draw, Limits, Sampler, Span
-from shohin.kernels.kv import pages_for
 from shohin.kernels.weights import Floats
 from shohin.models.model import Model
 
@@ -51,18 +50,17 @@ def predict(
     model: Model, backend: Backend, chunks: list[list[int]], progress: Progress = no_progress
 ) -> Iterator[Prediction]:
     """The model's prediction of each scored token. The chunks are of one length."""
-    size, page_bytes = len(chunks[0]), model.network.kv_shape.page_bytes
-    kv_bytes = pages_for(size) * page_bytes
+    size, kv = len(chunks[0]), model.network.kv_shape
+    kv_bytes = kv.sequence_bytes(size)
     if kv_bytes > backend.free_memory():
         raise BackendError(f"a chunk of {size} tokens needs {kv_bytes >> 20:,} MiB, more than is free")
-    pages = range(0, kv_bytes, page_bytes)
     limits = Limits(tokens=_STEP_TOKENS, spans=1, draws=_STEP_DRAWS, context=size, kv_bytes=kv_bytes)
     with closing(backend.load(model.network, limits, progress)) as executor:
         for done, chunk in enumerate(chunks):
             for start, stop in _steps(0, size // 2, _STEP_TOKENS):
-                executor.run([Span(chunk[start:stop], start, pages)])
+                executor.run([Span.alone(kv, chunk[start:stop], start)])
             for start, stop in _steps(size // 2, size - 1, _STEP_DRAWS):
-                executor.run([Span(chunk[start:stop], start, pages, [Draw(Sampler())] * (stop - start))])
+                executor.run([Span.alone(kv, chunk[start:stop], start, [Draw(Sampler())] * (stop - start))])
                 for draw, token in enumerate(chunk[start + 1 : stop + 1]):
                     yield Prediction(token, _log_softmax(executor.logits(draw)))
                 progress("Scoring", done * size + stop + 1, len(chunks) * size)

@@ -60,7 +60,7 @@ def exercise(path):
         if model.template:
             tokens += model.template.encode([{"role": "user", "content": "hello"}])
         assert all(0 <= token < model.network.vocab_size for token in tokens)
-        assert np.isfinite(model.network.blocks[0].attention.rope.table(np.arange(4))).all()
+        assert np.isfinite(model.network.blocks[0].mixer.rope.table(np.arange(4))).all()
     except ShohinError as error:
         assert "\n" not in str(error)
 

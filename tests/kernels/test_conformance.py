@@ -220,9 +220,9 @@ def with_exact_keys_and_values(narrow):
     """One layer whose keys and values are copies of half-precision numbers, the same on any back end."""
     network, random = narrow(layers=1), np.random.default_rng(2)
     block = network.blocks[0]
-    copies = np.eye(64, dtype=np.float32)[random.integers(64, size=block.attention.columns)]
-    still = Rope(np.zeros(block.attention.head_size // 2))
-    block = replace(block, qkv=Linear((dense(copies),)), attention=replace(block.attention, rope=still))
+    copies = np.eye(64, dtype=np.float32)[random.integers(64, size=block.mixer.columns)]
+    still = Rope(np.zeros(block.mixer.head_size // 2))
+    block = replace(block, qkv=Linear((dense(copies),)), mixer=replace(block.mixer, rope=still))
     embedding = random.standard_normal((network.vocab_size, 64)).astype(np.float16) / 2
     embedding[:, 5] = embedding[7] = 0  # a channel and a token whose scales are zero
     return replace(network, embedding=dense(embedding), blocks=(block,))

@@ -1,11 +1,16 @@
 """Random weights and tiny decoders, built in memory, for testing back ends against each other."""
 
+from dataclasses import replace
+from functools import cache
+
 import numpy as np
 
+from shohin.kernels import trits
 from shohin.kernels.batch import Limits
 from shohin.kernels.formats import FORMATS
-from shohin.kernels.layers import Attention, Linear, Norm, Rope
-from shohin.kernels.weights import FLOAT_TYPES, Blocks, Weight, dequantize, pack_codes
+from shohin.kernels.layers import Attention, DeltaNet, Linear, Norm, Rope
+from shohin.kernels.rotation import Rotation
+from shohin.kernels.weights import FLOAT_TYPES, Blocks, Coding, Weight, dequantize, pack_codes
 from shohin.models.decoder import Block, Decoder
 
 LIMITS = Limits(tokens=96, spans=40, draws=96, context=700, kv_bytes=32 << 20)
@@ -16,6 +21,8 @@ def random_weight(rng, layout, rows, columns):
     if layout.coding in FLOAT_TYPES:
         values = rng.standard_normal((rows, columns)) / (1 if layout.block else columns**0.5)
         blocks = Blocks((values.astype(FLOAT_TYPES[layout.coding]).view(np.uint8),))
+    elif layout.coding is Coding.TRITS:
+        blocks = Blocks((trits.pack(rng.integers(0, 3, (rows, columns), np.uint8)),))
     else:
         blocks = Blocks(pack_codes(rng.integers(0, 2**layout.bits, (rows, columns), np.uint8), layout.planes))
     if layout.block:
@@ -96,3 +103,56 @@ def tiny_decoder(
     return Decoder(
         embedding, blocks, Linear((embedding if tied else weight(vocab_size, hidden),), norm(hidden))
     )
+
+
+def tiny_hybrid(
+    layout=FORMATS["F32"].layout,
+    *,
+    seed=0,
+    vocab_size=301,
+    hidden=256,
+    kinds="DDAD",
+    head_size=64,
+    state_size=32,
+    sharing=2,
+    tiled=False,
+    block=64,
+):
+    """A `D` in `kinds` is a DeltaNet layer, and an `A` gated attention. A `block` of 0 rotates nothing."""
+    rng = np.random.default_rng(seed)
+    key_heads, value_heads, heads = 2, 2 * sharing, 4
+
+    @cache
+    def rotation(columns):
+        return Rotation(block, rng.choice(np.float32([-1, 1]), columns)) if block else None
+
+    def weight(rows, columns):
+        return replace(random_weight(rng, layout, rows, columns), rotation=rotation(columns))
+
+    def uniform(low, high, *shape):
+        return rng.uniform(low, high, shape).astype(np.float32)
+
+    def norm(size):
+        return Norm(uniform(0.5, 1.5, size), 1e-6)
+
+    def attention(index):
+        rope = Rope(1e4 ** -np.linspace(0, 1, head_size // 8, endpoint=False))
+        mixer = Attention(index, heads, 2, head_size, rope, norm(head_size), norm(head_size), gated=True)
+        return mixer, (weight(mixer.columns, hidden),)
+
+    def delta_net(index):
+        taps = uniform(-0.7, 0.7, (2 * key_heads + value_heads) * state_size, 4)
+        decay = -np.exp(uniform(-5, 0, value_heads)), uniform(-1, 1, value_heads)
+        sizes = key_heads, value_heads, state_size, state_size
+        mixer = DeltaNet(index, *sizes, taps, *decay, norm(state_size), tiled)
+        unrotated = random_weight(rng, FORMATS["F32"].layout, 2 * value_heads, hidden)
+        return mixer, (weight(mixer.channels + mixer.rows, hidden), unrotated)
+
+    blocks = []
+    for place, kind in enumerate(kinds):
+        mixer, weights = {"A": attention, "D": delta_net}[kind](kinds[:place].count(kind))
+        gate_up = Linear((weight(hidden, hidden), weight(hidden, hidden)), norm(hidden), gated=True)
+        output, down = Linear((weight(hidden, mixer.rows),)), Linear((weight(hidden, hidden),))
+        blocks.append(Block(Linear(weights, norm(hidden)), mixer, output, gate_up, down))
+    embedding = weight(vocab_size, hidden)
+    return Decoder(embedding, tuple(blocks), Linear((embedding,), norm(hidden)))

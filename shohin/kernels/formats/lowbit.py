@@ -1,20 +1,14 @@
 """The binary and ternary formats: those of the Bonsai models, and ggml's own."""
 
+from functools import partial
+
 import numpy as np
 
-from shohin.kernels.formats.base import (
-    Format,
-    Records,
-    flat,
-    join_runs,
-    round_scaled,
-    squeeze,
-    stride,
-    unstride,
-)
+from shohin.kernels import trits
+from shohin.kernels.formats.base import Format, Records, flat, round_scaled, squeeze, stride, unstride
 from shohin.kernels.weights import Blocks, Bytes, Coding, Floats, Layout
 
-_TQ1_0_RUNS = (("head", 5), ("middle", 5), ("tail", 4))  # each field, and the trits in a byte of it
+_TQ1_0_RUNS = ((32, 5), (16, 5), (4, 4))
 
 
 def _decode(records: Records) -> Blocks:
@@ -51,26 +45,11 @@ def _encode_tq2_0(blocks: Floats, records: Records) -> None:
 
 
 def _decode_tq1_0(records: Records) -> Blocks:
-    """A byte is a fraction of 256 whose base-3 digits are the trits; digit n of a run's bytes is a run."""
-    parts = []
-    for name, digits in _TQ1_0_RUNS:
-        fractions = np.ascontiguousarray(flat(records[name]))
-        planes = [squeeze(_first_digit(fractions * 3**n), 2) for n in range(digits)]
-        parts.append(join_runs(planes, records[name].shape[-1] // 4).reshape(*records.shape, -1))
-    return Blocks((flat(np.concatenate(parts, axis=-1)),), records["d"])
+    return Blocks((squeeze(trits.unpack(flat(records["qs"]), _TQ1_0_RUNS), 2),), records["d"])
 
 
-def _first_digit(fractions: Bytes) -> Bytes:
-    return (fractions > 256 // 3).view(np.uint8) + (fractions > 512 // 3).view(np.uint8)
-
-
-def _encode_tq1_0(blocks: Floats, records: Records) -> None:
-    trits = _trits(blocks, records)
-    for name, digits in _TQ1_0_RUNS:
-        run, trits = np.split(trits, [digits * records[name].shape[-1]], axis=-1)
-        places = np.array([81, 27, 9, 3, 1], np.uint16)[:digits, None]
-        number = (run.reshape(*records.shape, digits, -1) * places).sum(axis=-2, dtype=np.uint16)
-        records[name] = (number * 256 + 242) // 243
+def _encode_base_3(runs: trits.Runs, blocks: Floats, records: Records) -> None:
+    records["qs"] = trits.pack(flat(_trits(blocks, records)), runs).reshape(*records.shape, -1)
 
 
 def _ternary(block: int) -> Layout:
@@ -101,7 +80,14 @@ TQ2_0 = Format(
 TQ1_0 = Format(
     "TQ1_0",
     _ternary(256),
-    np.dtype([("head", "u1", 32), ("middle", "u1", 16), ("tail", "u1", 4), ("d", "<f2")]),
+    np.dtype([("qs", "u1", 52), ("d", "<f2")]),
     _decode_tq1_0,
-    _encode_tq1_0,
+    partial(_encode_base_3, _TQ1_0_RUNS),
+)
+PTQ1_0 = Format(
+    "PTQ1_0",
+    Layout(Coding.TRITS, 2, block=128, zero=1),
+    np.dtype([("qs", "u1", trits.BLOCK_BYTES), ("d", "<f2")]),
+    _decode,
+    partial(_encode_base_3, trits.RUNS),
 )

@@ -8,10 +8,12 @@ from shohin import host
 from shohin.kernels.backend import Network, Progress, no_progress
 from shohin.kernels.batch import Limits, Span, check_batch, check_moves
 from shohin.kernels.kv import PAGE_TOKENS, pages_for
-from shohin.kernels.layers import Attention, Linear
+from shohin.kernels.layers import Attention, DeltaNet, Linear
+from shohin.kernels.reference.delta import recur
 from shohin.kernels.reference.eager import ReferenceOps
 from shohin.kernels.reference.pool import Pool
 from shohin.kernels.reference.sampling import sample
+from shohin.kernels.trace import Node, trace
 from shohin.kernels.weights import Floats, Weight
 
 
@@ -39,13 +41,14 @@ class ReferenceExecutor:
         self.limits = limits
         self.arrays = ReferenceOps()
         self.pool = Pool(network.kv_shape, limits.kv_bytes)
+        self._nodes = trace(network)
         self._logits: list[Floats] = []
 
     def run(self, spans: Sequence[Span]) -> list[int]:
         check_batch(spans, self.limits, self.network.kv_shape, self.network.vocab_size)
         tokens, self._logits = [], []
         for span in spans:
-            logits = self.network.forward(_SpanOps(self, span))
+            logits = self._forward(span)
             first = span.start + len(span.tokens) - len(span.draws) + 1
             tokens += [sample(logits[i], draw, first + i) for i, draw in enumerate(span.draws)]
             self._logits.extend(logits)
@@ -63,29 +66,36 @@ class ReferenceExecutor:
         self.arrays.close()
         self.pool = Pool(self.network.kv_shape, 0)
 
+    def _forward(self, span: Span) -> Floats:
+        buffers: dict[int, Floats] = {}
+        for node in self._nodes:
+            buffers[node.buffer] = self._compute(node, span, *(buffers[read.buffer] for read in node.inputs))
+        return buffers[self._nodes[-1].buffer]
 
-class _SpanOps:
-    def __init__(self, executor: ReferenceExecutor, span: Span) -> None:
-        self._arrays = executor.arrays
-        self._pool = executor.pool
-        self._span = span
+    def _compute(self, node: Node, span: Span, *inputs: Floats) -> Floats:
+        match node.layer:
+            case Weight():
+                return self.arrays.dense(node.layer)[list(span.tokens)]
+            case Linear():
+                return self.arrays.linear(inputs[0], node.layer, inputs[-1] if node.residual else None)
+            case Attention():
+                return self._attend(span, inputs[0], node.layer)
+            case DeltaNet():
+                return recur(self.arrays, self.pool, span, inputs[0], node.layer)
+            case None:
+                return inputs[0][len(span.tokens) - len(span.draws) :]
 
-    def embed(self, table: Weight) -> Floats:
-        return self._arrays.dense(table)[list(self._span.tokens)]
-
-    def linear(self, x: Floats, layer: Linear, residual: Floats | None = None) -> Floats:
-        return self._arrays.linear(x, layer, residual)
-
-    def attend(self, qkv: Floats, layer: Attention) -> Floats:
-        end = self._span.start + len(qkv)
-        positions = np.arange(self._span.start, end)
+    def _attend(self, span: Span, qkv: Floats, layer: Attention) -> Floats:
+        end = span.start + len(qkv)
+        positions = np.arange(span.start, end)
         heads = qkv.reshape(len(qkv), -1, layer.head_size)
-        queries, keys, values = np.split(heads, [layer.heads, layer.heads + layer.kv_heads], axis=1)
+        queries, keys, values = np.split(heads, [-2 * layer.kv_heads, -layer.kv_heads], axis=1)
+        gates = self.arrays.sigmoid(queries[:, 1::2]) if layer.gated else 1
         table = layer.rope.table(positions)
-        queries = self._arrays.rotate_halves(self._arrays.normalise(queries, layer.query_norm), table)
-        keys = self._arrays.rotate_halves(self._arrays.normalise(keys, layer.key_norm), table)
+        queries = self._turn(self.arrays.normalise(queries[:, :: 1 + layer.gated], layer.query_norm), table)
+        keys = self._turn(self.arrays.normalise(keys, layer.key_norm), table)
 
-        pool, pages = self._pool, self._span.pages[: pages_for(end)]
+        pool, pages = self.pool, span.pages[: pages_for(end)]
         for position, key, value in zip(positions.tolist(), keys, values, strict=True):
             pool.write(pages[position // PAGE_TOKENS], layer.layer, position % PAGE_TOKENS, key, value)
         cached = np.concatenate([pool.read(page, layer.layer) for page in pages], axis=2)[:, :, :end]
@@ -94,8 +104,9 @@ class _SpanOps:
         scores = queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) * np.float32(layer.head_size**-0.5)
         scores[:, np.arange(end) > positions[:, None]] = -np.inf
         shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        mixed: Floats = shares / shares.sum(axis=-1, keepdims=True) @ values
-        return mixed.swapaxes(0, 1).reshape(len(qkv), -1)
+        mixed: Floats = (shares / shares.sum(axis=-1, keepdims=True) @ values).swapaxes(0, 1) * gates
+        return mixed.reshape(len(qkv), -1)
 
-    def keep_drawn(self, x: Floats) -> Floats:
-        return x[len(x) - len(self._span.draws) :]
+    def _turn(self, heads: Floats, table: Floats) -> Floats:
+        turned, rest = np.split(heads, [table.shape[1]], axis=-1)
+        return np.concatenate([self.arrays.rotate_halves(turned, table), rest], axis=-1)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shohin.kernels.batch import Slot
 from shohin.kernels.kv import PAGE_TOKENS, KvPrecision, KvShape, page_offset, page_precision
 from shohin.kernels.weights import Bytes, Floats, pack_codes, unpack_codes
 
@@ -30,12 +31,21 @@ class Pool:
             return heads["keys"].astype(np.float32), heads["values"].astype(np.float32)
         return _expand(heads, precision)
 
+    def piece(self, slot: Slot, piece: int) -> list[Floats]:
+        """Its committed part and its pending part."""
+        parts, shape = [], self._shape
+        for pending, size in (False, shape.slot.committed_bytes), (True, shape.slot.pending_bytes):
+            page, offset = shape.place(piece, pending=pending)
+            parts.append(self._bytes[slot.pages[page] + offset :][:size].view(np.float32))
+        return parts
+
     def move(self, source: int, destination: int) -> None:
-        layers, precision = self._layers(destination), page_precision(destination)
+        precision = page_precision(destination)
         if precision is page_precision(source):
-            layers[:] = self._layers(source)
+            size = self._shape.bytes_at(precision)
+            self._bytes[page_offset(destination) :][:size] = self._bytes[page_offset(source) :][:size]
             return
-        for layer, heads in enumerate(layers):
+        for layer, heads in enumerate(self._layers(destination)):
             _compress(*self.read(source, layer), heads, precision)
 
     def _layers(self, page: int) -> NDArray[np.void]:

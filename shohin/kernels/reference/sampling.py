@@ -3,12 +3,14 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from shohin.kernels.batch import Draw, Sampler
+from shohin.kernels.batch import NO_TOKEN, Draw, Sampler
 from shohin.kernels.weights import Floats
 
 
 def sample(logits: Floats, draw: Draw, position: int) -> int:
     """Choose the token that will stand at `position`."""
+    if not np.isfinite(logits).all():
+        return NO_TOKEN
     scores = _adjust(logits, draw)
     sampler = draw.sampler
     if sampler.temperature == 0:
