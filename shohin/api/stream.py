@@ -9,6 +9,7 @@ from shohin.runtime.rates import RequestRates
 from shohin.runtime.request_id import RequestId
 from shohin.runtime.results import Choice, Delta, GenerationMetrics, Result, Usage
 from shohin.runtime.sequence import Request
+from shohin.sampling import Sampling
 
 
 class Stream:
@@ -23,6 +24,11 @@ class Stream:
     def prompt_tokens(self) -> Sequence[int]:
         """The prompt as the model sees it."""
         return self._request.prompt
+
+    @property
+    def sampling(self) -> Sampling:
+        """The request's sampling options, and the model's own for those that it left out."""
+        return self._request.sampling
 
     @property
     def usage(self) -> Usage:

@@ -18,8 +18,9 @@ from shohin.models.huggingface.vocabulary import (
     folder_templates,
     folder_vocabulary,
 )
-from shohin.models.profiles import Profile, Profiles, choose_profiles, folder_profile, gguf_profile
+from shohin.models.profiles import choose_profiles, folder_profile, gguf_profile
 from shohin.models.vocabulary import Vocabulary
+from shohin.sampling import Profile, Profiles
 
 
 class Contents(NamedTuple):

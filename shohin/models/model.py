@@ -14,11 +14,11 @@ from shohin.models.assembly import assemble
 from shohin.models.checkpoint import Checkpoint, Notify
 from shohin.models.contents import Contents, read_contents
 from shohin.models.files import reading
-from shohin.models.profiles import Profiles
 from shohin.models.sources import HubError, Source, find_model, find_tokenizer, model_name
 from shohin.models.template import ChatTemplate
 from shohin.models.tokenizer import Tokenizer
 from shohin.models.vocabulary import Vocabulary
+from shohin.sampling import Profiles
 
 DEFAULT_MODEL = "prism-ml/Ternary-Bonsai-1.7B-gguf"
 FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -3,35 +3,25 @@
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
-from msgspec import Meta
 
 from shohin.models.checkpoint import Checkpoint, Notify
 from shohin.models.files import read_json
+from shohin.sampling import Profile, Profiles, SamplingOptions
 
 GENERATION_FILE = "generation_config.json"
 
-Profile = Mapping[str, float]  # some of a request's sampling options, by name
-
-Temperature = Annotated[float, Meta(ge=0, le=100)]
-TopK = Annotated[int, Meta(ge=-1)]
-Share = Annotated[float, Meta(ge=0, le=1)]
-Divisor = Annotated[float, Meta(gt=0, le=100)]
-Penalty = Annotated[float, Meta(ge=-2, le=2)]
-Window = Annotated[int, Meta(ge=-1, lt=1 << 31)]
-
-# Each option's range, and its key in a GGUF file. llama.cpp reads all but the last two.
-_OPTIONS: dict[str, tuple[Any, str]] = {
-    "temperature": (Temperature, "general.sampling.temp"),
-    "top_k": (TopK, "general.sampling.top_k"),
-    "top_p": (Share, "general.sampling.top_p"),
-    "min_p": (Share, "general.sampling.min_p"),
-    "repetition_penalty": (Divisor, "general.sampling.penalty_repeat"),
-    "repeat_last_n": (Window, "general.sampling.penalty_last_n"),
-    "presence_penalty": (Penalty, "general.sampling.penalty_present"),
-    "frequency_penalty": (Penalty, "general.sampling.penalty_freq"),
+_GGUF_KEYS = {  # llama.cpp reads all but the last two
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+    "repeat_last_n": "general.sampling.penalty_last_n",
+    "presence_penalty": "general.sampling.penalty_present",
+    "frequency_penalty": "general.sampling.penalty_freq",
 }
 
 _BONSAI_NAME = re.compile(r"bonsai(?:[-_ ](2(?:\.5)?)(?![\w.]))?", re.IGNORECASE)
@@ -43,13 +33,8 @@ _THINKING = {"temperature": 1.0, "top_k": 20, "top_p": 0.95, "min_p": 0.0}
 _NOT_THINKING = _THINKING | {"temperature": 0.7, "top_p": 0.8, "presence_penalty": 1.5, "repeat_last_n": 64}
 
 
-class Profiles(msgspec.Struct, frozen=True):
-    thinking: Profile = {}  # for a prompt that ends inside thinking
-    otherwise: Profile = {}
-
-
 def gguf_profile(metadata: Mapping[str, Any], notify: Notify) -> Profile:
-    values = {name: metadata.get(key) for name, (_, key) in _OPTIONS.items()}
+    values = {name: metadata.get(key) for name, key in _GGUF_KEYS.items()}
     # 0.95 is not a float32, and comes back as 0.949999988.
     return _checked({k: float(f"{v:.6g}") if isinstance(v, float) else v for k, v in values.items()}, notify)
 
@@ -63,7 +48,7 @@ def folder_profile(folder: Path, notify: Notify) -> Profile:
 
 
 def profile_metadata(profile: Profile) -> dict[str, Any]:
-    return {_OPTIONS[name][1]: value for name, value in profile.items()}
+    return {_GGUF_KEYS[name]: value for name, value in profile.items()}
 
 
 def choose_profiles(own: Profile, checkpoint: Checkpoint, names: Iterable[str]) -> Profiles:
@@ -76,13 +61,12 @@ def choose_profiles(own: Profile, checkpoint: Checkpoint, names: Iterable[str]) 
 
 
 def _checked(values: Mapping[str, Any], notify: Notify) -> Profile:
-    profile = {}
-    for name, (kind, _) in _OPTIONS.items():
-        if values.get(name) is not None:
-            try:
-                profile[name] = msgspec.convert(values[name], kind, strict=False)
-            except msgspec.ValidationError as error:
-                notify(f"The model's own {name} is ignored: {str(error).replace('`', '')}")
+    profile: dict[str, float] = {}
+    for name in SamplingOptions.__struct_fields__:
+        try:
+            profile |= msgspec.convert({name: values.get(name)}, SamplingOptions, strict=False).profile
+        except msgspec.ValidationError:
+            notify(f"The model's own {name}, {values[name]!r:.40}, is not valid and is ignored")
     return profile
 
 

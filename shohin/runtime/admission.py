@@ -67,9 +67,10 @@ class Admission:
             raise self._too_long(str(len(tokens)), param)
         ceilings = room, options.max_tokens, self._settings.max_tokens
         max_tokens = min(ceiling for ceiling in ceilings if ceiling is not None)
+        is_chat = isinstance(prompt, Conversation)
+        is_thinking = self._language.reasoning_after(tokens, is_chat=is_chat) == "open"
         matchers = []
         if constraints or options.needs_matcher:
-            is_chat = isinstance(prompt, Conversation)
             matchers = self._constrainer.matchers(options, constraints, tokens, max_tokens, is_chat=is_chat)
         shaped = shapes_output(options, constraints)
         echo = ""
@@ -80,6 +81,7 @@ class Admission:
             prompt=tokens,
             echo=echo,
             options=options,
+            sampling=self._language.profiles.settle(options, is_thinking=is_thinking),
             max_tokens=max_tokens,
             seed=secrets.randbits(64) if options.seed is None else options.seed,
             stops=Stops(options.stop, self._language.control_ids),

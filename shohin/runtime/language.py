@@ -1,13 +1,14 @@
 """The part of a model that deals in text."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
 from shohin.errors import RequestError
 from shohin.grammar import Reasoning
 from shohin.models import ChatTemplate, Model, Tokenizer
+from shohin.sampling import Profiles
 
 
 @dataclass(frozen=True)
@@ -20,12 +21,15 @@ class Language:
     stop_tokens: frozenset[int]
     think_open: int | None
     think_close: int | None
+    profiles: Profiles = field(default_factory=Profiles)
 
     @classmethod
     def of(cls, model: Model) -> Self:
         tags = map(model.tokenizer.added_tokens.get, ("<think>", "</think>"))
         opening, closing = (None if tag is None else tag.id for tag in tags)
-        return cls(model.name, model.tokenizer, model.template, model.stop_tokens, opening, closing)
+        return cls(
+            model.name, model.tokenizer, model.template, model.stop_tokens, opening, closing, model.profiles
+        )
 
     @cached_property
     def control_ids(self) -> dict[str, int]:

@@ -3,43 +3,22 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-import msgspec
 from msgspec import Meta
 
 from shohin.errors import RequestError
 from shohin.runtime.fields import parse_fields
+from shohin.sampling import SamplingOptions
 
 StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 
-class GenerationOptions(msgspec.Struct, frozen=True, kw_only=True):
+class GenerationOptions(SamplingOptions, frozen=True, kw_only=True):
     """What `Engine.chat`, `Engine.complete` and their streaming forms take by name."""
 
     max_tokens: Annotated[
         Annotated[int, Meta(ge=0)] | None,
         Meta(description="A ceiling on the answer's tokens. Default: up to the end of the context."),
     ] = None
-    temperature: Annotated[
-        float, Meta(ge=0, le=100, description="Divides the logits; 0 always takes the likeliest token.")
-    ] = 1.0
-    top_k: Annotated[
-        int, Meta(ge=-1, description="Sample among this many likeliest tokens; 0 or -1 keeps all.")
-    ] = 0
-    top_p: Annotated[
-        float, Meta(ge=0, le=1, description="Sample among the likeliest tokens that add up to this share.")
-    ] = 1.0
-    min_p: Annotated[
-        float, Meta(ge=0, le=1, description="Drop tokens less likely than this share of the likeliest.")
-    ] = 0.0
-    repetition_penalty: Annotated[
-        float, Meta(gt=0, le=100, description="Above 1, weakens tokens that the prompt or the answer holds.")
-    ] = 1.0
-    presence_penalty: Annotated[
-        float, Meta(ge=-2, le=2, description="Taken once from the logit of each token in the answer.")
-    ] = 0.0
-    frequency_penalty: Annotated[
-        float, Meta(ge=-2, le=2, description="Taken from a token's logit for each time the answer holds it.")
-    ] = 0.0
     logit_bias: Annotated[
         dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None,
         Meta(description="Added to the logits of these token ids."),

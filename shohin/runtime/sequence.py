@@ -29,6 +29,7 @@ from shohin.runtime.sampling import Draws, make_sampler
 from shohin.runtime.speculation.history import History
 from shohin.runtime.speculation.lookup import NgramIndex
 from shohin.runtime.text import OutputText, Stops
+from shohin.sampling import Sampling
 
 
 @dataclass(eq=False, slots=True)
@@ -37,6 +38,7 @@ class Request:
     prompt: list[int]
     echo: str  # the prompt as text, if it is to be echoed
     options: GenerationOptions
+    sampling: Sampling  # the options' own, and the model's for the rest
     max_tokens: int  # within every ceiling, and the context
     seed: int
     stops: Stops
@@ -116,8 +118,8 @@ class Sequence:
         self.computed = 0
         self.table = PageTable(request.salt, pinned=options.pin_fp16)
         self.was_preempted = False
-        sampler = make_sampler(options, request.seed, index, language.tokenizer.vocab_size)
-        self.draws = Draws(sampler, options, request.prompt)
+        sampler = make_sampler(request.sampling, request.seed, index, language.tokenizer.vocab_size)
+        self.draws = Draws(sampler, request.sampling, options.logit_bias or {}, request.prompt)
         self.wants_logprobs = options.wants_logprobs
         self._tokenizer = language.tokenizer
         self.matcher = request.matchers[index] if request.matchers else None

@@ -9,6 +9,7 @@ from shohin.kernels.reference.sampling import sample
 from shohin.runtime.logprobs import score
 from shohin.runtime.options import GenerationOptions
 from shohin.runtime.sampling import Draws, make_sampler
+from shohin.sampling import Profiles, Sampling
 
 VOCAB = 200
 TOKENS = st.integers(0, VOCAB - 1)
@@ -18,7 +19,8 @@ LOGITS = np.random.default_rng(0).normal(0, 10, VOCAB).astype(np.float32)
 
 def draws_for(prompt=(), **values):
     options = GenerationOptions.parse(values)
-    return Draws(make_sampler(options, 1, 0, VOCAB), options, prompt)
+    sampling = Profiles().settle(options, is_thinking=False)
+    return Draws(make_sampler(sampling, 1, 0, VOCAB), sampling, options.logit_bias or {}, prompt)
 
 
 def adjusted(draw):
@@ -39,25 +41,38 @@ def adjusted(draw):
     repetition=st.sampled_from([1, 0.5, 1.3]),
     presence=st.sampled_from([0, -1, 0.7]),
     frequency=st.sampled_from([0, -0.2, 2]),
+    window=st.sampled_from([None, None, -1, 0, 1, 3, 64]),
+    drafted=st.integers(0, 5),
 )
-def test_penalties_follow_their_definitions(prompt, answer, bias, repetition, presence, frequency):
+def test_penalties_follow_their_definitions(
+    prompt, answer, bias, repetition, presence, frequency, window, drafted
+):
     draws = draws_for(
         prompt,
         logit_bias=bias,
         repetition_penalty=repetition,
         presence_penalty=presence,
         frequency_penalty=frequency,
+        repeat_last_n=window,
     )
-    for token in answer:
+    recorded = max(len(answer) - drafted, 0)
+    for token in answer[:recorded]:
         draws.record(token)
+    foreseen = adjusted(draws.after(answer[recorded:]))
+    for token in answer[recorded:]:
+        draws.record(token)
+    repeated, counted = prompt + answer, answer
+    if window is not None:  # llama.cpp's rule
+        repeated = counted = repeated if window < 0 else repeated[::-1][:window]
     expected = LOGITS.tolist()
     for token, logit in enumerate(expected):
-        if token in prompt + answer:
+        if token in repeated:
             logit = logit / repetition if logit > 0 else logit * repetition
         expected[token] = (
-            logit + bias.get(token, 0) - presence * (token in answer) - frequency * answer.count(token)
+            logit + bias.get(token, 0) - presence * (token in counted) - frequency * counted.count(token)
         )
     np.testing.assert_allclose(adjusted(draws.next), expected, atol=1e-4)
+    np.testing.assert_array_equal(foreseen, adjusted(draws.next))
 
 
 @pytest.mark.parametrize("temperature", [5e-324, 1e-40, 1e-6, 100])
@@ -81,9 +96,7 @@ def test_a_top_k_that_filters_nothing_is_zero(top_k):
 
 def test_every_seed_and_choice_has_its_own_stream():
     seeds = {
-        make_sampler(GenerationOptions(), seed, choice, VOCAB).seed
-        for seed in range(-9, 9)
-        for choice in range(9)
+        make_sampler(Sampling(), seed, choice, VOCAB).seed for seed in range(-9, 9) for choice in range(9)
     }
     assert len(seeds) == 18 * 9
     assert all(0 <= seed < 2**64 for seed in seeds)

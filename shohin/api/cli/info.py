@@ -3,19 +3,23 @@
 import json
 from typing import Annotated
 
+import msgspec
 import typer
 
 from shohin.api.cli.flags import Omit
 from shohin.api.cli.terminal import say, show, show_table
 from shohin.runtime.settings import EngineSettings
+from shohin.sampling import Profiles, SamplingOptions
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 _UNUSED = set(EngineSettings.__struct_fields__) - {"model", "tokenizer", "quantize", "backend", "threads"}
 
 
-def info(settings: Annotated[EngineSettings, Omit(_UNUSED)], as_json: AsJson = False) -> None:
-    """Describe a model, and the back end that would run it."""
+def info(
+    settings: Annotated[EngineSettings, Omit(_UNUSED)], asked: SamplingOptions, as_json: AsJson = False
+) -> None:
+    """Describe a model, how it would be sampled, and the back end that would run it."""
     from shohin.api.cli.progress import show_progress
     from shohin.kernels.registry import open_backend
     from shohin.models import load_model
@@ -29,11 +33,19 @@ def info(settings: Annotated[EngineSettings, Omit(_UNUSED)], as_json: AsJson = F
             notify=say,
         )
     backend = open_backend(settings.backend, settings.threads, say)
-    facts = {**model.describe(), "backend": backend.name, "device": backend.description}
+    sampling = _sampling(model.profiles, asked)
+    facts = {**model.describe(), **sampling, "backend": backend.name, "device": backend.description}
     if as_json:
         show(json.dumps(facts, indent=2) + "\n")  # in ASCII, so that no control character gets through
     else:
         show_table({name.replace("_", " "): _readable(value) for name, value in facts.items()})
+
+
+def _sampling(profiles: Profiles, asked: SamplingOptions) -> dict[str, object]:
+    usual, thinking = (
+        msgspec.to_builtins(profiles.settle(asked, is_thinking=each)) for each in (False, True)
+    )
+    return {"sampling": usual} | ({} if thinking == usual else {"sampling_when_thinking": thinking})
 
 
 def _readable(value: object) -> str:

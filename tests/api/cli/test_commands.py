@@ -118,8 +118,8 @@ def test_info_as_json(shohin, on_tiny_model, tiny_model):
 def test_info_keeps_metadata_as_text(shohin, on_tiny_model, monkeypatch):
     monkeypatch.setattr(Model, "describe", lambda _: {"name": "[bold]a\x1b[2J\nb\x9b", "layers": 1000})
     assert shohin("info", *on_tiny_model)[1].splitlines()[:2] == [
-        r"name     [bold]a\x1b[2J\nb\x9b",
-        "layers   1,000",
+        r"name      [bold]a\x1b[2J\nb\x9b",
+        "layers    1,000",
     ]
 
 
@@ -158,3 +158,9 @@ def test_progress_bars_keep_a_file_name_as_text(monkeypatch, capsys):
         report("[/x]\x07.gguf", 1, 4)
     drawn = capsys.readouterr().err
     assert r"[/x]\x07.gguf" in drawn and "25%" in drawn
+
+
+def test_info_shows_the_sampling_that_flags_and_model_come_to(shohin, tmp_path):
+    path = write_tiny_model(tmp_path / "Bonsai-8B.gguf", layers=1, metadata={"general.sampling.top_k": 5})
+    _, out, _ = shohin("info", "-m", path, "--backend", "reference", "--top-p", 0.5)
+    assert re.search(r"sampling +temperature: 0.5, top_k: 5, top_p: 0.5, min_p: 0.0,", out)

@@ -40,10 +40,8 @@ class ResponseGeneration(Generation[ResponseRequest]):
             instructions=request.instructions,
             max_output_tokens=self.options.max_tokens,
             parallel_tool_calls=request.parallel_tool_calls,
-            temperature=self.options.temperature,
             tool_choice=request.tool_choice,
             tools=request.tools,
-            top_p=self.options.top_p,
         )
         self._writer = ResponseWriter(response, streamed=request.stream)
 
@@ -74,6 +72,7 @@ class ResponseGeneration(Generation[ResponseRequest]):
 
     async def collect(self, streams: Sequence[Stream]) -> Response:
         [stream] = streams
+        self._writer.start(stream.sampling)
         reader = self._turn.reader(self.service.engine, stream)
         for piece in reader.feed((await stream.result()).choices[0]):
             self._writer.add(piece)
@@ -82,6 +81,7 @@ class ResponseGeneration(Generation[ResponseRequest]):
 
     async def relay(self, streams: Sequence[Stream]) -> bytes:
         [stream] = streams
+        self._writer.start(stream.sampling)
         reader = self._turn.reader(self.service.engine, stream)
         async with open_event_stream(self.service.settings.keep_alive) as write:
             await write(self._writer.take())

@@ -11,6 +11,7 @@ from shohin.chat.reasoning import Piece
 from shohin.chat.tools.toolbox import Json
 from shohin.runtime.kv_policy import KvCacheLevel
 from shohin.runtime.results import GenerationMetrics
+from shohin.sampling import Sampling
 
 Status = Literal["in_progress", "completed", "incomplete"]
 
@@ -77,10 +78,10 @@ class Response(msgspec.Struct, kw_only=True):
     instructions: str | None
     max_output_tokens: int | None
     parallel_tool_calls: bool
-    temperature: float
+    temperature: float = 1.0
     tool_choice: str | Json
     tools: list[Json]
-    top_p: float
+    top_p: float = 1.0
     store: bool = False
     usage: ResponseUsage | None = None
     shohin_metrics: GenerationMetrics | None = None
@@ -97,8 +98,11 @@ class ResponseWriter:
         self._count = 0
         self._open: Item | None = None
         self._texts: list[str] = []  # of the open item
-        self.emit("response.created", response=response)
-        self.emit("response.in_progress", response=response)
+
+    def start(self, sampling: Sampling) -> None:
+        self.response.temperature, self.response.top_p = sampling.temperature, sampling.top_p
+        self.emit("response.created", response=self.response)
+        self.emit("response.in_progress", response=self.response)
 
     def add(self, piece: Piece) -> None:
         if piece.kind == "name":
