@@ -64,7 +64,7 @@ class Guard:
     def _allow_reading(self) -> None:
         headers = current_exchange.get().headers
         headers["access-control-allow-origin"] = "*" if "*" in self._origins else request.headers["Origin"]
-        headers["access-control-expose-headers"] = "X-Request-ID, Retry-After"
+        headers["access-control-expose-headers"] = "X-Request-ID, X-Shohin-Ignored, Retry-After"
         if request.method == "OPTIONS":
             asked = request.headers.get("Access-Control-Request-Headers", "")
             headers["access-control-allow-headers"] = asked

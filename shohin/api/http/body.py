@@ -1,6 +1,7 @@
 """Reading a request's JSON within the server's limits."""
 
 import codecs
+import re
 from functools import cache
 from typing import Any, TypeVar
 
@@ -20,6 +21,10 @@ UPLOAD_SECONDS = 60
 _INLINE_BYTES = 64 << 10  # a larger body is examined off the event loop
 # One at a time. Decoding holds the GIL, so more threads would gain nothing, and on asyncio they would stay.
 _decoding: RunVar[anyio.CapacityLimiter] = RunVar("decoding")
+# Up to half of a surrogate pair, which JavaScript writes when it cuts an emoji in two.
+_BEFORE_HALF = re.compile(
+    rb"(?i)((?:[^\\]++|\\(?!ud[89a-f]).|\\ud[89ab]..\\ud[c-f]..)*+)(?:(\\ud[89a-f][0-9a-f]{2})|.*)", re.DOTALL
+)
 
 Fields = dict[str, Any]
 Shape = TypeVar("Shape", bound=msgspec.Struct)
@@ -62,10 +67,17 @@ async def _receive(max_bytes: int) -> bytes:
     raise RequestTimeout
 
 
+def _load(body: bytes) -> Any:
+    try:
+        return msgspec.json.decode(body)
+    except msgspec.DecodeError:
+        return msgspec.json.decode(_BEFORE_HALF.sub(lambda m: m[1] + rb"\ufffd" if m[2] else m[0], body))
+
+
 def _decode(body: bytes) -> Fields:
     too_deep = RequestError(f"the body is nested more than {MAX_NESTING} levels deep")
     try:
-        fields = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))
+        fields = _load(body.removeprefix(codecs.BOM_UTF8))
     except RecursionError:
         raise too_deep from None
     except (msgspec.DecodeError, UnicodeError) as error:

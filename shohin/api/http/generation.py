@@ -2,8 +2,8 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager
 from statistics import fmean
 from typing import Annotated, ClassVar, Generic, TypeVar
 from uuid import uuid4
@@ -14,9 +14,9 @@ from msgspec import Meta
 from shohin.api.engine import Engine, Stream
 from shohin.api.http.body import Fields, parse
 from shohin.api.http.exchange import current_exchange
+from shohin.api.http.foreign import LACKING, respell
 from shohin.api.http.service import Service
 from shohin.errors import RequestError
-from shohin.runtime.fields import did_you_mean
 from shohin.runtime.kv_policy import KvCacheLevel
 from shohin.runtime.options import GenerationOptions
 from shohin.runtime.results import GenerationMetrics
@@ -53,17 +53,18 @@ class Generation(ABC, Generic[Request]):
 
     def __init__(self, shape: type[Request], fields: Fields, service: Service) -> None:
         self.service = service
-        self.request, self._given = _split(shape, fields)
+        # `spellings` has the request's own name for each option.
+        self.request, self._given, self.spellings = _split(shape, fields, service)
         self.id = self.id_prefix + uuid4().hex
         self.created = int(time.time())
         with service.admit():  # a body may finish arriving after a drain has closed the engine
             self.model = service.engine.model_name
-        self.spellings: dict[str, str] = {}  # the request's name for each option that it spells its own way
         self.translate()
         defaults = dict(service.defaults)
         if self._given.get("ignore_eos"):  # the two clash, and a client answers only for what it sent
             defaults.pop("thinking_budget", None)
-        self.options = GenerationOptions.parse({**defaults, **self._given})
+        with self._in_its_own_words():
+            self.options = GenerationOptions.parse({**defaults, **self._given})
 
     @abstractmethod
     def translate(self) -> None:
@@ -87,17 +88,24 @@ class Generation(ABC, Generic[Request]):
     def was_given(self, option: str) -> bool:
         return option in self._given
 
+    @contextmanager
+    def _in_its_own_words(self) -> Iterator[None]:
+        try:
+            yield
+        except RequestError as error:
+            error.param = self.spellings.get(error.param or "", error.param)
+            raise
+
     async def respond(self) -> msgspec.Struct | bytes:
         """The whole reply, or the last bytes of a stream that has been written."""
         options = msgspec.structs.asdict(self.options) | {"request_id": current_exchange.get().request_id}
         with self.service.admit():
             async with AsyncExitStack() as stack:
-                try:  # every prompt is validated and admitted before a header is sent
+                with (
+                    self._in_its_own_words()
+                ):  # every prompt is validated and admitted before a header is sent
                     opening = self.streams(self.service.engine, options)
                     streams = [await stack.enter_async_context(each) for each in opening]
-                except RequestError as error:
-                    error.param = self.spellings.get(error.param or "", error.param)
-                    raise
                 return await (self.relay(streams) if self.request.stream else self.collect(streams))
 
 
@@ -117,20 +125,11 @@ def kv_precision_of(streams: Sequence[Stream]) -> KvCacheLevel:
     return max((stream.kv_precision for stream in streams), key=lambda level: level.ordinal)
 
 
-def _split(shape: type[Request], fields: Fields) -> tuple[Request, Fields]:
-    """Sort the fields into the route's own and the generation options, and refuse any other by name."""
-    own, options = {}, {}
-    for name, value in fields.items():
-        if name in shape.__struct_fields__:
-            own[name] = value
-        elif name in shape.unsupported:
-            if value not in shape.unsupported[name]:
-                message = f"{name}: this route does not support it"
-                raise RequestError(message, param=name, code="unsupported_parameter")
-        elif name in GenerationOptions.__struct_fields__:
-            options[name] = value
-        elif name not in BOOKKEEPING:
-            name = name[:100]
-            hint = did_you_mean(name, shape.__struct_fields__ + GenerationOptions.__struct_fields__)
-            raise RequestError(f"unknown field {name!r}{hint}", param=name, code="unknown_parameter")
-    return parse(shape, own), options
+def _split(shape: type[Request], fields: Fields, service: Service) -> tuple[Request, Fields, dict[str, str]]:
+    """The route's own fields, the generation options, and the name under which each was given."""
+    known = {*shape.__struct_fields__, *GenerationOptions.__struct_fields__, *BOOKKEEPING}
+    fields, spellings = respell(fields, known)
+    lacking = {name: harmless for name, harmless in LACKING.items() if name not in known}
+    fields = service.sieve.keep(fields, known, lacking | dict(shape.unsupported))
+    own = {name: fields.pop(name) for name in shape.__struct_fields__ if name in fields}
+    return parse(shape, own), {name: fields[name] for name in fields.keys() - BOOKKEEPING}, spellings

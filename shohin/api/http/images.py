@@ -20,7 +20,6 @@ from shohin.api.http.settings import ServerSettings
 from shohin.api.images import RenderOutcome, StageTimings, check_prompt, parse_render_options
 from shohin.errors import RequestError
 from shohin.image.settings import LARGEST_SEED, RenderOptions
-from shohin.runtime.fields import did_you_mean
 
 Format = Literal["png", "jpeg", "webp"]
 
@@ -38,6 +37,8 @@ class ImageRequest(msgspec.Struct, kw_only=True):
         "moderation": ("auto", "low"),
         "partial_images": (0,),
         **dict.fromkeys(("style", "complexity", "frame_count", "frame_duration_ms", "svg"), ()),
+        **dict.fromkeys((*_SIDES, "guidance_scale", "num_inference_steps"), ()),  # other servers'
+        "negative_prompt": ("",),
     }
 
     prompt: Annotated[str, Meta(min_length=1, max_length=32000, description="What the picture shows.")]
@@ -83,7 +84,9 @@ async def generate(service: Service, fields: Fields) -> ImageReply | bytes:
         raise HttpError(
             404, "this server has no image model; start it with --image-model", code="model_not_found"
         )
-    request = _parse(fields)
+    known = ImageRequest.__struct_fields__
+    request = parse(ImageRequest, service.sieve.keep(fields, known, ImageRequest.unsupported))
+    check_prompt(request.prompt)
     options = _options_of(request, service.settings)
     with service.admit():
         renderer = service.renderer
@@ -120,23 +123,6 @@ def _completed(picture: Picture, request: ImageRequest, facts: Mapping[str, str]
     about = {"type": kind, "created_at": int(time.time()), "background": "opaque", **facts}
     about |= {"output_format": request.output_format, "quality": "auto"}
     return f"event: {kind}\n".encode() + event({**about, **msgspec.structs.asdict(picture)})
-
-
-def _parse(fields: Fields) -> ImageRequest:
-    own = {}
-    for name, value in fields.items():
-        if name in ImageRequest.__struct_fields__:
-            own[name] = value
-        elif (harmless := ImageRequest.unsupported.get(name)) is None:
-            name = name[:100]
-            hint = did_you_mean("size" if name in _SIDES else name, ImageRequest.__struct_fields__)
-            raise RequestError(f"unknown field {name!r}{hint}", param=name, code="unknown_parameter")
-        elif value not in harmless:
-            taken = f"takes only {' or '.join(map(repr, harmless))}" if harmless else "does not support it"
-            raise RequestError(f"{name}: this route {taken}", param=name, code="unsupported_parameter")
-    request = parse(ImageRequest, own)
-    check_prompt(request.prompt)
-    return request
 
 
 def _options_of(request: ImageRequest, settings: ServerSettings) -> RenderOptions:

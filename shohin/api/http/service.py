@@ -9,6 +9,7 @@ import anyio
 from shohin import host
 from shohin.api.engine import Engine
 from shohin.api.http.errors import HttpError, unavailable
+from shohin.api.http.foreign import Sieve
 from shohin.api.http.renderer import Renderer
 from shohin.api.http.settings import ServerSettings
 from shohin.chat.tools.formats import GENERIC, format_of
@@ -27,6 +28,7 @@ class Service:
         self.settings = settings
         self.defaults = defaults  # generation options, for requests that leave them out
         self.call_format = GENERIC
+        self.sieve = Sieve()
         self.tokenizing = anyio.CapacityLimiter(1)  # so that /tokenize cannot take the model's cores
         self.renderer: Renderer | None = None
         self._engine: Engine | None = None

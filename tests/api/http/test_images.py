@@ -103,7 +103,7 @@ def test_the_description_fits_and_a_cut_prompt_is_reported(studio):
         ("response_format", "url", "only 'b64_json'"),
         ("background", "transparent", "only 'auto' or 'opaque'"),
         ("style", "vivid", "does not support"),
-        ("width", 64, "did you mean 'size'"),
+        ("width", 64, "does not support"),
     ],
     ids=lambda value: str(value)[:16],
 )
