@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
+from shohin import host
 from shohin.kernels.batch import Limits, Span
 from shohin.kernels.eager import EagerOps
 from shohin.kernels.kv import KvShape
@@ -78,8 +79,18 @@ class Backend(Protocol):
     def description(self) -> str:
         """The device in a few words, for logs and `shohin info`."""
 
+    @property
+    def step_tokens(self) -> int:
+        """How many tokens make a good step: enough to fill the device, and soon over."""
+
     def free_memory(self) -> int:
         """Bytes available for weights and KV pages."""
+
+    def pool_share(self, spare: int, context_bytes: int) -> int:
+        """What a KV pool takes by default, of the `spare` bytes that the weights leave."""
+
+    def check(self, network: Network) -> None:
+        """Raise BackendError if `load` would, for want of a kernel. No weight is read."""
 
     def bandwidth(self) -> float:
         """Measure how many bytes a second the device reads from its memory."""
@@ -89,3 +100,18 @@ class Backend(Protocol):
 
     def load_layers(self, layers: Sequence[Linear], progress: Progress = no_progress) -> EagerOps[Any]:
         """Pack the weights of `layers`, and compile what the eager operations need."""
+
+
+class HostBackend:
+    """What is true of any back end that computes on the processor, in main memory."""
+
+    step_tokens = 256
+
+    def free_memory(self) -> int:
+        return host.free_memory()
+
+    def pool_share(self, spare: int, context_bytes: int) -> int:
+        return spare // 2  # main memory has other users
+
+    def check(self, network: Network) -> None:
+        """It runs every network."""

@@ -13,9 +13,6 @@ from shohin.runtime.settings import EngineSettings
 SCORING_DRAWS = 32  # prompt tokens scored in a step; each needs a row of logits
 DRAFT_TOKENS = 96  # drafted in a step, for all sequences together; so does each of these
 
-_ON_CPU = ("cpu", "reference")
-_MOST_WIRED = 32 << 30
-
 
 @dataclass(frozen=True)
 class Capacity:
@@ -63,7 +60,7 @@ def choose_capacity(
             f"but {_mib(free)} is free"
         )
     if (kv_bytes := settings.kv_bytes) is None:
-        share = _default_share(backend.name, spare, context_bytes)
+        share = backend.pool_share(spare, context_bytes)
         kv_bytes = min(max(share, page_bytes), settings.max_sequences * context_bytes)
         if settings.context_length and context_bytes <= spare:
             kv_bytes = max(kv_bytes, context_bytes)
@@ -81,7 +78,7 @@ def choose_capacity(
             f"context_length: {context} tokens need {_mib(context_bytes)} of KV memory, "
             f"but there is {_mib(kv_bytes)}"
         )
-    step_tokens = settings.step_tokens or (256 if backend.name in _ON_CPU else 2048)
+    step_tokens = settings.step_tokens or backend.step_tokens
     return Capacity(
         context=min(context, pages * PAGE_TOKENS),
         sequences=settings.max_sequences,
@@ -91,13 +88,6 @@ def choose_capacity(
         kv_shape=model.network.kv_shape,
         drafted=0 if settings.speculation == "off" else DRAFT_TOKENS,
     )
-
-
-def _default_share(backend: str, spare: int, context_bytes: int) -> int:
-    """Main memory has other users. Metal's pool is in main memory too, and is all taken at the start."""
-    if backend == "mlx":
-        return min(max(spare // 8, context_bytes), spare // 2, _MOST_WIRED)
-    return spare // 2 if backend in _ON_CPU else spare * 4 // 5
 
 
 def _mib(size: int) -> str:

@@ -1,6 +1,9 @@
+from functools import partial
+
 import pytest
 
 from shohin import BackendError, EngineSettings, SettingsError
+from shohin.kernels.cuda import CudaBackend
 from shohin.runtime.sizing import choose_capacity
 from tests.support.toy_model import KV_SHAPE, ToyBackend, toy_model
 
@@ -8,16 +11,22 @@ PAGE = KV_SHAPE.page_bytes
 MODEL = toy_model(context_length=1024)  # 32 pages
 
 
-def capacity(spare_pages=10**6, backend="cpu", **settings):
+def capacity(spare_pages=10**6, backend=ToyBackend, **settings):
     device = ToyBackend(free=MODEL.weight_bytes + spare_pages * PAGE)
-    device.name = backend
+    device.step_tokens, device.pool_share = backend.step_tokens, partial(backend.pool_share, device)
     return choose_capacity(EngineSettings.parse(settings), MODEL, device)
 
 
 def test_the_default_pool_is_a_share_of_what_the_weights_leave():
     assert capacity(100).kv_bytes == 50 * PAGE
-    assert capacity(100, "cuda").kv_bytes == 80 * PAGE
-    assert [capacity(spare, "mlx").kv_bytes // PAGE for spare in (40, 100, 400)] == [20, 32, 50]
+    assert capacity(100, CudaBackend).kv_bytes == 80 * PAGE
+
+
+@pytest.mark.mlx
+def test_a_pool_that_is_all_taken_at_the_start_is_smaller_but_tries_for_one_context():
+    from shohin.kernels.mlx.backend import MlxBackend
+
+    assert [capacity(spare, MlxBackend).kv_bytes // PAGE for spare in (40, 100, 400)] == [20, 32, 50]
 
 
 def test_the_default_pool_is_no_larger_than_a_full_batch_needs():
@@ -34,7 +43,7 @@ def test_the_default_pool_grows_to_a_context_that_was_asked_for():
 
 
 def test_steps_are_shorter_on_a_cpu_and_while_streaming():
-    chosen = capacity(), capacity(backend="cuda"), capacity(step_tokens=1000)
+    chosen = capacity(), capacity(backend=CudaBackend), capacity(step_tokens=1000)
     assert [(each.step_tokens, each.streaming_step_tokens) for each in chosen] == [
         (256, 64),
         (2048, 512),

@@ -13,6 +13,7 @@ from types import MappingProxyType, SimpleNamespace
 import anyio
 import numpy as np
 
+from shohin.kernels.backend import HostBackend
 from shohin.kernels.batch import check_batch, check_moves
 from shohin.kernels.kv import PAGE_TOKENS, KvPrecision, KvShape, page_offset, page_precision, pages_for
 from shohin.kernels.reference.sampling import sample
@@ -73,7 +74,7 @@ async def until(condition):
             await anyio.sleep(0.001)
 
 
-class ToyBackend:
+class ToyBackend(HostBackend):
     """A back end and its executor in one."""
 
     name = "cpu"

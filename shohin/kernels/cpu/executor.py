@@ -8,7 +8,7 @@ import numpy as np
 
 from shohin import host
 from shohin.errors import BackendError, ModelError
-from shohin.kernels.backend import Network, Progress, no_progress
+from shohin.kernels.backend import HostBackend, Network, Progress, no_progress
 from shohin.kernels.batch import Limits, Span, check_batch, check_moves
 from shohin.kernels.cpu import abi
 from shohin.kernels.cpu.abi import Kernel
@@ -26,7 +26,7 @@ _SCAN = Kernel("team.make_scan")
 _SCAN_ROW_BYTES = 1 << 20
 
 
-class CpuBackend:
+class CpuBackend(HostBackend):
     name = "cpu"
 
     def __init__(self, threads: int | None = None, isa: Isa | None = None) -> None:
@@ -38,9 +38,6 @@ class CpuBackend:
     @property
     def description(self) -> str:
         return f"{self.isa.name}, {self.threads} thread{'s' * (self.threads > 1)}"
-
-    def free_memory(self) -> int:
-        return host.free_memory()
 
     def bandwidth(self) -> float:
         code = load_kernels([_SCAN], self.isa, no_progress)

@@ -10,6 +10,7 @@ from shohin.kernels.batch import Limits
 from shohin.kernels.cuda.device import Device
 from shohin.kernels.cuda.eager import CudaOps
 from shohin.kernels.cuda.executor import CudaExecutor
+from shohin.kernels.dense import dense_trace
 from shohin.kernels.layers import Linear
 
 _PROBE_COPIES = 8  # enough that starting and waiting hardly count
@@ -17,6 +18,7 @@ _PROBE_COPIES = 8  # enough that starting and waiting hardly count
 
 class CudaBackend:
     name = "cuda"
+    step_tokens = 2048
 
     def __init__(self, device: Device | None = None) -> None:
         """Raises BackendError, with the reason, if there is no GPU to use."""
@@ -25,6 +27,12 @@ class CudaBackend:
 
     def free_memory(self) -> int:
         return self.device.free_memory()
+
+    def pool_share(self, spare: int, context_bytes: int) -> int:
+        return spare * 4 // 5
+
+    def check(self, network: Network) -> None:
+        dense_trace(network, "CUDA")
 
     def bandwidth(self) -> float:
         """Bytes read and written in a second by a copy within the device."""
@@ -40,6 +48,7 @@ class CudaBackend:
             return 2 * _PROBE_COPIES * size / host.fastest(copy)
 
     def load(self, network: Network, limits: Limits, progress: Progress = no_progress) -> CudaExecutor:
+        self.check(network)
         return CudaExecutor(self.device, network, limits, progress)
 
     def load_layers(self, layers: Sequence[Linear], progress: Progress = no_progress) -> CudaOps:

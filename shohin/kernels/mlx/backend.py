@@ -8,14 +8,18 @@ import mlx.core as mx
 from shohin import host
 from shohin.kernels.backend import Network, Progress, no_progress
 from shohin.kernels.batch import Limits
+from shohin.kernels.dense import dense_trace
 from shohin.kernels.layers import Linear
 from shohin.kernels.mlx.device import Device
 from shohin.kernels.mlx.eager import MlxOps
 from shohin.kernels.mlx.executor import MlxExecutor
 
+_LARGEST_POOL = 32 << 30
+
 
 class MlxBackend:
     name = "mlx"
+    step_tokens = 2048
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -26,6 +30,13 @@ class MlxBackend:
     def free_memory(self) -> int:
         return self.device.free_memory()
 
+    def pool_share(self, spare: int, context_bytes: int) -> int:
+        """The pool is in main memory, which has other users, and is all taken at the start."""
+        return min(max(spare // 8, context_bytes), spare // 2, _LARGEST_POOL)
+
+    def check(self, network: Network) -> None:
+        dense_trace(network, "MLX")
+
     def bandwidth(self) -> float:
         size = min(host.BANDWIDTH_PROBE_BYTES, self.free_memory() // 4)
         buffer = mx.ones(size // 4, mx.uint32)
@@ -33,6 +44,7 @@ class MlxBackend:
         return 4 * buffer.size / host.fastest(lambda: mx.eval(buffer.max()))
 
     def load(self, network: Network, limits: Limits, progress: Progress = no_progress) -> MlxExecutor:
+        self.check(network)
         with self.device.loading():
             return MlxExecutor(self.device, network, limits, progress)
 

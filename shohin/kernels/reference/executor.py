@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from shohin import host
-from shohin.kernels.backend import Network, Progress, no_progress
+from shohin.kernels.backend import HostBackend, Network, Progress, no_progress
 from shohin.kernels.batch import Limits, Span, check_batch, check_moves
 from shohin.kernels.kv import PAGE_TOKENS, pages_for
 from shohin.kernels.layers import Attention, DeltaNet, Linear
@@ -17,12 +17,9 @@ from shohin.kernels.trace import Node, trace
 from shohin.kernels.weights import Floats, Weight
 
 
-class ReferenceBackend:
+class ReferenceBackend(HostBackend):
     name = "reference"
     description = "NumPy, float32"
-
-    def free_memory(self) -> int:
-        return host.free_memory()
 
     def bandwidth(self) -> float:
         buffer = np.ones(host.BANDWIDTH_PROBE_BYTES // 8, np.uint64)
