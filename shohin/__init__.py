@@ -23,6 +23,7 @@ from shohin.runtime.results import (
     KvCacheStats,
     Result,
     TokenLogprob,
+    ToolCall,
     Usage,
     WorkloadStats,
 )
@@ -67,6 +68,7 @@ __all__ = [
     "Stream",
     "TokenConstraint",
     "TokenLogprob",
+    "ToolCall",
     "Usage",
     "WorkloadStats",
 ]

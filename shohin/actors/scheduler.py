@@ -131,7 +131,7 @@ class Scheduler:
             self._end(request, "invalid" if isinstance(request.error, RequestError) else "error")
             outbox.close(request.error)
         elif not request.sequences:
-            self._end(request, deltas[-1].finish_reason or "stop")
+            self._end(request, "length" if deltas[-1].finish_reason == "length" else "stop")
             outbox.close()
         elif outbox.backed_up and not request.paused:
             self._deadlines[request] = time.monotonic() + self._settings.reader_timeout

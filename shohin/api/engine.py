@@ -10,10 +10,14 @@ from prometheus_client import CollectorRegistry
 from structlog.contextvars import get_contextvars
 
 from shohin.actors.supervisor import Supervisor, open_supervisor
+from shohin.actors.worker import Worker
 from shohin.api.stream import Stream
+from shohin.chat.calls import CallSplitter
+from shohin.chat.dialect import Dialect
+from shohin.chat.turn import Turn
 from shohin.errors import EngineError, RequestError
 from shohin.kernels.backend import Progress, no_progress
-from shohin.runtime.admission import Conversation, Prompt
+from shohin.runtime.admission import Prompt
 from shohin.runtime.language import Language
 from shohin.runtime.logs import get_log
 from shohin.runtime.request_id import TRACE_FIELDS, RequestId, trace_fields
@@ -24,6 +28,7 @@ from shohin.runtime.typed import OutputType, Value
 __all__ = ["Engine", "Stream"]
 
 _log = get_log("shohin.request")
+_NOT_OPEN = "the engine is not open; use it inside `async with`"
 
 
 class Engine:
@@ -56,6 +61,7 @@ class Engine:
         self._notify = notify
         self._exit: AsyncExitStack | None = None
         self._supervisor: Supervisor | None = None
+        self._dialect: Dialect | None = None
 
     async def __aenter__(self) -> Self:
         if self._exit is not None:
@@ -63,14 +69,16 @@ class Engine:
         self._exit = AsyncExitStack()
         try:
             opening = open_supervisor(self.settings, self._progress, self._notify)
-            self._supervisor = await self._exit.enter_async_context(opening)
+            supervisor = await self._exit.enter_async_context(opening)
+            self._dialect = await _learn_dialect(supervisor.language)
+            self._supervisor = supervisor
         except BaseException:
-            self._exit = None
+            await self.__aexit__()
             raise
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        stack, self._exit, self._supervisor = self._exit, None, None
+        stack, self._exit, self._supervisor, self._dialect = self._exit, None, None, None
         if stack is not None:
             await stack.aclose()
 
@@ -115,23 +123,34 @@ class Engine:
     ) -> Value:
         """The answer as an instance of a msgspec or pydantic type. Raises OutputError if it is not whole."""
         output = OutputType(kind)
-        return output.read(await self.chat(messages, **output.constrain(options)), self.language)
+        if options.get("tools"):
+            raise RequestError("tools: they cannot go with an answer of a given type", param="tools")
+        result = await self.chat(messages, **output.constrain(options))
+        return output.read(result.text, result)
 
     async def complete_as(self, kind: type[Value], prompt: str | Sequence[int], **options: Any) -> Value:
         """As `chat_as`, for text or token ids."""
         output = OutputType(kind)
-        return output.read(await self.complete(prompt, **output.constrain(options)), self.language)
+        async with self.stream_complete(prompt, **output.constrain(options)) as stream:
+            result = await stream.result()
+        return output.read(self.language.answer_in(result.choices[0], stream.prompt_tokens), result)
 
-    def stream_chat(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Any,
-    ) -> AbstractAsyncContextManager[Stream]:
-        """Answer a conversation. Entering validates and admits the request, and leaving cancels it."""
-        return self._stream(Conversation(messages, tools, chat_template_kwargs), options)
+    @asynccontextmanager
+    async def stream_chat(
+        self, messages: Sequence[Mapping[str, Any]], **options: Any
+    ) -> AsyncIterator[Stream]:
+        """Answer a conversation. Entering validates and admits the request, and leaving cancels it.
+
+        It also takes the fields of `ChatOptions` by name, such as `tools`.
+        """
+        turn = self._turn(messages, options)
+        async with self._stream(turn.write, turn.options, turn.call_splitters) as stream:
+            yield stream
+
+    def tokenize_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
+        """The prompt that `stream_chat` would make, however long. This blocks, and is safe on any thread."""
+        text = self._turn(messages, options).write(self.context_length).text
+        return self.language.tokenizer.encode(text, add_bos=True, parse_control=True)
 
     def stream_complete(
         self, prompt: str | Sequence[int], **options: Any
@@ -140,18 +159,37 @@ class Engine:
         return self._stream(prompt, options)
 
     @asynccontextmanager
-    async def _stream(self, prompt: Prompt, options: dict[str, Any]) -> AsyncIterator[Stream]:
+    async def _stream(
+        self,
+        prompt: Prompt,
+        options: dict[str, Any],
+        splitters: Callable[[int], list[CallSplitter]] | None = None,
+    ) -> AsyncIterator[Stream]:
         request_id = _as_request_id(options.pop("request_id", None))
         inherited = {name: value for name, value in get_contextvars().items() if name in TRACE_FIELDS}
         trace = trace_fields(options.pop("traceparent", None)) or inherited
         log = _log.bind(request_id=str(request_id), **trace)
         async with self._opened().submit(prompt, options, log) as (request, outbox):
-            yield Stream(request_id, request, outbox)
+            yield Stream(request_id, request, outbox, splitters(request.options.n) if splitters else ())
+
+    def _turn(self, messages: Sequence[Mapping[str, Any]], options: dict[str, Any]) -> Turn:
+        if self._dialect is None:
+            raise EngineError(_NOT_OPEN)
+        return Turn(self._dialect, messages, options)
 
     def _opened(self) -> Supervisor:
         if self._supervisor is None:
-            raise EngineError("the engine is not open; use it inside `async with`")
+            raise EngineError(_NOT_OPEN)
         return self._supervisor
+
+
+async def _learn_dialect(language: Language) -> Dialect:
+    """This runs the template, which may be slow, so it is kept off the event loop."""
+    worker = Worker("shohin-dialect")
+    try:
+        return await worker.run(Dialect, language)
+    finally:
+        await worker.close()
 
 
 def _as_request_id(given: RequestId | UUID | str | None) -> RequestId:

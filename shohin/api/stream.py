@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import Self
 
+import msgspec
+
 from shohin.actors.outbox import Outbox
+from shohin.chat.calls import CallSplitter
 from shohin.runtime.kv_policy import KvCacheLevel
 from shohin.runtime.rates import RequestRates
 from shohin.runtime.request_id import RequestId
@@ -15,10 +18,14 @@ from shohin.sampling import Sampling
 class Stream:
     """An async iterator of deltas. Reading raises EngineError if the request could not be finished."""
 
-    def __init__(self, request_id: RequestId, request: Request, outbox: Outbox) -> None:
+    def __init__(
+        self, request_id: RequestId, request: Request, outbox: Outbox, splitters: Sequence[CallSplitter] = ()
+    ) -> None:
+        """There is a splitter for each choice, if the model may make calls."""
         self.request_id = request_id
         self._request = request
         self._outbox = outbox
+        self._splitters = splitters
 
     @property
     def prompt_tokens(self) -> Sequence[int]:
@@ -53,31 +60,33 @@ class Stream:
 
     async def __anext__(self) -> Delta:
         if deltas := await self._outbox.receive(just_one=True):
-            return deltas[0]
+            return self._split(deltas)[0]
         raise StopAsyncIteration
 
     async def receive(self) -> list[Delta]:
         """Wait for a delta, and return all that have arrived. The list is empty only at the end."""
-        return await self._outbox.receive()
+        return self._split(await self._outbox.receive())
 
     async def result(self) -> Result:
         """Read to the end, and join the deltas that had not been read yet."""
         choices: dict[int, list[Delta]] = {}
         for delta in await self._outbox.receive_rest():
             choices.setdefault(delta.index, []).append(delta)
-        joined = tuple(_join(choices[index]) for index in sorted(choices))
-        return Result(joined, self.usage, self.request_id, self.rates, self.kv_precision, self.metrics)
+        joined = self._split([_join(choices[index]) for index in sorted(choices)])
+        whole = tuple(Choice(**msgspec.structs.asdict(delta)) for delta in joined)
+        return Result(whole, self.usage, self.request_id, self.rates, self.kv_precision, self.metrics)
+
+    def _split(self, deltas: list[Delta]) -> list[Delta]:
+        return [self._splitters[delta.index].split(delta) for delta in deltas] if self._splitters else deltas
 
 
-def _join(deltas: list[Delta]) -> Choice:
+def _join(deltas: list[Delta]) -> Delta:
     last = deltas[-1]
-    assert last.finish_reason is not None
     logprobs = tuple(logprob for delta in deltas for logprob in delta.logprobs or ())
-    return Choice(
-        index=last.index,
+    return msgspec.structs.replace(
+        last,
         text="".join(delta.text for delta in deltas),
+        reasoning="".join(delta.reasoning for delta in deltas),
         tokens=tuple(token for delta in deltas for token in delta.tokens),
         logprobs=None if last.logprobs is None else logprobs,
-        finish_reason=last.finish_reason,
-        stop_reason=last.stop_reason,
     )

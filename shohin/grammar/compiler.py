@@ -172,7 +172,7 @@ def _source(spec: Spec) -> Source | None:
         *([] if spec.choice is None else [from_choice(spec.choice)]),
         *map(from_grammar, grammars if spec.grammar is None else [spec.grammar, *grammars]),
         *([] if spec.json_schema is None else [from_schema(spec.json_schema)]),
-        *([from_schema({"type": "object"})] if spec.json_object else []),
+        *([from_schema({"type": "object"})] if spec.json_object and spec.json_schema is None else []),
         *(each for each in spec.constraints if isinstance(each, Source)),
     ]
     if len(sources) > 1:

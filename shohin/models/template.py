@@ -1,9 +1,7 @@
 """Conversations to token ids, through the model's chat template."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import jinja2
@@ -31,8 +29,7 @@ class ChatTemplate:
             raise ModelError(f"the chat template is invalid: {_one_line(error)}") from error
         self.source = sources["default"]
         self._tokenizer = tokenizer
-        self._named_tokens = named_tokens
-        self._knows_developer = re.search(r"""["']developer["']""", self.source) is not None
+        self.named_tokens = named_tokens
         control = {text for text, token in tokenizer.added_tokens.items() if token.special}
         tags = {text for text in tokenizer.added_tokens if text[0] + text[-1] in ("<>", "[]")}
         self._quoted = _Quoter(control | tags)
@@ -57,12 +54,8 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None,
     ) -> str:
         """The text that `encode` tokenizes. It may hold PLAIN_MARKs, so it is not for showing."""
-        if not messages:
-            raise RequestError("there must be at least one message", param="messages")
         try:
-            prepared = [self._prepare(message) for message in messages]
-            if any(message["role"] == "system" for message in prepared[1:]) and not self._takes_later_system:
-                prepared = _merge_system(prepared)
+            prepared = [self._quote(message) for message in messages]
             return self._render(prepared, self._quoted(tools or None), self._quoted(variables or {}))
         except RecursionError as error:
             raise RequestError("the messages or tools are nested too deeply", param="messages") from error
@@ -74,12 +67,6 @@ class ChatTemplate:
         first = self._tokenizer.encode(after, parse_control=True)[:1]
         return first[0] if first and first[0] in self._tokenizer.control_tokens else None
 
-    @cached_property
-    def _takes_later_system(self) -> bool:
-        """Some templates refuse a system message that is not the first message, and some drop it."""
-        turns = [("system", _PROBE), ("system", _PROBE), ("user", "a"), ("assistant", "b")]
-        return self._probe([*turns, ("system", _PROBE), ("user", "c")]).count(_PROBE) == 3
-
     def _probe(self, turns: list[tuple[str, str]]) -> str:
         try:
             return self._render([{"role": role, "content": content} for role, content in turns], None, {})
@@ -89,7 +76,7 @@ class ChatTemplate:
     def _render(self, messages: list[dict[str, Any]], tools: Any, variables: Mapping[str, Any]) -> str:
         name = "tool_use" if tools and "tool_use" in self._templates else "default"
         defaults = {"add_generation_prompt": True, "documents": None}
-        inputs = {"messages": messages, "tools": tools, **self._named_tokens}
+        inputs = {"messages": messages, "tools": tools, **self.named_tokens}
         try:
             return render(self._templates[name], {**defaults, **variables, **inputs})
         except Exception as error:  # a template is a program, and can fail in any way that Python can
@@ -98,19 +85,9 @@ class ChatTemplate:
                 f"the chat template refused the messages: {reason}", param="messages"
             ) from error
 
-    def _prepare(self, message: Message) -> dict[str, Any]:
-        role = message.get("role") if isinstance(message, Mapping) else None
-        if not isinstance(role, str):
-            raise RequestError("each message must have a role", param="messages")
-        fields = {key: value for key, value in message.items() if value is not None and key != "content"}
-        if role == "developer" and not self._knows_developer:
-            fields["role"] = "system"
-        if isinstance(calls := fields.get("tool_calls"), list | tuple):
-            fields["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
-            if not calls:  # templates test for the key
-                del fields["tool_calls"]
-        quoted = self._quoted_reply if role == "assistant" else self._quoted
-        return {**self._quoted(fields), "content": quoted(_text_of(message.get("content")))}
+    def _quote(self, message: Message) -> dict[str, Any]:
+        quoted = self._quoted_reply if message["role"] == "assistant" else self._quoted
+        return {key: (quoted if key == "content" else self._quoted)(value) for key, value in message.items()}
 
 
 class _Quoter:
@@ -138,30 +115,6 @@ class _Quoter:
             if text[start:end] in self._beginnings:
                 return text[: start + 1] + PLAIN_MARK + text[start + 1 :]
         return text
-
-
-def _text_of(content: Any) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    if isinstance(content, list | tuple):
-        texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
-        if all(isinstance(text, str) for text in texts):
-            return "\n".join(map(str, texts))
-    raise RequestError("a message's content must be text, or a list of text parts", param="messages")
-
-
-def _with_parsed_arguments(call: Any) -> Any:
-    """OpenAI's API carries a call's arguments as JSON in a string, and templates expect the object."""
-    try:
-        arguments = json.loads(call["function"]["arguments"] or "{}")
-    except (KeyError, TypeError, ValueError):
-        return call
-    return {**call, "function": {**call["function"], "arguments": arguments}}
-
-
-def _merge_system(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    content = "\n\n".join(message["content"] for message in messages if message["role"] == "system")
-    return [{"role": "system", "content": content}, *(each for each in messages if each["role"] != "system")]
 
 
 def _one_line(error: Exception) -> str:

@@ -2,14 +2,13 @@
 
 import operator
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
 
 import msgspec
 
 from shohin.errors import OverloadedError, RequestError
-from shohin.grammar import Constraint
+from shohin.grammar import Constraint, Reasoning
 from shohin.models.tokenizer import PLAIN_MARK
 from shohin.runtime.constraining import Constrainer, shapes_output
 from shohin.runtime.language import Language
@@ -18,15 +17,19 @@ from shohin.runtime.options import GenerationOptions
 from shohin.runtime.sequence import Request
 from shohin.runtime.settings import EngineSettings
 from shohin.runtime.text import Stops
+from shohin.runtime.thinking import Thinking
 
 
-class Conversation(msgspec.Struct, frozen=True):
-    messages: Sequence[Mapping[str, Any]]
-    tools: Sequence[Mapping[str, Any]] | None = None
-    variables: Mapping[str, Any] | None = None
+class ChatPrompt(msgspec.Struct, frozen=True):
+    """A rendered conversation."""
+
+    text: str
+    is_continued: bool = False  # it ends inside the assistant's message, and not before it
+    is_exact: bool = False  # the caller constrains the answer, so no padding is taken from it
 
 
-Prompt = str | Sequence[int] | Conversation
+# A chat is a function of the context's length, so that it is rendered where it is tokenized.
+Prompt = str | Sequence[int] | Callable[[int], ChatPrompt]
 
 
 class Backlog(msgspec.Struct, frozen=True):
@@ -55,9 +58,12 @@ class Admission:
     ) -> Request:
         """Render, tokenize, check and compile. This can take a while, and is safe on any thread."""
         self._language.check_ids(options.logit_bias or (), "logit_bias")
-        param = "messages" if isinstance(prompt, Conversation) else "prompt"
+        written = prompt(self._context) if callable(prompt) else prompt
+        chat = written if isinstance(written, ChatPrompt) else None
+        begins_turn = chat is not None and not chat.is_continued
+        param = "messages" if chat else "prompt"
         try:
-            tokens = self._encode(prompt)
+            tokens = self._encode(written)
         except UnicodeEncodeError:
             raise RequestError(f"{param}: a lone surrogate is not valid text", param=param) from None
         if not tokens:
@@ -67,12 +73,12 @@ class Admission:
             raise self._too_long(str(len(tokens)), param)
         ceilings = room, options.max_tokens, self._settings.max_tokens
         max_tokens = min(ceiling for ceiling in ceilings if ceiling is not None)
-        is_chat = isinstance(prompt, Conversation)
-        is_thinking = self._language.reasoning_after(tokens, is_chat=is_chat) == "open"
+        reasoning = self._language.reasoning_after(tokens, is_chat=begins_turn)
         matchers = []
         if constraints or options.needs_matcher:
-            matchers = self._constrainer.matchers(options, constraints, tokens, max_tokens, is_chat=is_chat)
-        shaped = shapes_output(options, constraints)
+            matchers = self._constrainer.matchers(
+                options, constraints, tokens, max_tokens, is_chat=begins_turn
+            )
         echo = ""
         if options.echo:
             echo = prompt if isinstance(prompt, str) else self._language.detokenize(tokens)
@@ -81,25 +87,28 @@ class Admission:
             prompt=tokens,
             echo=echo,
             options=options,
-            sampling=self._language.profiles.settle(options, is_thinking=is_thinking),
+            sampling=self._language.profiles.settle(options, is_thinking=reasoning == "open"),
             max_tokens=max_tokens,
             seed=secrets.randbits(64) if options.seed is None else options.seed,
             stops=Stops(options.stop, self._language.control_ids),
-            # A completion continues its prompt, and a constraint gives the exact text.
-            drops_space=isinstance(prompt, Conversation) and not shaped and self._language.pads_text,
+            drops_space=begins_turn and not (chat and chat.is_exact) and self._language.pads_text,
+            thinking=[
+                self._thinking(chat, reasoning) for _ in range(options.n) if chat and reasoning != "off"
+            ],
             # Without the cache, a salt that equals no other still lets the choices share their prompt.
             salt=options.cache_salt if self._settings.prefix_cache else object(),
             log=log,
             matchers=matchers,
-            shaped=shaped,
+            shaped=shapes_output(options, constraints),
         )
 
-    def _encode(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, Conversation):
-            if self._language.template is None:
-                raise RequestError(f"{self._language.model_name} has no chat template", param="messages")
-            text = self._language.template.render(prompt.messages, prompt.tools, prompt.variables)
-            return self._tokenize(text, "messages")
+    def _thinking(self, chat: ChatPrompt, reasoning: Reasoning) -> Thinking:
+        tags = self._language.think_open, self._language.think_close
+        return Thinking(*tags, is_open=reasoning == "open", exact=chat.is_exact)
+
+    def _encode(self, prompt: str | Sequence[int] | ChatPrompt) -> list[int]:
+        if isinstance(prompt, ChatPrompt):
+            return self._tokenize(prompt.text, "messages")
         if isinstance(prompt, str):
             return self._tokenize(prompt, "prompt")
         try:

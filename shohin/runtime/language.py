@@ -8,6 +8,8 @@ from typing import Self
 from shohin.errors import RequestError
 from shohin.grammar import Reasoning
 from shohin.models import ChatTemplate, Model, Tokenizer
+from shohin.runtime.results import Choice
+from shohin.runtime.thinking import CLOSING, OPENING, Thinking
 from shohin.sampling import Profiles
 
 
@@ -25,7 +27,7 @@ class Language:
 
     @classmethod
     def of(cls, model: Model) -> Self:
-        tags = map(model.tokenizer.added_tokens.get, ("<think>", "</think>"))
+        tags = map(model.tokenizer.added_tokens.get, (OPENING, CLOSING))
         opening, closing = (None if tag is None else tag.id for tag in tags)
         return cls(
             model.name, model.tokenizer, model.template, model.stop_tokens, opening, closing, model.profiles
@@ -80,3 +82,11 @@ class Language:
             if token in self.stop_tokens:
                 break
         return "optional" if is_chat else "off"
+
+    def answer_in(self, completion: Choice, prompt: Sequence[int]) -> str:
+        """Its text, without the thinking that its prompt had opened."""
+        if self.reasoning_after(prompt, is_chat=False) == "off":
+            return completion.text
+        thinking = Thinking(self.think_open, self.think_close, is_open=True, exact=True)
+        answer = (thinking.feed(token, self.tokenizer.token_bytes[token])[1] for token in completion.tokens)
+        return b"".join(answer).decode(errors="replace")

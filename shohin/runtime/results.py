@@ -1,6 +1,7 @@
 """What an engine gives back."""
 
-from typing import Literal
+import json
+from typing import Any, Literal
 
 import msgspec
 
@@ -8,7 +9,7 @@ from shohin.runtime.kv_policy import KvCacheLevel
 from shohin.runtime.rates import AggregateRates, RequestRates
 from shohin.runtime.request_id import RequestId
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 GRAMMAR_COMPLETE = "grammar_complete"
 IMPOSSIBLE_LOGPROB = -9999.0  # JSON has no infinity
@@ -27,6 +28,21 @@ class TokenLogprob(msgspec.Struct, frozen=True):
         return self.bytes.decode(errors="replace")
 
 
+class ToolCall(msgspec.Struct, frozen=True):
+    """A call that the model makes. In a delta it is the next piece of one, with only the new text."""
+
+    index: int  # among the choice's calls
+    id: str
+    name: str
+    arguments_json: str = ""  # exactly as far as it was written
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Raises ValueError for a piece of a call, or a call that was cut off."""
+        arguments: dict[str, Any] = json.loads(self.arguments_json)
+        return arguments
+
+
 class Delta(msgspec.Struct, frozen=True):
     """The next piece of one choice. Text may lag its tokens, while a character or stop string is open."""
 
@@ -36,6 +52,8 @@ class Delta(msgspec.Struct, frozen=True):
     logprobs: tuple[TokenLogprob, ...] | None = None  # one for each of `tokens`, if asked for
     finish_reason: FinishReason | None = None  # set on the choice's last delta
     stop_reason: str | None = None  # the stop string that ended the choice, or "grammar_complete"
+    reasoning: str = ""  # in a chat, it comes before any text, and the calls after
+    tool_calls: tuple[ToolCall, ...] = ()
 
 
 class Choice(msgspec.Struct, frozen=True):
@@ -47,12 +65,29 @@ class Choice(msgspec.Struct, frozen=True):
     logprobs: tuple[TokenLogprob, ...] | None
     finish_reason: FinishReason
     stop_reason: str | None
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as a message, for the conversation to go on from."""
+        calls = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": call.arguments_json},
+            }
+            for call in self.tool_calls
+        ]
+        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in optional.items() if v}
 
 
 class Usage(msgspec.Struct, frozen=True):
     prompt_tokens: int
     completion_tokens: int  # of all choices, with the tokens that ended them
     cached_tokens: int = 0  # prompt tokens that came from the prefix cache
+    reasoning_tokens: int = 0  # completion tokens of a chat's thinking, with its tags
 
     @property
     def total_tokens(self) -> int:
@@ -77,8 +112,20 @@ class Result(msgspec.Struct, frozen=True):
 
     @property
     def text(self) -> str:
-        """The text of the first choice."""
+        """Of the first choice, as are the three below."""
         return self.choices[0].text
+
+    @property
+    def reasoning(self) -> str:
+        return self.choices[0].reasoning
+
+    @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        return self.choices[0].tool_calls
+
+    @property
+    def message(self) -> dict[str, Any]:
+        return self.choices[0].message
 
 
 class KvCacheStats(msgspec.Struct, frozen=True):

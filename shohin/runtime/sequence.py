@@ -29,6 +29,7 @@ from shohin.runtime.sampling import Draws, make_sampler
 from shohin.runtime.speculation.history import History
 from shohin.runtime.speculation.lookup import NgramIndex
 from shohin.runtime.text import OutputText, Stops
+from shohin.runtime.thinking import Thinking
 from shohin.sampling import Sampling
 
 
@@ -43,6 +44,7 @@ class Request:
     seed: int
     stops: Stops
     drops_space: bool  # whether a space before the answer is only the tokenizer's padding
+    thinking: list[Thinking]  # one for each choice of a chat in which the model may think, or none
     salt: Hashable
     log: Log
     matchers: list[Matcher]  # one for each choice, or none
@@ -68,7 +70,8 @@ class Request:
 
     @property
     def usage(self) -> Usage:
-        return Usage(len(self.prompt), self.completion_tokens, self.cached_tokens)
+        thought = sum(each.tokens for each in self.thinking)
+        return Usage(len(self.prompt), self.completion_tokens, self.cached_tokens, thought)
 
     @property
     def kv_precision(self) -> KvCacheLevel:
@@ -128,6 +131,7 @@ class Sequence:
         if self.matcher:  # a constraint outranks ignore_eos
             self.stop_tokens = self.matcher.stop_tokens
         self._text = OutputText(request.stops, drop_space=request.drops_space)
+        self._thinking = request.thinking[index] if request.thinking else None
         if options.echo and self.wants_logprobs and not request.prompt_logprobs:
             first = self.tokens[0]
             request.prompt_logprobs.append(TokenLogprob(first, self._tokenizer.token_bytes[first], None))
@@ -171,16 +175,21 @@ class Sequence:
         self.tokens.append(token)
         self.draws.record(token)
         last = verdict is not None or self.generated == request.max_tokens
-        if token in self._tokenizer.control_tokens:
-            text = self._text.feed(b"", control=token, last=last)
-        else:
-            text = self._text.feed(self._tokenizer.token_bytes[token], last=last)
+        control = token if token in self._tokenizer.control_tokens else None
+        thought, data = "", self._tokenizer.token_bytes[token] if control is None else b""
+        if self._thinking and not self._thinking.is_over:  # stop strings never see the thinking
+            thought, data = self._thinking.feed(token, data, last=last)
+            control = control if self._thinking.is_over else None
+        text = self._text.feed(data, control=control, last=last)
         reason, stop = self._reasons(verdict) if last or self._text.stopped_by else (None, None)
-        return Delta(self.index, text, (token,), (logprob,) if logprob else None, reason, stop)
+        return Delta(self.index, text, (token,), (logprob,) if logprob else None, reason, stop, thought)
 
     def _end(self, verdict: Verdict, token: int | None = None) -> Delta:
-        text = self._text.feed(b"", control=token, last=True)
-        return Delta(self.index, text, (), () if self.wants_logprobs else None, *self._reasons(verdict))
+        thought, data = self._thinking.feed(None, b"", last=True) if self._thinking else ("", b"")
+        text = self._text.feed(data, control=token, last=True)
+        return Delta(
+            self.index, text, (), () if self.wants_logprobs else None, *self._reasons(verdict), thought
+        )
 
     def _reasons(self, verdict: Verdict | None) -> tuple[FinishReason, str | None]:
         if stop := self._text.stopped_by:

@@ -1,15 +1,12 @@
 """Answers that are instances of the caller's own types."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from shohin.errors import RequestError, ShohinError
 from shohin.runtime.results import Result
-
-if TYPE_CHECKING:  # `import shohin` comes through here, and should not load the models
-    from shohin.runtime.language import Language
 
 Value = TypeVar("Value")
 
@@ -45,10 +42,7 @@ class OutputType(Generic[Value]):
                 raise RequestError(f"{name}: it cannot go with an answer of a given type", param=name)
         return options | {"json_schema": self._schema}
 
-    def read(self, result: Result, language: "Language") -> Value:
-        tokens, answer = result.choices[0].tokens, result.text
-        if language.think_close in tokens:
-            answer = language.spell(tokens[tokens.index(language.think_close) + 1 :])
+    def read(self, answer: str, result: Result) -> Value:
         try:
             value = self._decode(answer)
         except (ValueError, msgspec.MsgspecError) as error:

@@ -228,5 +228,7 @@ async def test_thinking_is_free_and_ends_in_time_for_the_answer(thinker, constra
 async def test_an_instance_leaves_out_the_thinking_that_the_model_chose(thinker):
     async with Engine(thinker, backend="cpu") as engine:
         options = {"seed": 1, "max_tokens": 400, "thinking_budget": 5, "logit_bias": {THINK: 100}}
-        assert (await engine.chat(HELLO, choice=["a"], **options)).text.startswith("<think>")
+        chosen = await engine.chat(HELLO, choice=["a"], **options)
+        assert (chosen.text, chosen.usage.reasoning_tokens) == ("a", len(chosen.choices[0].tokens) - 1)
+        assert chosen.reasoning
         assert await engine.chat_as(Literal["elm", "pine"], HELLO, **options) in ("elm", "pine")

@@ -82,9 +82,6 @@ def test_control_tokens_are_parsed_only_on_request(tiny):
 def test_rendering_agrees_with_transformers(tmp_path):
     template = load_model(write_tiny_folder(tmp_path, template=cases.TEMPLATE)).template
     assert template.encode(cases.MESSAGES, tools=cases.TOOLS) == GOLDEN["chat"]
-    call = {"function": {"name": "weather", "arguments": json.dumps(cases.CALL["function"]["arguments"])}}
-    replayed = [each | {"tool_calls": [call]} if "tool_calls" in each else each for each in cases.MESSAGES]
-    assert template.encode(replayed, tools=cases.TOOLS) == GOLDEN["chat"]
 
 
 def test_message_text_stays_text_and_arrives_intact(tiny):
@@ -116,17 +113,6 @@ def test_there_is_exactly_one_bos(tiny, start):
 def test_the_templates_end_of_turn_stops_generation(tiny):
     source = "{% for m in messages %}{{ m.content }}<|im_start|>{% endfor %}"
     assert tiny(template=source).stop_tokens == {END_OF_TEXT, IM_START, IM_END}
-
-
-@pytest.mark.parametrize("later_system", ["{{ raise_exception('system must be first') }}", "{% continue %}"])
-def test_developer_and_system_messages_merge_where_only_one_is_allowed(tiny, later_system):
-    model = tiny(
-        template="{% for m in messages %}{% if m.role == 'system' and not loop.first %}"
-        + later_system
-        + "{% endif %}{{ m.role }}:{{ m.content }};{% endfor %}"
-    )
-    ids = model.template.encode(chat(("developer", "a"), ("system", "b"), ("user", [{"text": "c"}])))
-    assert text_of(model.tokenizer, ids) == "system:a\n\nb;user:c;"
 
 
 @pytest.mark.parametrize(

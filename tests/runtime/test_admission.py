@@ -2,7 +2,7 @@ import pytest
 
 from shohin import EngineSettings, GenerationOptions, RequestError
 from shohin.models import Tokenizer, load_model
-from shohin.runtime.admission import Admission, Conversation
+from shohin.runtime.admission import Admission, ChatPrompt
 from shohin.runtime.language import Language
 from shohin.runtime.logs import get_log
 from tests.support.model_files import write_tiny_model
@@ -15,7 +15,8 @@ def model(tmp_path):
 
 def prepare(model, messages, context):
     admission = Admission(Language.of(model), EngineSettings(), context)
-    return admission.prepare(Conversation(messages), GenerationOptions(), get_log("shohin.test"))
+    prompt = ChatPrompt(model.template.render(messages, None, None))
+    return admission.prepare(lambda context: prompt, GenerationOptions(), get_log("shohin.test"))
 
 
 def test_a_far_too_long_chat_is_refused_without_being_tokenized(model, monkeypatch):

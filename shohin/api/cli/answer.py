@@ -1,22 +1,19 @@
 """Showing an answer as it arrives."""
 
 from shohin.api.cli.terminal import show, show_aside
-from shohin.api.engine import Engine, Stream
-from shohin.chat.reasoning import ReasoningSplitter
-from shohin.runtime.options import GenerationOptions
+from shohin.api.engine import Stream
+from shohin.runtime.results import Delta
 
 
-async def show_answer(engine: Engine, stream: Stream, options: GenerationOptions, said: list[str]) -> None:
-    """Thinking goes to stderr, so that a pipe gets only the answer, which is also added to `said`."""
-    splitter = ReasoningSplitter.of(engine.language, stream.prompt_tokens, options)
+async def show_answer(stream: Stream, said: list[Delta]) -> None:
+    """Thinking goes to stderr, so that a pipe gets only the answer. What was shown is added to `said`."""
     thinking = False
     async for delta in stream:
-        thought, text = splitter.feed(delta)
-        if thought:
+        if delta.reasoning:
             thinking = True
-            show_aside(thought)
-        if thinking and (text or delta.finish_reason):
+            show_aside(delta.reasoning)
+        if thinking and (delta.text or delta.finish_reason):
             thinking = False
             show_aside("\n\n")
-        said.append(text)
-        show(text)
+        said.append(delta)
+        show(delta.text)

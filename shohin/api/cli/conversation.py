@@ -15,6 +15,7 @@ from shohin.api.cli.terminal import say, show
 from shohin.api.engine import Engine
 from shohin.errors import RequestError
 from shohin.runtime.options import GenerationOptions
+from shohin.runtime.results import Delta
 
 
 class Conversation:
@@ -41,14 +42,15 @@ class Conversation:
     async def _answer(self, line: str) -> None:
         """What was said before a Ctrl-C stays in the conversation."""
         turns = [*self._turns, {"role": "user", "content": line}]
-        pieces: list[str] = []
+        said: list[Delta] = []
         values = msgspec.structs.asdict(self._options)
         with anyio.CancelScope() as scope, on_signals(scope.cancel, signal.SIGINT):
             async with self._engine.stream_chat([*self._opening, *turns], **values) as stream:
-                await show_answer(self._engine, stream, self._options, pieces)
+                await show_answer(stream, said)
         show("\n\n")
-        if pieces:
-            self._turns = [*turns, {"role": "assistant", "content": "".join(pieces)}]
+        if said:
+            text, thought = "".join(each.text for each in said), "".join(each.reasoning for each in said)
+            self._turns = [*turns, {"role": "assistant", "content": text, "reasoning_content": thought}]
 
 
 async def _typed_lines() -> AsyncIterator[str]:

@@ -41,7 +41,7 @@ def run(
                         show(delta.text)
             else:
                 async with engine.stream_chat(messages, **values) as stream:
-                    await show_answer(engine, stream, options, [])
+                    await show_answer(stream, [])
             show("\n")
 
     run_session(answer)

@@ -10,12 +10,13 @@ from msgspec import Meta
 from shohin.api.engine import Engine, Stream
 from shohin.api.http.body import Fields
 from shohin.api.http.choices import ChoiceGeneration
-from shohin.api.http.dialogue import DialogueRequest, check_counts, new_call_id, template_variables
+from shohin.api.http.dialogue import DialogueRequest, check_counts
 from shohin.api.http.service import Service
-from shohin.api.http.shaping import Effort, OutputFormat, apply_effort, apply_format
-from shohin.api.turn import Ending, Turn, TurnReader
-from shohin.chat.tools.toolbox import Json, Toolbox
-from shohin.runtime.results import IMPOSSIBLE_LOGPROB, Choice, Delta, TokenLogprob
+from shohin.api.http.shaping import OutputFormat, apply_effort, apply_format
+from shohin.chat.reasoning import Effort
+from shohin.chat.tools.toolbox import Json
+from shohin.errors import RequestError
+from shohin.runtime.results import IMPOSSIBLE_LOGPROB, Choice, Delta, FinishReason, TokenLogprob, ToolCall
 
 
 class ChatRequest(DialogueRequest, kw_only=True):
@@ -37,6 +38,22 @@ class ChatRequest(DialogueRequest, kw_only=True):
     ] = None
     response_format: OutputFormat | None = None
     reasoning_effort: Annotated[Effort | None, Meta(description="Sets a thinking budget.")] = None
+    continue_final_message: Annotated[
+        bool, Meta(description="Go on with the last message, which is the assistant's.")
+    ] = False
+    add_generation_prompt: Annotated[
+        bool, Meta(description="False only beside continue_final_message, where vLLM asks for it.")
+    ] = True
+
+    def chat_options(self) -> Fields:
+        if not (self.add_generation_prompt or self.continue_final_message):
+            problem = "it can be false only with continue_final_message"
+            raise RequestError(f"add_generation_prompt: {problem}", param="add_generation_prompt")
+        own = {
+            "reasoning_effort": self.reasoning_effort,
+            "continue_final_message": self.continue_final_message,
+        }
+        return super().chat_options() | own
 
 
 class Candidate(msgspec.Struct):
@@ -59,7 +76,7 @@ class CalledFunction(msgspec.Struct, omit_defaults=True):
     name: str | None = None
 
 
-class ToolCall(msgspec.Struct, omit_defaults=True):
+class ChatCall(msgspec.Struct, omit_defaults=True):
     """In a stream, only a call's first delta has its id, type and name, since clients join repeats."""
 
     function: CalledFunction
@@ -73,14 +90,14 @@ class ChatMessage(msgspec.Struct, omit_defaults=True):
     role: Literal["assistant"] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # the same, for the clients that know this name
-    tool_calls: list[ToolCall] = []
+    tool_calls: list[ChatCall] = []
 
 
 class ChatChoice(msgspec.Struct):
     index: int
     message: ChatMessage
     logprobs: ChatLogprobs | None
-    finish_reason: Ending
+    finish_reason: FinishReason
     stop_reason: str | None
 
 
@@ -88,7 +105,7 @@ class ChatChunkChoice(msgspec.Struct, omit_defaults=True):
     index: int
     delta: ChatMessage
     logprobs: ChatLogprobs | None
-    finish_reason: Ending | None
+    finish_reason: FinishReason | None
     stop_reason: str | None = None
 
 
@@ -100,10 +117,6 @@ class ChatGeneration(ChoiceGeneration[ChatRequest]):
     def __init__(self, fields: Fields, service: Service) -> None:
         check_counts(fields, "messages", service.settings)
         super().__init__(ChatRequest, fields, service)
-        request = self.request
-        toolbox = Toolbox.parse(request.tools, request.tool_choice, parallel=request.parallel_tool_calls)
-        self._turn = Turn(toolbox, service.call_format, self.options)
-        self._readers: list[TurnReader] = []
         self._calls = [0] * self.options.n  # begun so far, in each choice
 
     def translate(self) -> None:
@@ -112,50 +125,38 @@ class ChatGeneration(ChoiceGeneration[ChatRequest]):
         apply_effort(self, self.request.reasoning_effort, "reasoning_effort")
 
     def streams(self, engine: Engine, options: Fields) -> Sequence[AbstractAsyncContextManager[Stream]]:
-        variables = template_variables(self.request, self.request.reasoning_effort)
-        return [self._turn.open(engine, self.request.messages, variables, options)]
+        return [engine.stream_chat(self.request.messages, **self.request.chat_options(), **options)]
 
     def begin(self, streams: Sequence[Stream]) -> Sequence[ChatChunkChoice]:
-        indices = range(self.options.n)
-        self._readers = [self._turn.reader(self.service.engine, streams[0]) for _ in indices]
         # The SDK's accumulator needs to meet the choices in order, whichever of them speaks first.
-        return [ChatChunkChoice(index, ChatMessage("", "assistant"), None, None) for index in indices]
-
-    def reasoning_tokens(self) -> int:
-        return sum(reader.splitter.reasoning_tokens for reader in self._readers)
+        opening = ChatMessage("", "assistant")
+        return [ChatChunkChoice(index, opening, None, None) for index in range(self.options.n)]
 
     def whole_choice(self, index: int, choice: Choice) -> ChatChoice:
-        message = self._read(index, choice)
-        message.role = "assistant"
-        for call in message.tool_calls:
-            call.index, message.content = None, message.content or None
-        ending = self._readers[index].ending or choice.finish_reason
-        return ChatChoice(index, message, _logprobs(choice.logprobs), ending, choice.stop_reason)
+        calls = [
+            ChatCall(CalledFunction(call.arguments_json, call.name), None, call.id, "function")
+            for call in choice.tool_calls
+        ]
+        thought = choice.reasoning or None
+        message = ChatMessage(choice.text or (None if calls else ""), "assistant", thought, thought, calls)
+        return ChatChoice(
+            index, message, _logprobs(choice.logprobs), choice.finish_reason, choice.stop_reason
+        )
 
     def chunk_choice(self, index: int, delta: Delta) -> ChatChunkChoice | None:
-        said, ending = self._read(index, delta), self._readers[index].ending
-        if said.content or said.reasoning or said.tool_calls or delta.logprobs or ending:
-            return ChatChunkChoice(index, said, _logprobs(delta.logprobs), ending, delta.stop_reason)
-        return None
+        thought, ending = delta.reasoning or None, delta.finish_reason
+        if not (delta.text or thought or delta.tool_calls or delta.logprobs or ending):
+            return None
+        said = ChatMessage(delta.text, None, thought, thought)
+        for call in delta.tool_calls:
+            said.tool_calls.append(self._piece(index, call))
+        return ChatChunkChoice(index, said, _logprobs(delta.logprobs), ending, delta.stop_reason)
 
-    def _read(self, index: int, delta: Delta | Choice) -> ChatMessage:
-        content, thought = "", None
-        calls: list[ToolCall] = []
-        for kind, text in self._readers[index].feed(delta):
-            if kind == "content":
-                content += text
-            elif kind == "reasoning":
-                thought = text
-            elif kind == "name":
-                calls.append(
-                    ToolCall(CalledFunction("", text), self._calls[index], new_call_id(), "function")
-                )
-                self._calls[index] += 1
-            elif calls:
-                calls[-1].function.arguments += text
-            else:
-                calls.append(ToolCall(CalledFunction(text), self._calls[index] - 1))
-        return ChatMessage(content, None, thought, thought, calls)
+    def _piece(self, index: int, call: ToolCall) -> ChatCall:
+        if call.index < self._calls[index]:
+            return ChatCall(CalledFunction(call.arguments_json), call.index)
+        self._calls[index] += 1
+        return ChatCall(CalledFunction(call.arguments_json, call.name), call.index, call.id, "function")
 
 
 def _logprobs(scored: Sequence[TokenLogprob] | None) -> ChatLogprobs | None:

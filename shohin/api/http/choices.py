@@ -32,11 +32,12 @@ class TokenUsage(msgspec.Struct):
     completion_tokens_details: CompletionTokensDetails
 
     @classmethod
-    def total(cls, usages: Sequence[Usage], reasoning_tokens: int) -> Self:
+    def total(cls, usages: Sequence[Usage]) -> Self:
         prompt = sum(usage.prompt_tokens for usage in usages)
         completion = sum(usage.completion_tokens for usage in usages)
         cached = PromptTokensDetails(sum(usage.cached_tokens for usage in usages))
-        return cls(prompt, completion, prompt + completion, cached, CompletionTokensDetails(reasoning_tokens))
+        thought = CompletionTokensDetails(sum(usage.reasoning_tokens for usage in usages))
+        return cls(prompt, completion, prompt + completion, cached, thought)
 
 
 class Reply(msgspec.Struct, Generic[WireChoice], omit_defaults=True):
@@ -68,9 +69,6 @@ class ChoiceGeneration(Generation[Request]):
     def begin(self, streams: Sequence[Stream]) -> Sequence[msgspec.Struct]:
         """Get ready to read, and give the choices that a stream sends before its first delta."""
         return ()
-
-    def reasoning_tokens(self) -> int:
-        return 0
 
     async def collect(self, streams: Sequence[Stream]) -> Reply[Any]:
         self.begin(streams)
@@ -121,5 +119,5 @@ class ChoiceGeneration(Generation[Request]):
         reply = Reply(self.id, kind, self.created, self.model, choices)
         reply.shohin_metrics, reply.kv_precision = metrics_of(streams), kv_precision_of(streams)
         if with_usage:
-            reply.usage = TokenUsage.total([stream.usage for stream in streams], self.reasoning_tokens())
+            reply.usage = TokenUsage.total([stream.usage for stream in streams])
         return reply

@@ -1,14 +1,12 @@
 """What the chat and responses routes have in common."""
 
 from typing import Annotated
-from uuid import uuid4
 
 from msgspec import Meta, field
 
 from shohin.api.http.body import Fields
 from shohin.api.http.generation import GenerationRequest
 from shohin.api.http.settings import ServerSettings
-from shohin.api.http.shaping import Effort
 from shohin.chat.tools.toolbox import Json
 from shohin.errors import RequestError
 
@@ -25,16 +23,13 @@ class DialogueRequest(GenerationRequest, kw_only=True):
         Json, Meta(description="Variables for the chat template, such as enable_thinking.")
     ] = field(default_factory=dict)
 
+    def chat_options(self) -> Fields:
+        """These fields, as `Engine.stream_chat` takes them."""
+        names = "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"
+        return {name: getattr(self, name) for name in names}
+
 
 def check_counts(fields: Fields, history: str, settings: ServerSettings) -> None:
     for name, limit in ((history, settings.max_messages), ("tools", settings.max_tools)):
         if isinstance(items := fields.get(name), list) and len(items) > limit:
             raise RequestError(f"{name}: {len(items)} are more than {limit}", param=name)
-
-
-def template_variables(request: DialogueRequest, effort: Effort | None) -> Json:
-    return ({"enable_thinking": False} if effort == "none" else {}) | request.chat_template_kwargs
-
-
-def new_call_id() -> str:
-    return f"call_{uuid4().hex[:24]}"

@@ -12,7 +12,6 @@ from shohin.api.http.errors import HttpError, unavailable
 from shohin.api.http.foreign import Sieve
 from shohin.api.http.renderer import Renderer
 from shohin.api.http.settings import ServerSettings
-from shohin.chat.tools.formats import GENERIC, format_of
 
 Status = Literal["loading", "ok", "draining", "failed"]
 
@@ -27,7 +26,6 @@ class Service:
     def __init__(self, settings: ServerSettings, defaults: Mapping[str, object]) -> None:
         self.settings = settings
         self.defaults = defaults  # generation options, for requests that leave them out
-        self.call_format = GENERIC
         self.sieve = Sieve()
         self.tokenizing = anyio.CapacityLimiter(1)  # so that /tokenize cannot take the model's cores
         self.renderer: Renderer | None = None
@@ -56,7 +54,6 @@ class Service:
 
     async def open(self, engine: Engine) -> None:
         """Become ready, once any image model has loaded too."""
-        self.call_format = await anyio.to_thread.run_sync(format_of, engine.language)
         if self.settings.image_model:
             self.renderer = await Renderer.open(self.settings, engine)
         self._engine = engine

@@ -2,11 +2,19 @@
 
 import re
 from collections.abc import Callable
+from typing import Literal, NamedTuple
 
-from shohin.chat.reasoning import Piece, PieceKind
 from shohin.chat.tools.formats import CallFormat
 
 _STRUCTURE = re.compile(r'[{}"\\]')
+
+
+PieceKind = Literal["content", "name", "arguments"]
+
+
+class Piece(NamedTuple):
+    kind: PieceKind
+    text: str
 
 
 class CallReader:

@@ -148,9 +148,10 @@ def test_llamas_format(tmp_path):
         assert (message.content, message.tool_calls) == ('{"name": "Ada"}', None)
 
 
-def test_two_shapes_for_the_answer_are_refused_beside_tools_too(agent):
-    with pytest.raises(openai.BadRequestError, match="give only one"):
-        agent.chat(tools=TOOLS, extra_body={"json_object": True, "json_schema": {"type": "integer"}})
+def test_a_schema_beside_json_object_is_enforced_beside_tools_too(agent):
+    fields = {"json_object": True, "json_schema": closed(a={"const": 1}), "thinking_budget": 0}
+    reply = agent.chat(tools=TOOLS, logit_bias={ord("{"): 100}, extra_body=fields)
+    assert json.loads(reply.choices[0].message.content) == {"a": 1}
 
 
 def test_the_servers_thinking_budget_does_not_refuse_ignore_eos(tmp_path):

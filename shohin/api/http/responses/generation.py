@@ -7,7 +7,7 @@ import msgspec
 
 from shohin.api.engine import Engine, Stream
 from shohin.api.http.body import Fields
-from shohin.api.http.dialogue import check_counts, template_variables
+from shohin.api.http.dialogue import check_counts
 from shohin.api.http.errors import as_http_error
 from shohin.api.http.events import open_event_stream
 from shohin.api.http.exchange import current_exchange
@@ -22,7 +22,7 @@ from shohin.api.http.responses.output import (
 from shohin.api.http.responses.request import ResponseRequest
 from shohin.api.http.service import Service
 from shohin.api.http.shaping import apply_effort, apply_format
-from shohin.api.turn import Turn, TurnReader
+from shohin.runtime.results import FinishReason
 
 
 class ResponseGeneration(Generation[ResponseRequest]):
@@ -32,7 +32,6 @@ class ResponseGeneration(Generation[ResponseRequest]):
         check_counts(fields, "input", service.settings)
         super().__init__(ResponseRequest, fields, service)
         request = self.request
-        self._turn = Turn(request.toolbox(), service.call_format, self.options)
         response = Response(
             id=self.id,
             created_at=self.created,
@@ -52,8 +51,7 @@ class ResponseGeneration(Generation[ResponseRequest]):
         apply_effort(self, self.request.reasoning.effort, "reasoning")
 
     def streams(self, engine: Engine, options: Fields) -> Sequence[AbstractAsyncContextManager[Stream]]:
-        variables = template_variables(self.request, self.request.reasoning.effort)
-        return [self._turn.open(engine, self.request.messages(), variables, options)]
+        return [engine.stream_chat(self.request.messages(), **self.request.chat_options(), **options)]
 
     async def respond(self) -> msgspec.Struct | bytes:
         try:
@@ -73,27 +71,27 @@ class ResponseGeneration(Generation[ResponseRequest]):
     async def collect(self, streams: Sequence[Stream]) -> Response:
         [stream] = streams
         self._writer.start(stream.sampling)
-        reader = self._turn.reader(self.service.engine, stream)
-        for piece in reader.feed((await stream.result()).choices[0]):
-            self._writer.add(piece)
-        self._end(stream, reader)
+        [choice] = (await stream.result()).choices
+        self._writer.add(choice)
+        self._end(stream, choice.finish_reason)
         return self._writer.response
 
     async def relay(self, streams: Sequence[Stream]) -> bytes:
         [stream] = streams
         self._writer.start(stream.sampling)
-        reader = self._turn.reader(self.service.engine, stream)
+        ending = None
         async with open_event_stream(self.service.settings.keep_alive) as write:
             await write(self._writer.take())
             while deltas := await stream.receive():
-                for piece in (piece for delta in deltas for piece in reader.feed(delta)):
-                    self._writer.add(piece)
+                for delta in deltas:
+                    self._writer.add(delta)
+                ending = deltas[-1].finish_reason
                 if events := self._writer.take():
                     await write(events)
-        self._end(stream, reader)
+        self._end(stream, ending)
         return self._writer.take()
 
-    def _end(self, stream: Stream, reader: TurnReader) -> None:
+    def _end(self, stream: Stream, ending: FinishReason | None) -> None:
         response, usage = self._writer.response, stream.usage
         response.shohin_metrics, response.kv_precision = stream.metrics, stream.kv_precision
         response.usage = ResponseUsage(
@@ -101,8 +99,8 @@ class ResponseGeneration(Generation[ResponseRequest]):
             usage.completion_tokens,
             usage.total_tokens,
             InputTokensDetails(usage.cached_tokens),
-            OutputTokensDetails(reader.splitter.reasoning_tokens),
+            OutputTokensDetails(usage.reasoning_tokens),
         )
-        if reader.ending == "length":
+        if ending == "length":
             response.incomplete_details = {"reason": "max_output_tokens"}
         self._writer.end("incomplete" if response.incomplete_details else "completed")

@@ -5,12 +5,10 @@ from uuid import uuid4
 
 import msgspec
 
-from shohin.api.http.dialogue import new_call_id
 from shohin.api.http.events import event
-from shohin.chat.reasoning import Piece
 from shohin.chat.tools.toolbox import Json
 from shohin.runtime.kv_policy import KvCacheLevel
-from shohin.runtime.results import GenerationMetrics
+from shohin.runtime.results import Choice, Delta, GenerationMetrics
 from shohin.sampling import Sampling
 
 Status = Literal["in_progress", "completed", "incomplete"]
@@ -41,7 +39,7 @@ class ReasoningItem(OutputItem, tag="reasoning"):
 
 
 class FunctionCallItem(OutputItem, tag="function_call"):
-    call_id: str = msgspec.field(default_factory=new_call_id)
+    call_id: str = ""
     name: str = ""
     arguments: str = ""
 
@@ -89,7 +87,7 @@ class Response(msgspec.Struct, kw_only=True):
 
 
 class ResponseWriter:
-    """Grows a response piece by piece. If it is `streamed`, each change is also an event for `take`."""
+    """Grows a response delta by delta. If it is `streamed`, each change is also an event for `take`."""
 
     def __init__(self, response: Response, *, streamed: bool) -> None:
         self.response = response
@@ -104,16 +102,17 @@ class ResponseWriter:
         self.emit("response.created", response=self.response)
         self.emit("response.in_progress", response=self.response)
 
-    def add(self, piece: Piece) -> None:
-        if piece.kind == "name":
-            self._begin(FunctionCallItem(f"fc_{uuid4().hex}", name=piece.text))
-            return
-        if piece.kind == "content" and not isinstance(self._open, MessageItem):
-            self._begin(MessageItem(f"msg_{uuid4().hex}"))
-        elif piece.kind == "reasoning" and not isinstance(self._open, ReasoningItem):
+    def add(self, delta: Delta | Choice) -> None:
+        if delta.reasoning and not isinstance(self._open, ReasoningItem):
             self._begin(ReasoningItem(f"rs_{uuid4().hex}"))
-        self._texts.append(piece.text)
-        self._emit_text("delta", delta=piece.text)
+        self._extend(delta.reasoning)
+        if delta.text and not isinstance(self._open, MessageItem):
+            self._begin(MessageItem(f"msg_{uuid4().hex}"))
+        self._extend(delta.text)
+        for call in delta.tool_calls:
+            if not (isinstance(self._open, FunctionCallItem) and self._open.call_id == call.id):
+                self._begin(FunctionCallItem(f"fc_{uuid4().hex}", call_id=call.id, name=call.name))
+            self._extend(call.arguments_json)
 
     def end(self, status: Literal["completed", "incomplete", "failed"]) -> None:
         if not self.response.output and status == "completed":
@@ -142,6 +141,11 @@ class ResponseWriter:
         elif isinstance(item, ReasoningItem):
             item.content.append(ReasoningText())
         self._emit_part("added")
+
+    def _extend(self, text: str) -> None:
+        if text:
+            self._texts.append(text)
+            self._emit_text("delta", delta=text)
 
     def _close(self, status: Status) -> None:
         if (item := self._open) is None:

@@ -7,8 +7,9 @@ import msgspec
 from msgspec import Meta
 
 from shohin.api.http.dialogue import DialogueRequest
-from shohin.api.http.shaping import Effort, OutputFormat
-from shohin.chat.tools.toolbox import Json, Toolbox, convert
+from shohin.api.http.shaping import OutputFormat
+from shohin.chat.reasoning import Effort
+from shohin.chat.tools.toolbox import Json, convert
 
 
 class TextOptions(msgspec.Struct):
@@ -43,7 +44,7 @@ class ResponseRequest(DialogueRequest, kw_only=True):
     text: TextOptions = msgspec.field(default_factory=TextOptions)
     reasoning: ReasoningOptions = msgspec.field(default_factory=ReasoningOptions)
 
-    def toolbox(self) -> Toolbox:
+    def chat_options(self) -> Json:
         choice = self.tool_choice
         if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
             allowed: list[Json] = convert(choice.get("tools"), list[Json], "tool_choice")
@@ -51,7 +52,9 @@ class ResponseRequest(DialogueRequest, kw_only=True):
             choice = {"type": "allowed_tools", "allowed_tools": subset}
         elif isinstance(choice, dict):
             choice = _nested(choice)
-        return Toolbox.parse(list(map(_nested, self.tools)), choice, parallel=self.parallel_tool_calls)
+        tools = list(map(_nested, self.tools))
+        own = {"tools": tools, "tool_choice": choice, "reasoning_effort": self.reasoning.effort}
+        return super().chat_options() | own
 
     def messages(self) -> list[Json]:
         """Items that the assistant wrote in a row make one turn."""

@@ -1,0 +1,187 @@
+"""A conversation's messages, read liberally from the shape that OpenAI's chat API gives them."""
+
+import json
+import re
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from shohin.chat.tools.toolbox import Json, convert
+from shohin.errors import RequestError
+
+Part = str  # of a message's content; each kind that a model can read is one member
+
+_ROLE = re.compile(r"[\w .-]{1,64}")
+_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {"function": "tool"}
+_MEDIA = re.compile(r"image|audio|video|file|document")
+_NO_RESULT = "(no result)"
+
+
+class Call(msgspec.Struct, frozen=True):
+    id: str
+    name: str
+    arguments: Json
+
+
+class Message(msgspec.Struct, frozen=True):
+    role: str
+    parts: tuple[Part, ...] = ()
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    call_id: str = ""  # of the call that a tool's message answers
+    name: str = ""  # of the speaker, or of the tool
+    extras: Json = {}  # fields that only a template may know
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self.parts)
+
+    def joined(self, other: "Message") -> "Message":
+        """One message that says both, a blank line apart."""
+        gap = ("",) if self.parts and other.parts else ()
+        reasoning = "\n\n".join(filter(None, (self.reasoning, other.reasoning)))
+        return replace(
+            self, parts=self.parts + gap + other.parts, reasoning=reasoning, calls=self.calls + other.calls
+        )
+
+
+class _Function(msgspec.Struct):
+    name: str
+    arguments: Any = None
+
+
+class _Call(msgspec.Struct):
+    function: _Function
+    id: str | None = None
+
+
+class _Sent(msgspec.Struct):
+    role: str
+    content: Any = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: Any = None  # some clients keep an object of their own here
+    tool_calls: list[_Call] | None = None
+    function_call: _Function | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
+
+
+def read_messages(sent: Sequence[Mapping[str, Any]]) -> list[Message]:
+    """Each tool's result comes straight after its call, in the order of the calls."""
+    listed: list[Json] = convert(sent, list[Json], "messages")
+    if not listed:
+        raise RequestError("there must be at least one message", param="messages")
+    return _paired([_read(fields, f"messages[{index}]") for index, fields in enumerate(listed)])
+
+
+def _read(fields: Json, place: str) -> Message:
+    sent: _Sent = convert(fields, _Sent, "messages", place)
+    if not _ROLE.fullmatch(sent.role):
+        raise RequestError(f"{place}.role: {sent.role[:80]!r} is not the name of a role", param="messages")
+    role = _ROLES.get(sent.role.lower(), sent.role)
+    parts, thoughts = _content(sent.content or sent.refusal or sent.content, role, f"{place}.content")
+    reasoning = sent.reasoning_content or (sent.reasoning if isinstance(sent.reasoning, str) else "")
+    calls = sent.tool_calls or ([_Call(sent.function_call)] if sent.function_call else [])
+    if calls and role != "assistant":
+        raise RequestError(f"{place}: only the assistant makes calls", param="messages")
+    return Message(
+        role,
+        parts,
+        reasoning or "\n".join(thoughts),
+        tuple(Call(each.id or "", each.function.name, _arguments(each.function.arguments)) for each in calls),
+        sent.tool_call_id or "",
+        sent.name or "",
+        {key: value for key, value in fields.items() if value is not None and not hasattr(sent, key)},
+    )
+
+
+def _content(content: Any, role: str, place: str) -> tuple[tuple[Part, ...], list[str]]:
+    """What was said, and what was thought."""
+    if not isinstance(content, list | tuple):
+        if role == "tool" and not isinstance(content, str | None):
+            content = json.dumps(content, ensure_ascii=False, default=str)
+        if not isinstance(content, str | None):
+            raise RequestError(f"{place}: it must be text, or a list of parts", param="messages")
+        return (content,) if content else (), []
+    parts: list[Part] = []
+    thoughts: list[str] = []
+    for index, part in enumerate(content):
+        match part:
+            case {"type": "thinking", "thinking": str(text)} | {"type": "reasoning", "text": str(text)}:
+                thoughts.append(text)
+            case str(text) | {"text": str(text)} | {"refusal": str(text)}:
+                parts.append(text)
+            case {"type": "redacted_thinking"}:
+                pass  # only the model that wrote it could read it
+            case {"type": str(kind)} if role == "tool" and (medium := _MEDIA.search(kind)):
+                # An agent cannot take a result out of its history, so a refusal would end its session.
+                parts.append(f"({medium[0]} left out: this model reads only text)")
+            case {"type": str(kind)} if _MEDIA.search(kind):
+                problem = f"this model reads only text, not {kind[:80]!r}"
+                raise RequestError(f"{place}[{index}]: {problem}", param="messages")
+            case _:
+                raise RequestError(f"{place}[{index}]: a part must have text", param="messages")
+    return tuple(parts), thoughts
+
+
+def _arguments(sent: Any) -> Json:
+    """Templates expect an object. A call that was cut off has none, and may still be sent back."""
+    try:
+        arguments = json.loads(sent.strip() or "{}") if isinstance(sent, str) else sent
+    except (ValueError, RecursionError):
+        arguments = sent
+    return dict(arguments or {}) if isinstance(arguments, Mapping | None) else {"invalid_arguments": sent}
+
+
+class _Round:
+    """A message, and the results of any calls that it made."""
+
+    def __init__(self, message: Message) -> None:
+        self._message = message
+        self._results: dict[int, Message] = {}
+        self._waiting: defaultdict[tuple[str, str], deque[int]] = defaultdict(deque)
+        for index, call in enumerate(message.calls):
+            for key in ("id", call.id), ("name", call.name), ("any", ""):
+                self._waiting[key].append(index)
+
+    def take(self, result: Message, key: tuple[str, str]) -> bool:
+        """Give `result` to the first call under `key` that lacks one."""
+        waiting = self._waiting.get(key, deque())
+        while waiting:
+            if (index := waiting.popleft()) not in self._results:
+                self._results[index] = result
+                return True
+        return False
+
+    def messages(self) -> list[Message]:
+        """Most templates write no ids, so a gap would give the later results to the wrong calls."""
+        calls = self._message.calls[: max(self._results, default=-1) + 1]
+        missing = Message("tool", (_NO_RESULT,))
+        results = (
+            replace(self._results.get(index, missing), call_id=call.id, name=call.name)
+            for index, call in enumerate(calls)
+        )
+        return [self._message, *results]
+
+
+def _paired(messages: list[Message]) -> list[Message]:
+    """A result with no id goes by its tool's name, or else by order. One that answers no call stays put."""
+    rounds: list[_Round] = []
+    latest: _Round | None = None
+    by_id: dict[str, _Round] = {}  # some clients number their calls afresh in each turn
+    for message in messages:
+        if message.role == "tool" and latest:
+            if caller := by_id.get(message.call_id):
+                if caller.take(message, ("id", message.call_id)):
+                    continue
+            elif latest.take(message, ("name", message.name)) or latest.take(message, ("any", "")):
+                continue
+        rounds.append(_Round(message))
+        if message.calls:
+            latest = rounds[-1]
+            by_id |= {call.id: latest for call in message.calls if call.id}
+    return [message for each in rounds for message in each.messages()]
