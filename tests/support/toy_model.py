@@ -17,6 +17,7 @@ from shohin.kernels.backend import HostBackend
 from shohin.kernels.batch import check_batch, check_moves
 from shohin.kernels.kv import PAGE_TOKENS, KvPrecision, KvShape, page_offset, page_precision, pages_for
 from shohin.kernels.reference.sampling import sample
+from shohin.sampling import Profiles
 from tests.support.clock import Clock
 
 END, CONTROL, VOCAB_SIZE = 256, 257, 258
@@ -41,6 +42,7 @@ def toy_model(context_length=1024):
         context_length=context_length,
         tokenizer=ByteTokenizer(),
         template=None,
+        profiles=Profiles(),
         stop_tokens=frozenset({END}),
         weight_bytes=1 << 20,
     )
