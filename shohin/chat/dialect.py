@@ -1,7 +1,7 @@
 """What a model's chat template can render, learnt by trying it."""
 
 import re
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, get_args
 
 from shohin.chat.reasoning import Effort
@@ -19,7 +19,6 @@ class Dialect:
     def __init__(self, language: Language) -> None:
         self.language = language
         self.call_format = format_of(language)
-        self.renders = lru_cache(64)(self._renders)
 
     @property
     def template(self) -> ChatTemplate:
@@ -62,7 +61,7 @@ class Dialect:
             return []
         return [effort for effort in get_args(Effort) if self._keeps("user", reasoning_effort=effort)]
 
-    def _renders(self, role: str) -> bool:
+    def renders(self, role: str) -> bool:
         return self._keeps("user", "assistant", role, "user")
 
     def _keeps(self, *roles: str, **variables: Any) -> bool:
