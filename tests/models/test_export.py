@@ -29,7 +29,7 @@ def notices():
 @pytest.fixture
 def convert(tmp_path, notices):
     def run(source, quant, output=tmp_path / "out.gguf", **options):
-        convert_model(source, output, quant, notify=notices.append, **options)
+        convert_model(source, output, quant, overwrite=True, notify=notices.append, **options)
         return load_model(output)
 
     return run

@@ -24,31 +24,30 @@ Settings = TypeVar("Settings", bound=msgspec.Struct)
 PER_REQUEST = frozenset({"n", "logprobs", "top_logprobs", "echo", "cache_salt"})
 # Options that a person gives as the path of a file.
 FROM_FILE = frozenset({"grammar", "json_schema"})
+MAX_TEXT_BYTES = 8 << 20
 
-_KINDS = EngineSettings, ServerSettings, ReplicaSettings, GenerationOptions, DisplaySettings
-_KEYS = {name for kind in _KINDS for name in kind.__struct_fields__} - PER_REQUEST
-_MAX_FILE_BYTES = 8 << 20
+KINDS = EngineSettings, ServerSettings, ReplicaSettings, GenerationOptions, DisplaySettings
+_KEYS = {name for kind in KINDS for name in kind.__struct_fields__} - PER_REQUEST
 _SWITCHES = {"true": True, "yes": True, "on": True, "1": True}
 _SWITCHES |= {"false": False, "no": False, "off": False, "0": False}
 
 
 def decode_text(raw: bytes, source: str) -> str:
-    """UTF-8, or whatever a byte order mark says."""
-    encoding = "utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
     try:
-        return raw.decode(encoding)
+        return raw.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise SettingsError(f"{source} is not UTF-8 text: {error.reason} at byte {error.start}") from None
+        problem = f"{error.reason} at byte {error.start}"
+        raise SettingsError(f"{source} is not UTF-8 text ({problem}); save it as UTF-8") from None
 
 
 def read_text(path: str) -> str:
     try:
         with Path(path).expanduser().open("rb") as file:
-            raw = file.read(_MAX_FILE_BYTES + 1)
+            raw = file.read(MAX_TEXT_BYTES + 1)
     except OSError as error:
         raise SettingsError(f"cannot read {path}: {error.strerror}") from None
-    if len(raw) > _MAX_FILE_BYTES:
-        raise SettingsError(f"{path} is larger than {_MAX_FILE_BYTES >> 20} MiB")
+    if len(raw) > MAX_TEXT_BYTES:
+        raise SettingsError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB")
     return decode_text(raw, path)
 
 

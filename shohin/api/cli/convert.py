@@ -1,12 +1,12 @@
 """`shohin convert`."""
 
-import signal
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from shohin.api.cli.flags import Omit
+from shohin.api.cli.interrupts import ended_in_order
 from shohin.api.cli.terminal import say, show_table
 from shohin.runtime.settings import EngineSettings
 
@@ -26,21 +26,23 @@ def convert(
     quant: Annotated[str, typer.Option("--quant", "-q", metavar="Q", help=_QUANT_HELP)],
     settings: TokenizerSetting,
     force: Annotated[bool, typer.Option("--force", help=_FORCE_HELP)] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT.gguf if it exists.")] = False,
 ) -> None:
     """Write a model as one GGUF file, in another format."""
     from shohin.api.cli.progress import show_progress
     from shohin.models.export import convert_model
 
     path = Path(output)
-    previous = signal.signal(
-        signal.SIGTERM, signal.default_int_handler
-    )  # to remove the partial file then too
-    try:
-        with show_progress(say) as progress:
-            formats = convert_model(
-                source, path, quant, tokenizer=settings.tokenizer, force=force, progress=progress, notify=say
-            )
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    with ended_in_order(), show_progress(say) as progress:
+        formats = convert_model(
+            source,
+            path,
+            quant,
+            tokenizer=settings.tokenizer,
+            force=force,
+            overwrite=overwrite,
+            progress=progress,
+            notify=say,
+        )
     tensors = ", ".join(f"{name}: {count}" for name, count in formats.most_common())
     show_table({"wrote": path, "bytes": f"{path.stat().st_size:,}", "formats": tensors})

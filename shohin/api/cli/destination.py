@@ -1,15 +1,14 @@
 """Where pictures are saved. A file appears whole or not at all, and replaces another only when asked to."""
 
-import errno
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, count
 from pathlib import Path
-from uuid import uuid4
 
 from shohin.errors import SettingsError
+from shohin.saving import check_replaceable, claim, durable_file, partial_path
 
 _NAME_CHARACTERS = 48  # of a prompt; at four bytes each, they still fit a file's name
 
@@ -39,8 +38,8 @@ class Destination:
         """Raise if a picture could not be saved now."""
         with self._writing(), self._partial_file(b""), suppress(FileNotFoundError):
             self.path.stat()  # which refuses a name that no file can have
-            if self._overwrite and not os.access(self.path, os.W_OK):
-                raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+            if self._overwrite:
+                check_replaceable(self.path)
 
     def save(self, png: bytes, prompt: str, seed: int) -> Path:
         """A name that is taken gets a number: cat.png, cat-2.png, cat-3.png."""
@@ -49,20 +48,14 @@ class Destination:
             if self._overwrite:
                 return partial.replace(path)
             numbered = (path.with_stem(f"{path.stem}-{number}") for number in count(2))
-            return next(name for name in chain([path], numbered) if _claim(name, partial))
+            return next(name for name in chain([path], numbered) if claim(name, partial))
 
     @contextmanager
     def _partial_file(self, content: bytes) -> Iterator[Path]:
-        partial = self._folder / f".shohin-{uuid4().hex}.partial"
-        try:
-            with partial.open("xb") as file:
+        with partial_path(self._folder) as partial:
+            with durable_file(partial) as file:
                 file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
             yield partial
-        finally:
-            with suppress(OSError):
-                partial.unlink()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -73,19 +66,6 @@ class Destination:
             reason = "its folder does not exist" if no_folder else getattr(error, "strerror", error)
             where = "to the working folder, so give --out" if self.path == Path() else self._text
             raise SettingsError(f"cannot write {where}: {reason}") from None
-
-
-def _claim(path: Path, partial: Path) -> bool:
-    """Give the partial file this name, unless anyone has it, even another process a moment ago."""
-    try:
-        try:
-            path.hardlink_to(partial)
-        except OSError:  # FAT and some network drives have no links
-            path.touch(exist_ok=False)
-            partial.replace(path)
-    except FileExistsError:
-        return False
-    return True
 
 
 def _name_for(prompt: str) -> str:

@@ -20,7 +20,7 @@ _OUT_HELP = "A .png file, or a folder in which pictures are named for their prom
 SavedModel = Annotated[ServerSettings, Omit(set(ServerSettings.__struct_fields__) - {"image_model"})]
 Model = Annotated[str | None, typer.Option("--model", "-m", metavar="TEXT", help=_MODEL_HELP)]
 Out = Annotated[str, typer.Option("--out", "-o", metavar="PATH", help=_OUT_HELP, show_default=False)]
-Force = Annotated[bool, typer.Option("--force", help="Replace the file that --out names.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", "--force", help="Replace the file that --out names.")]
 
 
 def image(
@@ -33,14 +33,14 @@ def image(
     display: DisplaySettings,
     model: Model = None,
     out: Out = ".",
-    force: Force = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Render one picture from a prompt, and save it as a PNG."""
     from shohin.api.cli.destination import Destination
 
-    destination = Destination(out, overwrite=force)
+    destination = Destination(out, overwrite=overwrite)
     if destination.is_taken:
-        raise SettingsError(f"{out} exists already; --force replaces it")
+        raise SettingsError(f"{out} exists already; --overwrite replaces it")
 
     from shohin.api.cli.studio import open_studio
     from shohin.api.images import check_prompt
@@ -60,7 +60,7 @@ def repl(
     display: DisplaySettings,
     model: Model = None,
     out: Out = ".",
-    force: Force = False,
+    overwrite: Overwrite = False,
     history: Annotated[
         bool, typer.Option("--history/--no-history", help="Keep typed lines for later sessions.")
     ] = True,
@@ -71,7 +71,7 @@ def repl(
     """
     from shohin.api.cli.destination import Destination
 
-    destination = Destination(out, overwrite=force)
+    destination = Destination(out, overwrite=overwrite)
 
     from shohin.api.cli.repl import Repl
     from shohin.api.cli.repl_input import open_lines

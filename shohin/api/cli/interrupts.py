@@ -4,25 +4,34 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+_ENDINGS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+
 
 def uninterrupted() -> AbstractContextManager[None]:
-    return _handling(_do_nothing)
+    return _handling(_do_nothing, signal.SIGINT)
 
 
 def interruptible() -> AbstractContextManager[None]:
     """The first Ctrl-C raises KeyboardInterrupt. Those that follow leave its handling alone."""
-    return _handling(_interrupt_once)
+    return _handling(_interrupt_once, signal.SIGINT)
+
+
+def ended_in_order() -> AbstractContextManager[None]:
+    """A `kill` or a closed terminal acts as Ctrl-C does, so that a partial file is removed."""
+    return _handling(signal.default_int_handler, *_ENDINGS)
 
 
 @contextmanager
-def _handling(handler: Callable[..., None]) -> Iterator[None]:
-    previous = signal.getsignal(signal.SIGINT)
+def _handling(handler: Callable[..., None], *numbers: int) -> Iterator[None]:
+    previous = {number: signal.getsignal(number) for number in numbers}
     try:
-        if previous != signal.SIG_IGN:  # as it is in a script's background job
-            signal.signal(signal.SIGINT, handler)
+        for number in numbers:
+            if previous[number] != signal.SIG_IGN:  # as it is under nohup, or in a script's background job
+                signal.signal(number, handler)
         yield
     finally:
-        signal.signal(signal.SIGINT, previous)
+        for number in numbers:
+            signal.signal(number, previous[number])
 
 
 def _do_nothing(*_: object) -> None:

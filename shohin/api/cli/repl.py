@@ -32,16 +32,22 @@ class Repl:
         self._leaving = False
 
     def run(self, lines: Iterable[str | bytes]) -> None:
+        """Piped lines come as bytes. Nobody watches those, so the end is an error if any of them failed."""
+        failures = 0
         say(f"{self._studio.session.model_name}: {describe(self._options)}. Type a prompt, or :help.")
         for line in lines:
             try:
                 self._obey((decode_text(line, "the line") if isinstance(line, bytes) else line).strip())
             except ShohinError as error:
                 say(f"error: {error}")
+                failures += isinstance(line, bytes)
             except KeyboardInterrupt:
                 say("Cancelled.")
+                failures += isinstance(line, bytes)
             if self._leaving:
-                return
+                break
+        if failures:
+            raise ShohinError(f"{failures} of the lines failed")
 
     def _obey(self, line: str) -> None:
         if (typed := _COMMAND.fullmatch(line)) and not line.startswith("::"):

@@ -1,5 +1,6 @@
 """The steps of a conversion, and its checks on where the result goes."""
 
+import os
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from shohin.models.gguf.reader import split_names
 from shohin.models.gguf.writer import write_gguf
 from shohin.models.profiles import profile_metadata
 from shohin.models.sources import Source, find_model, find_tokenizer, model_name
+from shohin.saving import check_replaceable
 
 _OF_THE_OLD_FILE = ("general.alignment", "general.file_type", "general.quantization_version")
 
@@ -28,6 +30,7 @@ def convert_model(
     *,
     tokenizer: Source | None = None,
     force: bool = False,
+    overwrite: bool = False,
     progress: Progress = no_progress,
     notify: Notify,
 ) -> Counter[str]:
@@ -36,7 +39,7 @@ def convert_model(
     Without `force`, a 1- or 2-bit `quant` is refused unless the weights already fit it.
     """
     target = choose_target(quant)
-    _check_name(output)
+    _check_output(output, overwrite)
     path = find_model(source, progress, notify)
     override = None if tokenizer is None else find_tokenizer(tokenizer, progress, notify)
     _check_apart(output, [path] if override is None else [path, override])
@@ -55,18 +58,22 @@ def convert_model(
         }
         tensors = rope_tensors(checkpoint) + encode_tensors(checkpoint, target, force, notify)
     try:
-        write_gguf(output, metadata, tensors, progress)
+        write_gguf(output, metadata, tensors, progress, overwrite=overwrite)
     except OSError as error:
         raise ModelError(f"cannot write {output}: {error.strerror or error}") from error
     return Counter(tensor.format.name for tensor in tensors)
 
 
-def _check_name(output: Path) -> None:
+def _check_output(output: Path, overwrite: bool) -> None:
     if output.suffix.lower() != ".gguf" or split_names(output.name) != [output.name]:
         raise SettingsError(f"{output}: the name must end in .gguf, and not be that of a split model's part")
     with reading(output):
         if not output.parent.is_dir() or (output.exists() and not output.is_file()):
             raise SettingsError(f"cannot write {output}: it is not a file in a folder that exists")
+    if os.path.lexists(output) and not overwrite:
+        raise SettingsError(f"{output} exists already; --overwrite replaces it")
+    with reading(output):
+        check_replaceable(output)
 
 
 def _check_apart(output: Path, inputs: list[Path]) -> None:

@@ -1,7 +1,6 @@
 """Writing a GGUF file, a piece of a tensor at a time."""
 
 import math
-import os
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from shohin.kernels.formats import Format
 from shohin.kernels.weights import Bytes, Floats
 from shohin.models.gguf.header import ARRAY, DEFAULT_ALIGNMENT, MAGIC, NUMBER_TYPES, STRING, align
 from shohin.models.gguf.tensor_types import TYPE_IDS
+from shohin.saving import claim, durable_file, partial_path
 
 _VERSION = 3
 _NUMBER_KINDS = {dtype: kind for kind, dtype in NUMBER_TYPES.items()}
@@ -39,7 +39,12 @@ class TensorSource:
 
 
 def write_gguf(
-    path: Path, metadata: Mapping[str, Any], tensors: Sequence[TensorSource], progress: Progress = no_progress
+    path: Path,
+    metadata: Mapping[str, Any],
+    tensors: Sequence[TensorSource],
+    progress: Progress = no_progress,
+    *,
+    overwrite: bool = True,
 ) -> None:
     """Write `path` whole or not at all.
 
@@ -48,9 +53,8 @@ def write_gguf(
     """
     alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)
     total, done = sum(tensor.nbytes for tensor in tensors), 0
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
+    with partial_path(path.parent) as partial:
+        with durable_file(partial) as file:
             _write_header(file, metadata, tensors, alignment)
             for tensor in tensors:
                 written = sum(file.write(np.ascontiguousarray(piece).data) for piece in tensor.pieces())
@@ -59,11 +63,10 @@ def write_gguf(
                 _pad(file, alignment)
                 done += written
                 progress(f"Writing {path.name}", done, total)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        if overwrite:
+            partial.replace(path)
+        elif not claim(path, partial):
+            raise FileExistsError("another program has made a file of that name meanwhile")
 
 
 def _write_header(

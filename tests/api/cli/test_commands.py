@@ -74,7 +74,7 @@ def test_constraints_as_flags(shohin, on_tiny_model, tmp_path):
     assert answer("--choice", "yes, é", "--choice", "no") in ("yes, é", "no")
     grammar, schema = tmp_path / "pair.bnf", tmp_path / "schema.json"
     grammar.write_bytes('# two\r\n<pair> ::= <a> \\\r\n <a>\r\n<a> ::= "é"\r\n'.encode("utf-8-sig"))
-    schema.write_bytes('{\r\n"const": {"a": "é"}\r\n}\r\n'.encode("utf-16"))
+    schema.write_bytes('{\r\n"const": {"a": "é"}\r\n}\r\n'.encode("utf-8-sig"))
     assert answer("--grammar", grammar) == "éé"
     assert json.loads(answer("--json-schema", schema)) == {"a": "é"}
 

@@ -64,12 +64,13 @@ def test_one_picture_with_its_metadata(run, expected, loads):
     assert "48x32, 1 step, seed 7: " in said and not loads[0].resident
 
 
-def test_a_file_is_replaced_only_when_forced(run, expected):
+@pytest.mark.parametrize("flag", ["--overwrite", "--force"])
+def test_a_file_is_replaced_only_when_asked(run, expected, flag):
     path = Path("cat.png")
     path.write_bytes(b"old")
     status, _, said = run("image", "-p", PROMPT, "--out", "cat.png")
-    assert (status, path.read_bytes()) == (1, b"old") and "--force" in said
-    assert run("image", "-p", PROMPT, "--out", "cat.png", "--force")[:2] == (0, [path])
+    assert (status, path.read_bytes()) == (1, b"old") and "--overwrite" in said
+    assert run("image", "-p", PROMPT, "--out", "cat.png", flag)[:2] == (0, [path])
     assert pixels_of(path.read_bytes()) == expected
 
 
@@ -147,7 +148,7 @@ def test_a_second_ctrl_c_leaves_no_bar_running(run, monkeypatch):
     monkeypatch.setattr(studio, "show_progress", bars)
     ctrl_c_before(monkeypatch, ImageSession, "_rendering")
     status, paths, said = run("repl", stdin=b"a\nb")
-    assert (status, paths, said.count("Cancelled."), ended) == (0, [], 2, [True, True])
+    assert (status, paths, said.count("Cancelled."), ended) == (1, [], 2, [True, True])
 
 
 def test_the_repl_loads_once_and_keeps_every_picture(run, expected, loads):
@@ -199,7 +200,8 @@ def test_mistakes_change_nothing_and_never_end_the_repl(run, expected):
     status, [path], said = run("repl", stdin=b"\n".join([*mistakes, PROMPT.encode()]))
     errors = [line for line in said.splitlines() if line.startswith("error: ")]
     assert all(complaint in line for complaint, line in zip(mistakes.values(), errors, strict=True))
-    assert (status, pixels_of(path.read_bytes())) == (0, expected)
+    assert (status, pixels_of(path.read_bytes())) == (1, expected)
+    assert said.endswith(f"shohin: error: {len(mistakes)} of the lines failed\n")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows starts no program of ours")

@@ -51,13 +51,37 @@ def test_convert_crushes_a_model_only_by_force(tiny_model, tmp_path):
     assert "Q1_0: 16" in shohin(*arguments, "--force").stdout
 
 
+def test_convert_replaces_a_file_only_when_asked(tiny_model, tmp_path, monkeypatch):
+    output, link = tmp_path / "out.gguf", tmp_path / "link.gguf"
+    output.write_bytes(b"old")
+    link.symlink_to("on an absent drive")
+    for taken in (output, link):
+        assert "--overwrite replaces it" in refusal(
+            shohin("convert", tiny_model, taken, "-q", "f16", "--force")
+        )
+    arguments = ["convert", tiny_model, output, "-q", "f16", "--overwrite"]
+    with monkeypatch.context() as read_only:  # permission bits would not bind root
+        read_only.setattr(os, "access", lambda *_: False)
+        assert "out.gguf: Permission denied" in refusal(shohin(*arguments))
+    assert output.read_bytes() == b"old"
+    assert shohin(*arguments).exit_code == 0 and output.read_bytes().startswith(b"GGUF")
+
+
+def test_convert_spares_a_file_that_appears_meanwhile(tiny_model, tmp_path, monkeypatch):
+    output = tmp_path / "out.gguf"
+    monkeypatch.setattr(os, "fsync", lambda _: output.write_bytes(b"theirs"))
+    assert "meanwhile" in refusal(shohin("convert", tiny_model, output, "-q", "f16"))
+    assert [each.read_bytes() for each in tmp_path.iterdir()] == [b"theirs"]
+
+
 def test_converts_help_names_every_target():
     assert set(TARGETS) <= {word.strip(",.;") for word in shohin("convert", "--help").stdout.split()}
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM to catch")
-def test_a_terminated_conversion_leaves_nothing(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGTERM))
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+def test_a_terminated_conversion_leaves_nothing(tiny_model, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.Signals[name]))
     assert shohin("convert", tiny_model, tmp_path / "out.gguf", "-q", "f16").exit_code == 130
     assert not any(tmp_path.iterdir())
 
@@ -104,7 +128,7 @@ def test_perplexity_agrees_with_llama_cpp(tmp_path, case):
 
 def test_perplexity_is_the_same_however_the_text_was_saved(tmp_path, on_tiny_model):
     reports = set()
-    for encoding, newline in [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r")]:
+    for encoding, newline in [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-8", "\r")]:
         (tmp_path / "text").write_text("café\n盆栽\n" * 3, encoding=encoding, newline=newline)
         reports.add(shohin("perplexity", tmp_path / "text", *on_tiny_model).stdout)
     [report] = reports

@@ -42,7 +42,7 @@ def test_flags_outrank_variables_which_outrank_the_file(tmp_path, monkeypatch):
     assert {name: found[name] for name in expected} == expected
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_file_as_people_save_it(tmp_path, encoding):
     config = tmp_path / "shohin.toml"
     config.write_bytes(
@@ -71,6 +71,7 @@ def test_every_kind_of_value_as_a_flag_and_as_a_variable(monkeypatch):
         (b"port = 70000", "port in the config file: expected int <= 65535"),
         (b"port = ", "not valid TOML"),
         (b"model = '\xe9'", "not UTF-8"),
+        ("port = 1".encode("utf-16"), "not UTF-8 text .invalid start byte at byte 0.; save it as UTF-8"),
         (None, "cannot read"),
     ],
 )
