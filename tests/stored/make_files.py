@@ -1,0 +1,54 @@
+"""Stores converted models, and what the release that wrote them makes of them. Never remake a stored file.
+
+Usage, from a release's checkout: python -m tests.stored.make_files NEW_FOLDER
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import anyio
+
+from shohin import Engine
+from shohin.models.export import convert_model
+from tests.support.model_files import write_tiny_folder
+
+SMALL = {"layers": 1, "inner": 128, "heads": 4, "kv_heads": 1, "tied": True, "context_length": 256}
+NARROW = SMALL | {"hidden": 32, "inner": 32, "heads": 2, "head_size": 16}
+# The formats that no other program's files or reader would hold us to, and each kind of metadata.
+MODELS = {
+    "q8_0": NARROW | {"architecture": "llama"},
+    "f8_e4m3": NARROW | {"architecture": "qwen2"},
+    "f8_e5m2": NARROW,
+    "q1_0": SMALL | {"yarn": True},
+    "q2_0": SMALL,
+    "pq2_0": SMALL,
+    "tq2_0_g128": SMALL,
+}
+
+
+async def behaviour_of(path):
+    """It rests on the template, the tokenizer, the configuration and every weight."""
+    async with Engine(path, backend="reference", kv_memory="1MiB") as engine:
+        messages = [{"role": "user", "content": "hello, the café"}]
+        async with engine.stream_chat(messages, max_tokens=1) as stream:
+            prompt = list(stream.prompt_tokens)
+        [choice] = (await engine.complete(prompt, max_tokens=0, echo=True, logprobs=True)).choices
+        logprobs = [round(each.logprob, 4) for each in choice.logprobs[1:]]
+        return {"context_length": engine.context_length, "prompt": prompt, "logprobs": logprobs}
+
+
+def main(folder):
+    folder.mkdir()
+    for quant, shape in MODELS.items():
+        path = folder / f"{quant}.gguf"
+        with tempfile.TemporaryDirectory() as scratch:
+            convert_model(
+                write_tiny_folder(Path(scratch, "tiny"), **shape), path, quant, force=True, notify=print
+            )
+        path.with_suffix(".json").write_text(json.dumps(anyio.run(behaviour_of, path)) + "\n")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

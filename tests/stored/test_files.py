@@ -1,0 +1,41 @@
+"""What users stored with a release opens whole in every later one. Each folder here is a release's."""
+
+import json
+import tomllib
+from pathlib import Path
+
+import anyio
+import msgspec
+import pytest
+from msgspec import inspect
+
+from shohin.api.cli.config import FROM_FILE, KINDS, read_config, resolve
+from tests.stored.make_files import behaviour_of
+
+HERE = Path(__file__).parent
+
+
+def each_stored(pattern):
+    paths = sorted(HERE.glob(f"*/{pattern}"))
+    assert paths
+    return pytest.mark.parametrize("path", paths, ids=lambda path: str(path.relative_to(HERE)))
+
+
+@each_stored("*.json")
+def test_a_converted_model_behaves_as_it_did(path):
+    expected = json.loads(path.read_text())
+    expected["logprobs"] = pytest.approx(expected["logprobs"], abs=2e-3)
+    assert anyio.run(behaviour_of, path.with_suffix(".gguf")) == expected
+
+
+@each_stored("*.toml")
+def test_every_key_of_a_config_file_takes_effect(path, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    monkeypatch.setattr("os.environ", {})
+    saved, found = read_config(path.name), {}
+    for kind in KINDS:
+        settings = resolve(kind, inspect.type_info(kind).fields, {}, saved)
+        found |= json.loads(msgspec.json.encode(settings))
+    for key, value in tomllib.loads(path.read_text(encoding="utf-8")).items():
+        from_file = key in FROM_FILE and isinstance(value, str)
+        assert found[key] == (Path(value).read_text() if from_file else value), key
