@@ -1,7 +1,11 @@
 """How many tokens it takes to finish, after each token that could come next."""
 
 import threading
+from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,144 +18,197 @@ from shohin.grammar.vocabulary import Mask, Vocabulary
 
 NEVER = 2**30  # the cost of an ending that does not exist or that the vocabulary cannot spell
 
-_TOKEN_STEPS = 2_000_000
-_MASK_STEPS = 1_000_000
+_MASK_WORK = 1_000_000  # counted as if nothing were cached, so that one mask always passes it or never does
+_MAX_STEPS = 4_000_000  # really spent; this stops the searches inside a pattern, which that count cannot see
 _MAX_REMEMBERED = 30_000
 _MAX_COST_TABLES = 4
 _UNKNOWN = -1
 
+_Place = TypeVar("_Place")
+_Costs = NDArray[np.int32]
+_Suffixes = dict[int, tuple[int, int]]  # (a suffix's id, the byte before it) to an id and a cost
 
-class Closer:
-    """Shared by the sequences that use one grammar, on any thread.
 
-    A state's cost is the fewest tokens that spell its shortest ending. The first of those tokens leads to
-    a state that costs one less, so a sequence that can afford its state always has a token to go on with.
+class Closer(ABC, Generic[_Place]):
+    """Shared by the sequences that use one language, on any thread.
+
+    A place's cost is the fewest tokens that spell its ending. The first of those tokens leads to a place
+    that costs one less, so a sequence that can afford its place always has a token to go on with.
     """
 
-    def __init__(self, start: Rule, vocabulary: Vocabulary) -> None:
+    start: _Place
+    fewest_tokens: int
+    slack: float  # no cost exceeds this plus the `weights` of the tokens so far
+    weights: _Costs
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._lock = threading.Lock()
+        self._peaks: dict[_Place, int] = {}
+        self._recent: OrderedDict[_Place, _Costs] = OrderedDict()
+        self.weights = np.zeros(vocabulary.size, np.int32)
+
+    @abstractmethod
+    def advance(self, place: _Place, token: int) -> _Place: ...
+
+    def affordable(self, place: _Place, allowed: Mask, tokens_left: int) -> Mask | None:
+        """Those of `allowed`, the place's mask, that leave an ending within reach; None if all do."""
+        with self._lock, budget(_MAX_STEPS):
+            if self._peaks.get(place, NEVER) < tokens_left:
+                return None
+            tokens = self._vocabulary.tokens_in(allowed)
+            if place not in self._recent:
+                self._recent[place] = self._costs_after(place, tokens)
+                if len(self._recent) > _MAX_COST_TABLES:
+                    self._recent.popitem(last=False)
+            self._recent.move_to_end(place)
+            if len(self._peaks) > _MAX_REMEMBERED:
+                self._peaks.clear()
+            self._peaks[place] = int(self._recent[place].max(initial=-1))
+            if self._peaks[place] < tokens_left:
+                return None
+            kept = np.zeros(self._vocabulary.size, np.bool_)
+            kept[tokens] = self._recent[place] < tokens_left
+            return self._vocabulary.pack(kept)
+
+    @abstractmethod
+    def _costs_after(self, place: _Place, tokens: NDArray[np.intp]) -> _Costs: ...
+
+
+class ChoiceCloser(Closer[bytes]):
+    """A place is the text so far, and its ending is the rest of whichever choice takes the fewest tokens."""
+
+    def __init__(self, choices: Iterable[str], vocabulary: Vocabulary) -> None:
+        super().__init__(vocabulary)
+        self._choices = sorted({choice.encode() for choice in choices})
+        with budget(_MAX_STEPS):
+            self._costs = [_suffix_costs(choice, vocabulary, {}) for choice in self._choices]
+        self.start = b""
+        self.fewest_tokens = min(costs[0] for costs in self._costs)
+        self.slack = max(map(max, self._costs))
+
+    def advance(self, place: bytes, token: int) -> bytes:
+        return place + self._vocabulary.texts[token]
+
+    def _costs_after(self, place: bytes, tokens: NDArray[np.intp]) -> _Costs:
+        vocabulary, start = self._vocabulary, len(place)
+        fewest: dict[bytes, int] = {}
+        for index in range(bisect_left(self._choices, place), bisect_left(self._choices, place + b"\xff")):
+            spend(4)
+            choice, costs = self._choices[index], self._costs[index]
+            for end in vocabulary.token_ends(choice, start):
+                fewest[choice[start:end]] = min(costs[end], fewest.get(choice[start:end], NEVER))
+        return np.array([fewest[vocabulary.texts[token]] for token in tokens.tolist()], np.int32)
+
+
+class GrammarCloser(Closer[State]):
+    """A place is a state of the parser, and its ending is the shortest in bytes."""
+
+    def __init__(self, start: Rule, vocabulary: Vocabulary) -> None:
+        super().__init__(vocabulary)
         self._parser = Parser(start)
-        self._forget()
+        self._costs: dict[State, int] = {}
+        self._suffixes: _Suffixes = {}
         self.start = self._parser.start
         self.fewest_tokens = self._cost(self.start)
         slack = find_slack(start)
-        self.weights = self._token_weights(slack.weights)
+        if any(slack.weights):
+            data, offsets = vocabulary.flat
+            totals = np.concatenate([[0], np.array(slack.weights, np.int64)[data].cumsum()])
+            self.weights = np.diff(totals[offsets]).clip(max=NEVER).astype(np.int32)
         self.slack = slack.fixed + int(self.weights.max())
 
-    def advance(self, state: State, token: int) -> State:
-        with self._lock, budget(_TOKEN_STEPS):
-            if max(len(self._parser), len(self._states), len(self._suffixes) // 8) > _MAX_REMEMBERED:
-                self._forget()
-            return self._parser.feed(state, self._vocabulary.texts[token])
+    def advance(self, place: State, token: int) -> State:
+        with self._lock, budget(_MAX_STEPS):
+            if max(len(self._parser), len(self._suffixes) // 8) > _MAX_REMEMBERED:
+                self._parser.forget()
+                for cache in (self._costs, self._suffixes, self._peaks):
+                    cache.clear()
+            return self._parser.feed(place, self._vocabulary.texts[token])
 
-    def affordable(self, state: State, allowed: Mask, tokens_left: int) -> Mask | None:
-        """Those of `allowed`, the state's mask, that leave an ending within reach; None if all do."""
-        with self._lock:
-            if self._peaks.get(state, NEVER) < tokens_left:
-                return None
-            tokens = self._vocabulary.tokens_in(allowed)
-            try:
-                with budget(_MASK_STEPS):
-                    costs = self._costs_after(state, tokens)
-            except TooComplex:
-                return self._vocabulary.mask_of(self._next_in_ending(state))
-            if self._peaks[state] < tokens_left:
-                return None
-            kept = np.zeros(self._vocabulary.size, np.bool_)
-            kept[tokens] = costs < tokens_left
-            return self._vocabulary.pack(kept)
+    def _costs_after(self, place: State, tokens: NDArray[np.intp]) -> _Costs:
+        walk = _Walk(self._parser, place)
+        reached = walk.through(tokens, self._vocabulary)
+        costs = np.zeros(len(walk.states), np.int32)
+        for index in np.flatnonzero(np.bincount(reached)).tolist():
+            walk.charge(len(walk.states[index].ending or b"") // 8)
+            costs[index] = self._cost(walk.states[index])
+        return costs[reached]
 
-    def _forget(self) -> None:
-        self._parser.forget()
-        self._states: list[State] = []
-        self._indices: dict[State, int] = {}
+    def _cost(self, state: State) -> int:
+        if state.ending is None:
+            return NEVER
+        if state not in self._costs:
+            self._costs[state] = _suffix_costs(state.ending, self._vocabulary, self._suffixes)[0]
+        return self._costs[state]
+
+
+class _Walk:
+    """The states that one mask's tokens lead to, and the work of finding them."""
+
+    def __init__(self, parser: Parser, start: State) -> None:
+        self.states = [start]
+        self._parser = parser
+        self._indices = {start: 0}
         self._table = np.full((16, 256), _UNKNOWN, np.int32)
-        self._costs: dict[State, int] = {}
-        self._peaks: dict[State, int] = {}
-        self._recent: OrderedDict[State, NDArray[np.int32]] = OrderedDict()
-        self._suffixes: dict[int, tuple[int, int]] = {}  # (suffix's id, byte before it) to id and cost
+        self._work = 0
 
-    def _token_weights(self, byte_weights: tuple[int, ...]) -> NDArray[np.int32]:
-        data, offsets = self._vocabulary.flat
-        if not any(byte_weights):
-            return np.zeros(self._vocabulary.size, np.int32)
-        totals = np.concatenate([[0], np.array(byte_weights, np.int64)[data].cumsum()])
-        weights: NDArray[np.int32] = np.diff(totals[offsets]).clip(max=NEVER).astype(np.int32)
-        return weights
-
-    def _costs_after(self, state: State, tokens: NDArray[np.intp]) -> NDArray[np.int32]:
-        if state not in self._recent:
-            reached = self._walk(state, tokens)
-            costs = np.zeros(len(self._states), np.int32)
-            for index in np.flatnonzero(np.bincount(reached)).tolist():
-                costs[index] = self._cost(self._states[index])
-            self._recent[state] = costs[reached]
-            self._peaks[state] = int(self._recent[state].max(initial=-1))
-            if len(self._recent) > _MAX_COST_TABLES:
-                self._recent.popitem(last=False)
-        self._recent.move_to_end(state)
-        return self._recent[state]
-
-    def _walk(self, state: State, tokens: NDArray[np.intp]) -> NDArray[np.int32]:
+    def through(self, tokens: NDArray[np.intp], vocabulary: Vocabulary) -> NDArray[np.int32]:
         """The index of the state after each token, found for all of them at once, a byte at a time."""
-        data, offsets = self._vocabulary.flat
+        data, offsets = vocabulary.flat
         lengths = offsets[tokens + 1] - offsets[tokens]
         order = np.argsort(-lengths.astype(np.int16), kind="stable")
         starts = offsets[tokens[order]]
-        current = np.full(len(tokens), self._index(state), np.int32)
+        current = np.zeros(len(tokens), np.int32)
         for depth, count in enumerate((len(tokens) - np.bincount(lengths).cumsum())[:-1].tolist()):
             cells = current[:count] << 8 | data[depth:].take(starts[:count])
             following = self._table.take(cells)
             if following.min() == _UNKNOWN:
-                for cell in np.unique(cells[following == _UNKNOWN]).tolist():
-                    self._fill(cell >> 8, cell & 255)
+                for cell in np.flatnonzero(np.bincount(cells[following == _UNKNOWN])).tolist():
+                    if self._table.item(cell) == _UNKNOWN:
+                        self._fill(cell >> 8, cell & 255)
                 following = self._table.take(cells)
             current[:count] = following
         reached = np.empty_like(current)
         reached[order] = current
         return reached
 
+    def charge(self, work: int) -> None:
+        self._work += work
+        if self._work > _MASK_WORK:
+            raise TooComplex("ending it in time takes too much work; raise max_tokens")
+
     def _fill(self, index: int, byte: int) -> None:
-        if self._table[index, byte] != _UNKNOWN:
-            return
         spend(8)
-        state = self._states[index]
+        state = self.states[index]
         alike = next((each for each in state.byte_classes if each >> byte & 1), 1 << byte)
-        following = self._index(self._parser.step(state, lowest_byte(alike)))
-        bits = np.unpackbits(np.frombuffer(alike.to_bytes(32, "little"), np.uint8), bitorder="little")
-        self._table[index, bits.view(np.bool_)] = following
-
-    def _index(self, state: State) -> int:
-        if state not in self._indices:
-            if len(self._states) == len(self._table):
+        following, work = self._parser.step(state, lowest_byte(alike))
+        self.charge(work)
+        if following not in self._indices:
+            if len(self.states) == len(self._table):
                 self._table = np.concatenate([self._table, np.full_like(self._table, _UNKNOWN)])
-            self._indices[state] = len(self._states)
-            self._states.append(state)
-        return self._indices[state]
+            self._indices[following] = len(self.states)
+            self.states.append(following)
+        if alike == 1 << byte:
+            self._table[index, byte] = self._indices[following]
+        else:
+            bits = np.unpackbits(np.frombuffer(alike.to_bytes(32, "little"), np.uint8), bitorder="little")
+            self._table[index, bits.view(np.bool_)] = self._indices[following]
 
-    def _cost(self, state: State) -> int:
-        if state not in self._costs:
-            self._costs[state] = NEVER if state.ending is None else self._suffix_costs(state.ending)[0]
-        return self._costs[state]
 
-    def _suffix_costs(self, text: bytes) -> list[int]:
-        """For each offset, the fewest tokens that spell the rest. Endings share most of their suffixes."""
-        spend(len(text) // 8)
-        tokens, longest = self._vocabulary.tokens, self._vocabulary.longest
-        costs = [0] * (len(text) + 1)
-        suffix = 0
-        for start in reversed(range(len(text))):
-            key = suffix << 8 | text[start]
-            if key not in self._suffixes:
-                ends = range(start + 1, min(start + longest.get(text[start : start + 2], 1), len(text)) + 1)
-                cost = min((costs[end] + 1 for end in ends if text[start:end] in tokens), default=NEVER)
-                self._suffixes[key] = len(self._suffixes) + 1, min(cost, NEVER)
-            suffix, costs[start] = self._suffixes[key]
-        return costs
-
-    def _next_in_ending(self, state: State) -> list[int]:
-        text, tokens = state.ending or b"", self._vocabulary.tokens
-        costs = self._suffix_costs(text)
-        ends = range(1, min(self._vocabulary.longest.get(text[:2], 1), len(text)) + 1)
-        return [tokens[text[:end]] for end in ends if costs[end] < costs[0] and text[:end] in tokens]
+def _suffix_costs(text: bytes, vocabulary: Vocabulary, known: _Suffixes) -> list[int]:
+    """For each offset, the fewest tokens that spell the rest. Endings share most of their suffixes."""
+    spend(len(text) // 8)
+    costs = [0] * (len(text) + 1)
+    suffix = 0
+    for start in reversed(range(len(text))):
+        key = suffix << 8 | text[start]
+        if key not in known:
+            spend(2)
+            cost = NEVER
+            for end in vocabulary.token_ends(text, start):
+                if costs[end] < cost:
+                    cost = costs[end] + 1
+            known[key] = len(known) + 1, cost
+        suffix, costs[start] = known[key]
+    return costs

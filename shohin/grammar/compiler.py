@@ -92,9 +92,11 @@ class Compiler:
             last_thought = max_tokens - 1 - max(fewest, min_answer, share, min(longest, room))
         if thinking_budget is not None:
             last_thought = min(last_thought, thinking_budget + (reasoning == "optional"))
+        fitting = None
         if allowed:
-            fitting = (each for each in allowed if len(each) <= room or not close_on_length)
-            constraints.append(AllowListConstraint(fitting))
+            constraints.append(AllowListConstraint(allowed))
+            if close_on_length and max(map(len, allowed)) > room:
+                fitting = AllowListConstraint(each for each in allowed if len(each) <= room)
         plan = Plan(
             vocabulary=self.vocabulary,
             language=language,
@@ -104,6 +106,7 @@ class Compiler:
             min_answer=min_answer,
             max_answer=max_answer,
             steer=close_on_length and not allowed,
+            fitting=fitting,
             never_closed=never_closed,
             reasoning=reasoning,
             last_thought=last_thought,

@@ -3,7 +3,6 @@
 import numpy as np
 
 from shohin.grammar.language import Language, blaming
-from shohin.grammar.parser import State
 from shohin.grammar.vocabulary import Mask, Vocabulary
 from shohin.kernels.batch import mask_words
 
@@ -18,7 +17,7 @@ class Cursor:
         self._parser = language.new_parser()
         self._tokens: list[int] = []
         self._slacks = [self._closer.slack]  # by position, as is the next
-        self._states = [self._closer.start]
+        self._places = [self._closer.start]
 
     @property
     def is_accepting(self) -> bool:
@@ -38,7 +37,10 @@ class Cursor:
         """The part of this position's mask that leaves room for an ending; None if that is all of it."""
         if tokens_left > self._slacks[-1]:
             return None
-        return self._closer.affordable(self._state(), mask, tokens_left)
+        with blaming(self._language.param):
+            for token in self._tokens[len(self._places) - 1 :]:
+                self._places.append(self._closer.advance(self._places[-1], token))
+            return self._closer.affordable(self._places[-1], mask, tokens_left)
 
     def forced_bytes(self) -> bytes:
         return b"" if self._parser.is_stopped() else self._parser.compute_ff_bytes()
@@ -56,10 +58,4 @@ class Cursor:
         """Keep only the first `length` tokens."""
         if length < len(self._tokens):
             self._parser.rollback(len(self._tokens) - length)
-            del self._tokens[length:], self._slacks[length + 1 :], self._states[length + 1 :]
-
-    def _state(self) -> State:
-        with blaming(self._language.param):
-            for token in self._tokens[len(self._states) - 1 :]:
-                self._states.append(self._closer.advance(self._states[-1], token))
-        return self._states[-1]
+            del self._tokens[length:], self._slacks[length + 1 :], self._places[length + 1 :]

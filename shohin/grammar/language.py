@@ -12,7 +12,7 @@ import llguidance
 from shohin.errors import RequestError
 from shohin.grammar.bnf import parse_grammar
 from shohin.grammar.budget import TooComplex, budget
-from shohin.grammar.closing import NEVER, Closer
+from shohin.grammar.closing import NEVER, ChoiceCloser, Closer, GrammarCloser
 from shohin.grammar.expressions import Expr, Rule, either, literal, order_rules
 from shohin.grammar.lark import to_lark
 from shohin.grammar.lexemes import separate_lexemes
@@ -45,6 +45,7 @@ class Source(NamedTuple):
     build: Callable[[], Expr]
     never_closed: bytes | None = None  # a text that begins with this is cut off by the budget, not steered
     steps: int = COMPILE_STEPS
+    choices: Sequence[str] = ()  # all of its texts, where they were listed
 
 
 def from_regex(pattern: str) -> Source:
@@ -54,7 +55,7 @@ def from_regex(pattern: str) -> Source:
 def from_choice(choices: Sequence[str]) -> Source:
     if sum(map(len, choices)) + len(choices) > MAX_CHOICE_CHARACTERS:
         raise RequestError(f"choice: longer than {MAX_CHOICE_CHARACTERS:,} characters in all", param="choice")
-    return Source("choice", tuple(choices), lambda: either(*map(literal, choices)))
+    return Source("choice", tuple(choices), lambda: either(*map(literal, choices)), choices=choices)
 
 
 def from_grammar(text: str) -> Source:
@@ -100,10 +101,15 @@ class Language:
 
     def __init__(self, source: Source, vocabulary: Vocabulary) -> None:
         self.param = source.param
-        with blaming(self.param), budget(source.steps):
-            start = start_rule(source)
-            lark = to_lark(separate_lexemes(start))
-            self.closer = Closer(start, vocabulary)
+        self.closer: Closer[Any]
+        with blaming(self.param):
+            with budget(source.steps):
+                start = start_rule(source)
+                lark = to_lark(separate_lexemes(start))
+                if not source.choices:
+                    self.closer = GrammarCloser(start, vocabulary)
+            if source.choices:
+                self.closer = ChoiceCloser(source.choices, vocabulary)
         if self.closer.fewest_tokens == NEVER:
             raise RequestError(f"{self.param}: this model's tokens cannot spell it", param=self.param)
         self._pristine = _load(lark, vocabulary.engine)

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from shohin.errors import RequestError
-from shohin.grammar.constraints import TokenConstraint
+from shohin.grammar.constraints import AllowListConstraint, TokenConstraint
 from shohin.grammar.cursor import Cursor
 from shohin.grammar.language import Language
 from shohin.grammar.vocabulary import Mask, Vocabulary, allows
@@ -32,6 +32,7 @@ class Plan(msgspec.Struct, frozen=True):
     min_answer: int
     max_answer: int
     steer: bool
+    fitting: AllowListConstraint | None  # those of an allow list's sequences that there is room for
     never_closed: bytes | None  # see Source
     reasoning: Reasoning
     last_thought: int  # the position by which thinking must close
@@ -65,6 +66,12 @@ class Matcher:
         self._steps = [_Step(_FIRST_PHASE[plan.reasoning], 0, False)]
         self._known: dict[int, _Options] = {}  # by position, for the last few
         self._stop_bits = [(token >> 5, 1 << (token & 31)) for token in plan.stop_tokens]
+
+    def twin(self) -> "Matcher":
+        """For another choice of the request. This one must have consumed nothing; they share its mask."""
+        twin = Matcher(self._plan)
+        twin._known[0] = self._options()
+        return twin
 
     @property
     def stop_tokens(self) -> frozenset[int]:
@@ -213,6 +220,9 @@ class Matcher:
         for each in plan.constraints:
             if (allowed := _ask(each, each.allowed_tokens, self._answer, self._to_mask)) is not None:
                 mask = allowed if mask is None else mask & allowed
+        if plan.fitting and mask is not None:
+            fitting = mask & self._vocabulary.mask_of(plan.fitting.allowed_tokens(self._answer))
+            mask, narrowed = fitting, not np.array_equal(fitting, mask)
         satisfied = self.is_satisfied
         if answered >= plan.max_answer:
             return _Options(self._vocabulary.mask_of(plan.stop_tokens), complete=True, narrowed=True)

@@ -6,6 +6,7 @@ used, and going back costs nothing.
 
 from collections.abc import Iterable
 from functools import cached_property
+from weakref import WeakValueDictionary
 
 from shohin.grammar.budget import spend
 from shohin.grammar.expressions import NOTHING, Expr, Rule, byte_classes, lowest_byte
@@ -13,6 +14,7 @@ from shohin.grammar.shortest import least, shortest, spell
 
 # What is left of a rule, that rule, and where it began; None stands for the present position.
 _Item = tuple[Expr, Rule, "_Origin | None"]
+_STEP_WORK = 16  # beside that for its items
 
 
 class _Origin:
@@ -51,28 +53,27 @@ class Parser:
 
     def __init__(self, start: Rule) -> None:
         self._top = start
-        self._origins: dict[frozenset[tuple[Rule, _Item]], _Origin] = {}
-        self._states: dict[tuple[frozenset[_Item], bool], State] = {}
-        self._steps: dict[tuple[State, int], State] = {}
+        self._origins: WeakValueDictionary[frozenset[tuple[Rule, _Item]], _Origin] = WeakValueDictionary()
+        self._states: WeakValueDictionary[tuple[frozenset[_Item], bool], State] = WeakValueDictionary()
+        self._steps: dict[tuple[State, int], tuple[State, int]] = {}
         self._outside = _Origin({})
         self._outside.endings[start] = b""
-        self.start = self._close([(start.body, start, self._outside)])
+        self.start = self._close([(start.body, start, self._outside)])[0]
 
     def __len__(self) -> int:
         return len(self._steps)
 
     def forget(self) -> None:
-        """Free memory. States that callers hold stay usable."""
-        self._origins.clear()
-        self._states.clear()
+        """Free memory. States that callers hold stay usable, and stay the only ones of their kind."""
         self._steps.clear()
 
     def feed(self, state: State, data: bytes) -> State:
         for byte in data:
-            state = self.step(state, byte)
+            state = self.step(state, byte)[0]
         return state
 
-    def step(self, state: State, byte: int) -> State:
+    def step(self, state: State, byte: int) -> tuple[State, int]:
+        """The next state, and the work that it takes to find when it is not remembered."""
         if (found := self._steps.get((state, byte))) is None:
             moved = [(expr.derive(byte), rule, origin) for expr, rule, origin in state.items]
             found = self._steps[state, byte] = self._close(moved)
@@ -80,21 +81,22 @@ class Parser:
 
     def next_bytes(self, state: State) -> int:
         return sum(
-            each for each in state.byte_classes if self.step(state, lowest_byte(each)).ending is not None
+            each for each in state.byte_classes if self.step(state, lowest_byte(each))[0].ending is not None
         )
 
-    def _close(self, pending: list[_Item]) -> State:
+    def _close(self, pending: list[_Item]) -> tuple[State, int]:
         """Predict and complete, until only bytes can move the items on."""
         items: set[_Item] = set()
         waiting: dict[Rule, set[_Item]] = {}
         matched_empty: set[Rule] = set()
-        accepting = False
+        accepting, work = False, _STEP_WORK
         while pending:
             spend()
             expr, rule, origin = item = pending.pop()
             if expr is NOTHING or item in items or shortest(expr) is None:
                 continue
             items.add(item)
+            work += 1 + len(expr.parts) + len(expr.calls)
             for callee in expr.calls:
                 if shortest(rest := expr.derive(callee)) is None:
                     continue
@@ -110,18 +112,17 @@ class Parser:
                 matched_empty.add(rule)
                 pending += waiting[rule]
             else:
+                work += len(origin.waiting[rule])
                 pending += [(rest, caller, began or origin) for rest, caller, began in origin.waiting[rule]]
-        here = self._origin(waiting)
+        here = self._origin(waiting) if waiting else None
         key = frozenset((expr, rule, origin or here) for expr, rule, origin in items if expr.first), accepting
-        if key not in self._states:
-            self._states[key] = State(*key)
-        return self._states[key]
+        return self._states.setdefault(key, State(*key)), work
 
     def _origin(self, waiting: dict[Rule, set[_Item]]) -> _Origin:
         key = frozenset((rule, item) for rule, items in waiting.items() for item in items)
-        if key not in self._origins:
-            self._origins[key] = _Origin(waiting)
-        return self._origins[key]
+        if (origin := self._origins.get(key)) is None:
+            origin = self._origins[key] = _Origin(waiting)
+        return origin
 
 
 def _ending(items: Iterable[_Item], here: _Origin | None) -> bytes | None:

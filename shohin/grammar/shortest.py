@@ -30,6 +30,7 @@ _ORDER = bytes(dict.fromkeys((string.ascii_letters + string.digits + " ").encode
 _ORDER += b"\n\t" + bytes(byte for byte in range(32) if byte not in b"\n\t")
 _RANKS = bytes(_ORDER.index(byte) for byte in range(256))
 _PLAIN = (OneOf, Literal, Concat, Either, Repeat)
+_SIGNPOSTS = 256  # how far along a found text the answer is left behind, for later searches to run into
 _MEMO = "_shortest"  # kept on the expression, so that it lives exactly as long
 
 
@@ -112,6 +113,9 @@ def _search(start: Expr) -> bytes | None:
     while queue:
         _, path, _, expr = heapq.heappop(queue)
         if expr is None or expr.nullable:
+            for done, byte in enumerate(spell(path[:_SIGNPOSTS]), 1):
+                start = start.derive(byte)
+                vars(start)[_MEMO] = path[done:]
             return path
         if expr in visited:
             continue

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from shohin.kernels.batch import mask_words
 
 Mask = NDArray[np.uint32]
+_FEW = 4
 
 
 class Vocabulary:
@@ -51,9 +52,9 @@ class Vocabulary:
         return {text: token for token, text in enumerate(self.texts) if text}
 
     @cached_property
-    def longest(self) -> dict[bytes, int]:
-        """The length of the longest token that begins with these two bytes."""
-        return {text[:2]: len(text) for text in sorted(self.tokens, key=len)}
+    def _longest(self) -> dict[bytes, int]:
+        """The length of the longest token that begins with these few bytes."""
+        return {text[:_FEW]: len(text) for text in sorted(self.tokens, key=len)}
 
     @cached_property
     def flat(self) -> tuple[NDArray[np.uint8], NDArray[np.intp]]:
@@ -73,6 +74,12 @@ class Vocabulary:
         # Slices let it allow plain text wholesale. Our grammars are over bytes, so these must say Unicode.
         slices = [f"(?u:{each})" for each in llguidance.LLTokenizer.json_slices()]
         return llguidance.LLTokenizer(llguidance.TokenizerWrapper(source), slices=slices)
+
+    def token_ends(self, text: bytes, start: int) -> list[int]:
+        """Where in `text` a token that begins at `start` may end."""
+        tokens, longest = self.tokens, self._longest.get(text[start : start + _FEW], _FEW - 1)
+        ends = range(start + 1, min(start + longest, len(text)) + 1)
+        return [end for end in ends if text[start:end] in tokens]
 
     def everything(self) -> Mask:
         return self.pack(np.ones(self.size, np.bool_))

@@ -42,20 +42,17 @@ class Constrainer:
             min_tokens=options.min_tokens,
             constraints=constraints,
         )
-        matchers = []
-        for _ in range(options.n):
-            matcher = self._compiler.matcher(
-                spec,
-                max_tokens=max_tokens,
-                close_on_length=options.close_on_length,
-                reasoning=reasoning,
-                thinking_budget=options.thinking_budget,
-            )
-            if matcher is None:
-                break
-            matcher.mask()  # now, so that a failure is a refusal
-            matchers.append(matcher)
-        return matchers
+        first = self._compiler.matcher(
+            spec,
+            max_tokens=max_tokens,
+            close_on_length=options.close_on_length,
+            reasoning=reasoning,
+            thinking_budget=options.thinking_budget,
+        )
+        if first is None:
+            return []
+        first.mask()  # now, so that a failure is a refusal
+        return [first, *(first.twin() for _ in range(options.n - 1))]
 
     @cached_property
     def _compiler(self) -> Compiler:

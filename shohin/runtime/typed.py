@@ -1,7 +1,8 @@
 """Answers that are instances of the caller's own types."""
 
+import json
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, get_args
 
 import msgspec
 
@@ -21,20 +22,23 @@ class OutputError(ShohinError):
 
 
 class OutputType(Generic[Value]):
-    """A pydantic model, or any type that msgspec can decode."""
+    """A type built from pydantic's, or any that msgspec can decode."""
 
     def __init__(self, kind: type[Value]) -> None:
-        model: Any = kind
         self._name = getattr(kind, "__name__", str(kind))
         self._decode: Callable[[str], Value]
         try:
-            if hasattr(model, "model_json_schema"):
-                self._schema, self._decode = model.model_json_schema(), model.model_validate_json
+            if _needs_pydantic(kind):
+                from pydantic import TypeAdapter
+
+                adapter = TypeAdapter(kind)
+                schema, self._decode = adapter.json_schema(), adapter.validate_json
             else:
-                self._schema, self._decode = msgspec.json.schema(kind), msgspec.json.Decoder(kind).decode
+                schema, self._decode = msgspec.json.schema(kind), msgspec.json.Decoder(kind).decode
         except (TypeError, RuntimeError) as error:
             cause = str(error).partition("\n")[0]
             raise RequestError(f"{self._name} has no JSON Schema: {cause}", param="json_schema") from None
+        self._schema = _for_writing(schema)
 
     def constrain(self, options: dict[str, Any]) -> dict[str, Any]:
         for name, harmless in (("json_schema", None), ("n", 1), ("echo", False)):
@@ -51,3 +55,30 @@ class OutputType(Generic[Value]):
         if result.choices[0].finish_reason == "length":
             raise OutputError(f"the {self._name} was closed early, for lack of tokens", value, result)
         return value
+
+
+def _needs_pydantic(kind: Any) -> bool:
+    """msgspec would refuse pydantic's models, and pass over its `Field`s and validators."""
+    if hasattr(kind, "__pydantic_validator__") or getattr(kind, "__module__", "").startswith("pydantic"):
+        return True
+    return any(map(_needs_pydantic, get_args(kind)))
+
+
+def _for_writing(schema: dict[str, Any]) -> Any:
+    """A type's schema tells what it can read, which is more than a model should write."""
+    from shohin.grammar.schema.writer import MAX_UNIQUE_VALUES
+
+    def few_values(items: dict[str, Any]) -> bool:
+        items = schema.get("$defs", {}).get(items.get("$ref", "").rpartition("/")[2], items)
+        return 0 < len(items.get("enum", ())) <= MAX_UNIQUE_VALUES
+
+    def adjust(part: dict[str, Any]) -> dict[str, Any]:
+        if part.get("type") == "object" and "properties" in part:
+            part.setdefault("additionalProperties", False)  # the type would discard other keys
+        if part.get("uniqueItems") is True and not few_values(part.get("items", {})):
+            del part["uniqueItems"]  # it cannot be enforced, and a set drops repeats itself
+        if "oneOf" in part and "discriminator" in part:
+            part["required"] = [part["discriminator"]["propertyName"]]  # even where it has a default
+        return part
+
+    return json.loads(msgspec.json.encode(schema), object_hook=adjust)

@@ -120,7 +120,7 @@ def test_forced_tokens_consume_nothing_when_a_constraint_fails_partway():
 
 
 def test_an_ample_budget_changes_nothing_and_runs_no_second_parser(monkeypatch):
-    monkeypatch.delattr(closing.Closer, "advance")
+    monkeypatch.delattr(closing.GrammarCloser, "advance")
     for spec in (Spec(json_object=True), Spec(json_schema=SCHEMAS[4]), Spec(grammar=ARITHMETIC)):
         tokens, matcher = generate(spec, 20_000)
         assert matcher.is_complete and not matcher.was_steered
@@ -147,11 +147,59 @@ def test_steering_is_reported_and_can_be_turned_off():
     assert len(tokens) == 2 and not matcher.is_satisfied and not matcher.was_steered
 
 
-def test_steering_stays_valid_when_it_runs_out_of_memory_or_work(monkeypatch):
+def test_steering_is_the_same_whatever_is_remembered(monkeypatch):
+    def masks():
+        matcher = Compiler(VOCABULARY).matcher(Spec(json_schema={"minItems": 3}), max_tokens=12)
+        return [(allowed(matcher), matcher.consume(token)) for token in encode('[[1],"a",{}]')]
+
+    expected = masks()
     monkeypatch.setattr(closing, "_MAX_REMEMBERED", 5)
-    json.loads(decode(generate(Spec(json_schema={"type": "array", "minItems": 3}), 12)[0]))
-    monkeypatch.setattr(closing, "_MASK_STEPS", 0)
-    assert len(json.loads(decode(generate(Spec(json_schema={"type": "array", "minItems": 4}), 12)[0]))) == 4
+    assert masks() == expected and all(taken for _, taken in expected)
+
+
+def test_steering_that_takes_too_much_work_fails_at_one_place_however_often_it_is_tried(monkeypatch):
+    monkeypatch.setattr(closing, "_MASK_WORK", 2500)
+    spec = Spec(grammar='root ::= root root | "(" root ")" | [a-c]')
+    shared, lengths = Compiler(VOCABULARY), set()
+    for remembered in (30_000, 30_000, 30_000, 5):
+        monkeypatch.setattr(closing, "_MAX_REMEMBERED", remembered)
+        matcher, taken = shared.matcher(spec, max_tokens=40), []
+        with pytest.raises(RequestError, match=r"too complex: .* raise max_tokens"):
+            taken += (matcher.consume(token) for token in b"(" + b"a" * 38)
+        lengths.add(len(taken))
+    assert len(lengths) == 1 and min(lengths) > 0
+
+
+@pytest.mark.parametrize("budget", range(2, 7))
+def test_exactly_the_choices_that_fit_can_be_reached(budget):
+    rng = np.random.default_rng(0)
+    words = ["hello", " world", "x", "y", "é", "z!"]
+    choices = {"".join(rng.choice(words, rng.integers(2, 6))) for _ in range(150)}
+    matcher, reached = COMPILER.matcher(Spec(choice=sorted(choices)), max_tokens=budget), set()
+
+    def explore(tokens):
+        for token in allowed(matcher):
+            if token == STOP:
+                reached.add(decode(tokens))
+            elif token < STOP:
+                assert len(tokens) < budget and matcher.consume(token)
+                explore([*tokens, token])
+                matcher.rollback(1)
+
+    explore([])
+    assert reached == {choice for choice in choices if len(encode(choice)) <= budget}
+
+
+def test_an_allow_list_that_loses_a_sequence_to_the_budget_counts_as_steered():
+    spec = Spec(constraints=[AllowListConstraint([b"no", b"yes"])])
+    assert [generate(spec, budget)[1].was_steered for budget in (2, 3)] == [True, False]
+
+
+def test_twins_share_their_first_mask_and_then_part():
+    first = COMPILER.matcher(Spec(choice=["ax", "by"]), max_tokens=2)
+    second = first.twin()
+    assert second.mask() is first.mask() and first.consume(ord("a")) and second.consume(ord("b"))
+    assert (allowed(first), allowed(second)) == ([ord("x")], [ord("y")])
 
 
 def test_a_budget_that_nothing_fits_is_refused_with_both_numbers():

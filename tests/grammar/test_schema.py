@@ -146,6 +146,23 @@ def test_number_bounds_are_exact(seed):
         ({"maxLength": 500}, [json.dumps('\n"😀' * 166)], [json.dumps("\n" * 501), '"\\ud800"']),
         ({"not": {"const": "a"}}, ['"b"'], ['"a"', '"\\u0061"']),
         ({"exclusiveMaximum": 1}, ["0.999999999999999"], ["0.99999999999999999999", "1.0", "1e0"]),
+        ({"minimum": 0}, ["6.02e23", "1E+09", "1.5e-7", "0"], ["-1e3", "1e100"]),
+        ({"minimum": 1e-6, "maximum": 1}, ["1e-6", "1e-05"], ["1e-7", "1e1", "7e-1"]),
+        ({"not": {"minimum": -1}}, ["-2e3", "-2e1"], ["-2e-1", "2e3", "-1e0"]),
+        ({"type": "integer", "minimum": 1, "nullable": True}, ["null", "1"], ["0", '"a"']),
+        ({"enum": ["a"], "nullable": True}, ["null", '"a"'], ['"b"']),
+        ({"$ref": "#/$defs/a", "$defs": {"a": {"const": 1}}, "nullable": True}, ["null", "1"], ["2"]),
+        ({"type": "integer", "nullable": False}, ["1"], ["null"]),
+        ({"not": {"type": "integer", "nullable": True}}, ['"a"'], ["null", "1"]),
+        (
+            {
+                "oneOf": [
+                    {"required": ["a"], "properties": {"a": {"const": c, "nullable": True}}} for c in "xy"
+                ]
+            },
+            ['{"a":"x"}'],
+            ['{"a":null}'],
+        ),
         ({"type": "number"}, ["-1.5e10"], ["1e999", "01"]),
         ({"minimum": 1, "exclusiveMinimum": True}, ["1.5"], ["1"]),
         ({"pattern": r"^\d\W$"}, ['"1-"', '"1\\n"'], ['"٣-"', '"1é"', '"1-\\n"']),

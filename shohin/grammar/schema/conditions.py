@@ -1,6 +1,6 @@
 """Conditions on a value, each with the shapes that meet it and the shapes that fail it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from shohin.grammar.expressions import Expr, complement
@@ -28,6 +28,13 @@ class Condition(NamedTuple):
 
     met: Callable[[], list[Shape]]
     failed: Callable[[], list[Shape]]
+
+
+def all_of(conditions: Iterable[Condition]) -> Condition:
+    return Condition(
+        lambda: intersection(each.met() for each in conditions),
+        lambda: union(each.failed() for each in conditions),
+    )
 
 
 def any_of(conditions: list[Condition]) -> Condition:

@@ -23,7 +23,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(["exclusiveMinimum", "exclusiveMaximum"], (int, float, bool)),
     **dict.fromkeys(["$ref", "$id", "$anchor", "format", "pattern"], (str,)),
     "type": (str, list),
-    "uniqueItems": (bool,),
+    **dict.fromkeys(["nullable", "uniqueItems"], (bool,)),
 }
 
 

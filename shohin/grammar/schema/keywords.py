@@ -14,6 +14,7 @@ from shohin.grammar.schema import numbers, strings
 from shohin.grammar.schema.conditions import (
     Condition,
     all_members,
+    all_of,
     any_of,
     cannot_fail,
     listed_items,
@@ -85,10 +86,11 @@ class Reader:
             self._open.add(claim)
             if isinstance(node.schema, bool):
                 self._known[claim] = EVERYTHING if node.schema == holds else []
-            elif holds:
-                self._known[claim] = intersection(each.met() for each in self._conditions(node))
             else:
-                self._known[claim] = union(each.failed() for each in self._conditions(node))
+                condition = all_of(self._conditions(node))
+                if node.schema.get("nullable"):
+                    condition = any_of([condition, of_type(node, ["null"])])
+                self._known[claim] = condition.met() if holds else condition.failed()
             self._open.remove(claim)
         return self._known[claim]
 
@@ -165,6 +167,8 @@ class Reader:
                 spend()
                 if holds and name in shape.required and isinstance(node.schema, dict):
                     listed = node.schema.get("enum", [node.schema.get("const")])
+                    if node.schema.get("nullable"):
+                        continue
                     if isinstance(listed, list) and all(isinstance(each, str) for each in listed):
                         self._tags[shape][name] = frozenset(listed)
         return self._tags[shape]
@@ -241,8 +245,8 @@ class Reader:
         elif keyword in _BOUNDS and not isinstance(value, bool):
             lower = keyword.endswith("inimum")
             exclusive = keyword[0] == "e" or node.schema.get(f"exclusive{keyword.title()}") is True
-            beyond = numbers.above(numbers.exact(value), inclusive=lower != exclusive)
-            yield spelled_as("number", beyond if lower else complement(beyond))
+            bound = numbers.Bound(numbers.exact(value), lower, exclusive)
+            yield on_kind("number", {"bounds": (bound,)}, {"bounds": (~bound,)})
         elif keyword == "multipleOf":
             if (multiples := numbers.multiple_of(numbers.exact(value))) is None:
                 raise node.error(keyword, f"has more than {numbers.MAX_STEP_DIGITS} significant digits")

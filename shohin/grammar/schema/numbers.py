@@ -1,14 +1,16 @@
 """Sets of numbers, as sets of their decimal spellings.
 
-A constrained number has no exponent, and a fraction has at most 15 significant digits. So few survive
-being read as a float, and `0.99999999999999999` cannot turn into an excluded 1.
+A constrained number's fraction has at most 15 significant digits. So few survive being read as a float,
+and `0.99999999999999999` cannot turn into an excluded 1.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from functools import cache
+from itertools import groupby
+from typing import NamedTuple
 
-from shohin.grammar.budget import TooComplex
+from shohin.grammar.budget import TooComplex, spend
 from shohin.grammar.expressions import (
     EMPTY,
     NOTHING,
@@ -48,6 +50,23 @@ WHOLE = concat(optional(_MINUS), _DIGITS)
 FRACTIONAL = concat(WHOLE, _POINT, repeat(_ZERO), _digit(1), _DIGITS)
 
 
+class Bound(NamedTuple):
+    value: Decimal
+    lower: bool
+    exclusive: bool
+
+    def __invert__(self) -> "Bound":
+        return Bound(self.value, not self.lower, not self.exclusive)
+
+    @property
+    def text(self) -> Expr:
+        beyond = _above(self.value, inclusive=self.lower != self.exclusive)
+        return beyond if self.lower else complement(beyond)
+
+    def admits(self, number: Decimal) -> bool:
+        return not self.exclusive if number == self.value else (number > self.value) == self.lower
+
+
 class _Multiple(Expr):
     """Digits that spell a multiple of `modulus` / 10**`places`. `places_left` is -1 before the point."""
 
@@ -81,10 +100,10 @@ def equal_to(value: Decimal) -> Expr:
     return concat(_MINUS if value < 0 else EMPTY, literal(whole), ending)
 
 
-def above(bound: Decimal, *, inclusive: bool) -> Expr:
+def _above(bound: Decimal, *, inclusive: bool) -> Expr:
     if bound >= 0:
         return either(_larger(bound), equal_to(bound) if inclusive else NOTHING)
-    return complement(concat(_MINUS, above(bound.copy_abs(), inclusive=not inclusive)))
+    return complement(concat(_MINUS, _above(bound.copy_abs(), inclusive=not inclusive)))
 
 
 def multiple_of(step: Decimal) -> Expr | None:
@@ -105,9 +124,10 @@ def multiple_of(step: Decimal) -> Expr | None:
     return concat(optional(_MINUS), found)
 
 
-def number(texts: Iterable[Expr]) -> Expr:
-    """The numbers that are in all of `texts`."""
-    if not (texts := list(texts)):
+def number(texts: Iterable[Expr], bounds: Sequence[Bound]) -> Expr:
+    """The numbers that are in all of `texts`, and within the bounds."""
+    only_bounded = not (texts := list(texts))
+    if not (texts := [*texts, *(bound.text for bound in bounds)]):
         return full_match(r"-?(?:0|[1-9][0-9]{0,99})(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{1,2})?")
     base = _whole() if WHOLE in texts else _decimal()
     found = both(base, *(text for text in texts if text is not WHOLE))
@@ -116,7 +136,29 @@ def number(texts: Iterable[Expr]) -> Expr:
     if isinstance(found, Both):
         fraction = 0 if WHOLE in texts else 2 * _SIGNIFICANT
         found.longest_ending = 2 * max(map(_digits_named, texts)) + fraction
-    return found
+    return either(found, *(_scientific(sign, bounds) for sign in ("", "-"))) if only_bounded else found
+
+
+def _scientific(sign: str, bounds: Sequence[Bound]) -> Expr:
+    """Without these, a model that means 6.02e23 would be stopped at 6.02.
+
+    What stands before the exponent is in bounds itself, or one that means 7 would be led on to 7e-1.
+    """
+
+    def fits(exponent: int) -> bool:
+        ends = Decimal(f"{sign}1e{exponent}"), Decimal(f"{sign}9.{'9' * (_SIGNIFICANT - 1)}e{exponent}")
+        return all(bound.admits(end) for bound in bounds for end in ends)
+
+    spend(100 * len(bounds))
+    if not (exponents := [exponent for exponent in range(-99, 100) if fits(exponent)]):
+        return NOTHING
+    powers = []
+    for mark, low, high in ((r"\+?", exponents[0], exponents[-1]), ("-", -exponents[-1], -exponents[0])):
+        sizes = range(max(low, 0), high + 1)
+        for tens, alike in groupby(sizes, lambda size: size // 10):
+            powers.append(f"{mark}{tens or '0?'}[{''.join(str(size % 10) for size in alike)}]")
+    leading = full_match(rf"{sign}[1-9](?:\.[0-9]{{1,{_SIGNIFICANT - 1}}})?")
+    return concat(both(leading, *(bound.text for bound in bounds)), full_match(f"[eE](?:{'|'.join(powers)})"))
 
 
 def _split(value: Decimal) -> tuple[str, str]:

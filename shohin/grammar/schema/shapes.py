@@ -9,6 +9,7 @@ from shohin.errors import RequestError
 from shohin.grammar.budget import spend
 from shohin.grammar.expressions import Expr
 from shohin.grammar.schema.document import IMPOSSIBLE, Claim, Node
+from shohin.grammar.schema.numbers import Bound
 
 KINDS = ("null", "true", "false", "number", "string", "array", "object")
 
@@ -48,6 +49,7 @@ class Shape(msgspec.Struct, frozen=True, cache_hash=True):
     high: int | None = None
     values: frozenset[Any] | None = None  # the only strings or Decimals allowed
     texts: tuple[Expr, ...] = ()  # a string's or number's spelling matches them all
+    bounds: tuple[Bound, ...] = ()
     items: tuple[Items, ...] = ()
     tallies: tuple[Tally, ...] = ()
     unique: tuple[Node, ...] = ()  # the schemas that ask for it

@@ -80,7 +80,9 @@ class _Writer:
         if shape.kind == "number":
             listed = shape.values is not None
             return self._token(
-                either(*map(literal, _spellings(shape))) if listed else numbers.number(shape.texts)
+                either(*map(literal, _spellings(shape)))
+                if listed
+                else numbers.number(shape.texts, shape.bounds)
             )
         if shape.refusals:
             raise shape.refusals[0]
@@ -250,7 +252,9 @@ def _spellings(shape: Shape) -> Iterator[bytes]:
             text = strings.spelled(value)
         else:
             continue
-        if all(each.matches(text) for each in shape.texts):
+        if all(each.matches(text) for each in shape.texts) and all(
+            each.admits(value) for each in shape.bounds
+        ):
             yield text
 
 
