@@ -1,6 +1,5 @@
 """What a model's chat template can render, learnt by trying it."""
 
-import re
 from functools import cached_property
 from typing import Any, get_args
 
@@ -11,6 +10,7 @@ from shohin.models import ChatTemplate
 from shohin.runtime.language import Language
 
 _PROBE = "probe-text"
+_USUAL_EFFORTS = ("low", "medium", "high")
 
 
 class Dialect:
@@ -37,8 +37,8 @@ class Dialect:
     @cached_property
     def has_developer(self) -> bool:
         """A template that prints any role at all has not taught the model this one."""
-        is_named = re.search(r"""["']developer["']""", self.template.source) is not None
-        return is_named and self._keeps("developer", "developer", "user", "assistant", "developer", "user")
+        roles = "developer", "developer", "user", "assistant", "developer", "user"
+        return self._names("developer") and self._keeps(*roles)
 
     @cached_property
     def alternates(self) -> bool:
@@ -59,10 +59,15 @@ class Dialect:
         """The values that its `reasoning_effort` may have."""
         if "reasoning_effort" not in self.template.source:
             return []
+        if self._keeps("user", reasoning_effort=_PROBE):  # it refuses none, which says nothing
+            return [effort for effort in get_args(Effort) if effort in _USUAL_EFFORTS or self._names(effort)]
         return [effort for effort in get_args(Effort) if self._keeps("user", reasoning_effort=effort)]
 
     def renders(self, role: str) -> bool:
         return self._keeps("user", "assistant", role, "user")
+
+    def _names(self, word: str) -> bool:
+        return f'"{word}"' in self.template.source or f"'{word}'" in self.template.source
 
     def _keeps(self, *roles: str, **variables: Any) -> bool:
         texts = [f"{_PROBE}-{index}" for index in range(len(roles))]

@@ -17,6 +17,17 @@ Part = str  # of a message's content; each kind that a model can read is one mem
 _ROLE = re.compile(r"[\w .-]{1,64}")
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {"function": "tool"}
 _MEDIA = re.compile(r"image|audio|video|file|document")
+_PAYLOADS = {
+    "data",
+    "source",
+    "file",
+    "file_data",
+    "file_id",
+    "file_url",
+    "image",
+    "image_url",
+    "input_audio",
+}
 _NO_RESULT = "(no result)"
 
 
@@ -101,12 +112,12 @@ def _read(fields: Json, place: str) -> Message:
 
 def _content(content: Any, role: str, place: str) -> tuple[tuple[Part, ...], list[str]]:
     """What was said, and what was thought."""
-    if not isinstance(content, list | tuple):
-        if role == "tool" and not isinstance(content, str | None):
-            content = json.dumps(content, ensure_ascii=False, default=str)
-        if not isinstance(content, str | None):
-            raise RequestError(f"{place}: it must be text, or a list of parts", param="messages")
+    if isinstance(content, str | None):
         return (content,) if content else (), []
+    if role == "tool":
+        return tuple(map(_result_part, content if isinstance(content, list | tuple) else [content])), []
+    if not isinstance(content, list | tuple):
+        raise RequestError(f"{place}: it must be text, or a list of parts", param="messages")
     parts: list[Part] = []
     thoughts: list[str] = []
     for index, part in enumerate(content):
@@ -117,15 +128,22 @@ def _content(content: Any, role: str, place: str) -> tuple[tuple[Part, ...], lis
                 parts.append(text)
             case {"type": "redacted_thinking"}:
                 pass  # only the model that wrote it could read it
-            case {"type": str(kind)} if role == "tool" and (medium := _MEDIA.search(kind)):
-                # An agent cannot take a result out of its history, so a refusal would end its session.
-                parts.append(f"({medium[0]} left out: this model reads only text)")
             case {"type": str(kind)} if _MEDIA.search(kind):
                 problem = f"this model reads only text, not {kind[:80]!r}"
                 raise RequestError(f"{place}[{index}]: {problem}", param="messages")
             case _:
                 raise RequestError(f"{place}[{index}]: a part must have text", param="messages")
     return tuple(parts), thoughts
+
+
+def _result_part(part: Any) -> Part:
+    """Nothing is refused: an agent cannot take a result out of its history, so its session would end."""
+    match part:
+        case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+            return text
+        case {"type": str(kind)} if (medium := _MEDIA.search(kind)) and not _PAYLOADS.isdisjoint(part):
+            return f"({medium[0]} left out: this model reads only text)"
+    return json.dumps(part, ensure_ascii=False, default=str)
 
 
 def _arguments(sent: Any) -> Json:
@@ -169,19 +187,23 @@ class _Round:
 
 
 def _paired(messages: list[Message]) -> list[Message]:
-    """A result with no id goes by its tool's name, or else by order. One that answers no call stays put."""
-    rounds: list[_Round] = []
+    """Results go by id, then by their tool's name, then by order. One that answers no call stays put."""
+    rounds: dict[int, _Round] = {}
+    unclaimed: list[tuple[int, _Round]] = []  # each with the calls before it
     latest: _Round | None = None
     by_id: dict[str, _Round] = {}  # some clients number their calls afresh in each turn
-    for message in messages:
-        if message.role == "tool" and latest:
-            if caller := by_id.get(message.call_id):
-                if caller.take(message, ("id", message.call_id)):
-                    continue
-            elif latest.take(message, ("name", message.name)) or latest.take(message, ("any", "")):
+    for index, message in enumerate(messages):
+        if message.role == "tool" and (caller := by_id.get(message.call_id)):
+            if caller.take(message, ("id", message.call_id)):
                 continue
-        rounds.append(_Round(message))
+        elif message.role == "tool" and latest:
+            unclaimed.append((index, latest))
+        rounds[index] = _Round(message)
         if message.calls:
-            latest = rounds[-1]
+            latest = rounds[index]
             by_id |= {call.id: latest for call in message.calls if call.id}
-    return [message for each in rounds for message in each.messages()]
+    for index, caller in sorted(unclaimed, key=lambda each: not messages[each[0]].name):
+        result = messages[index]
+        if caller.take(result, ("name", result.name)) or caller.take(result, ("any", "")):
+            del rounds[index]
+    return [message for each in rounds.values() for message in each.messages()]

@@ -109,16 +109,16 @@ def _tagged(result: Message) -> tuple[str, ...]:
 
 
 def _one_call_each(messages: list[Message]) -> Iterator[Message]:
-    """Each call is followed by its own result."""
+    """Each call is a message that says nothing else, and is followed by its own result."""
     waiting: list[Message] = []
     for message in messages:
         if message.role != "tool":
             yield from reversed(waiting)
-            waiting = [replace(message, calls=(call,)) for call in reversed(message.calls)]
+            waiting = [Message(message.role, calls=(call,)) for call in reversed(message.calls)]
         elif waiting:
             yield waiting.pop()
-        if not message.calls:
-            yield message
+        if message.text or not message.calls:
+            yield replace(message, calls=())
     yield from reversed(waiting)
 
 

@@ -61,7 +61,7 @@ class Turn:
                 "json_object": False,
                 "constraints": [*constraints, language],
             }
-        if values.get("thinking_budget") is None and not values.get("ignore_eos"):
+        if values.get("thinking_budget") is None:
             self.options["thinking_budget"] = THINKING_BUDGETS.get(asked.reasoning_effort)
 
     def write(self, context: int) -> ChatPrompt:
