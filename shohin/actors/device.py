@@ -13,7 +13,7 @@ from shohin.kernels.backend import Progress
 from shohin.kernels.registry import open_backend
 from shohin.models import load_model
 from shohin.runtime.language import Language
-from shohin.runtime.logs import get_log
+from shohin.runtime.logs import get_log, log_notice
 from shohin.runtime.settings import EngineSettings
 from shohin.runtime.sizing import Capacity, choose_capacity
 from shohin.runtime.speculation.vocabulary import check_vocabulary
@@ -37,7 +37,7 @@ class Device:
                 raise EngineError("the engine was closed while it was loading")
             progress(task, done, total)
 
-        return await self.worker.run(self._load, settings, report, notify or _log.warning)
+        return await self.worker.run(self._load, settings, report, notify or log_notice)
 
     def stage(self, next_stage: Stage) -> Stage:
         """The device's part of the ring. Its actors call one another, and return to the loop only once."""

@@ -14,7 +14,7 @@ from shohin.models.assembly import assemble
 from shohin.models.checkpoint import Checkpoint, Notify
 from shohin.models.contents import Contents, read_contents
 from shohin.models.files import reading
-from shohin.models.sources import HubError, Source, find_model, find_tokenizer, model_name
+from shohin.models.sources import Source, find_model, find_tokenizer, model_name
 from shohin.models.template import ChatTemplate
 from shohin.models.tokenizer import Tokenizer
 from shohin.models.vocabulary import Vocabulary
@@ -110,9 +110,11 @@ def load_model(
 
 
 def _find_default(progress: Progress, notify: Notify) -> tuple[str, Path]:
+    from shohin.models.hub.remote import HubRefusalError
+
     try:
         return DEFAULT_MODEL, find_model(DEFAULT_MODEL, progress, notify)
-    except HubError as error:
+    except HubRefusalError as error:
         notify(f"{error}; starting {FALLBACK_MODEL} at Q8_0 instead")
     return FALLBACK_MODEL, find_model(FALLBACK_MODEL, progress, notify)
 

@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 
 from shohin.errors import ModelError
@@ -14,23 +13,31 @@ from shohin.models.gguf.reader import split_names
 from shohin.models.huggingface.checkpoint import CONFIG_FILE
 from shohin.models.huggingface.safetensors import INDEX_FILE, SINGLE_FILE
 from shohin.models.huggingface.vocabulary import TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, TOKENIZER_FILES
+from shohin.models.names import HubId, parse_hub_id
 
 Source = str | os.PathLike[str]
 Chooser = Callable[[Sequence[str], str | None], list[str]]  # a repository's files and a selector, to files
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?", re.ASCII)
-_FILE_SUFFIXES = (".gguf", ".safetensors", ".json")
 # An importance matrix names no quantization, and a model that was made with one does.
 _NOT_LANGUAGE_MODELS = re.compile(
-    r"mmproj|dspark|kv-bias|(^|/)\.|^(?!.*q\d_)(?!.*f16).*imatrix", re.IGNORECASE
+    r"mmproj|dspark|kv-bias|(^|/)(\.|mtp-)|^(?!.*q\d_)(?!.*f16).*imatrix", re.IGNORECASE
 )
 _SHARD_NAME = re.compile(r"model-\d+-of-(\d+)\.safetensors")
-# For a repository of several GGUF files: Bonsai's own formats, smallest first, then the usual choices.
-_PREFERRED_QUANTS = ("Q1_0", "PQ2_0", "Q2_0", "Q2_0_g64", "Q4_K_M", "Q4_0", "Q8_0", "F16", "BF16")
-
-
-class HubError(ModelError):
-    """The hub refused a model or could not be reached, and the cache has no copy."""
+# For a repository of several GGUF files: Bonsai's own formats, fastest first, then the usual choices.
+_PREFERRED_QUANTS = (
+    "Q1_0",
+    "PQ2_0",
+    "Q2_0",
+    "Q2_0_g64",
+    "Q2_g64",
+    "PTQ1_0",
+    "Q4_K_M",
+    "Q4_0",
+    "Q8_0",
+    "F16",
+    "BF16",
+)
+_MTP = re.compile(r"(?:^|[-._])mtp(?=(-\d{5}-of-\d{5})?\.gguf$|$)", re.IGNORECASE)  # with a draft block
 
 
 def find_model(source: Source, progress: Progress, notify: Notify) -> Path:
@@ -59,85 +66,29 @@ def model_name(source: Source, path: Path) -> str:
     return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", path.name, flags=re.IGNORECASE)
 
 
-def _hub_id(source: Source) -> re.Match[str] | None:
-    match = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
-    if match is None or match[1].lower().endswith(_FILE_SUFFIXES) or os.path.lexists(source):
-        return None
-    return match
+def _hub_id(source: Source) -> HubId | None:
+    return parse_hub_id(source) if isinstance(source, str) and not os.path.lexists(source) else None
 
 
 def locate(source: Source, choose: Chooser, progress: Progress, notify: Notify) -> Path:
     """A local path as it is, or a hub repository's folder with at least the files that `choose` names."""
-    if match := _hub_id(source):
-        return _fetch(match[1], match[2], choose, progress, notify)
+    if hub_id := _hub_id(source):
+        return _fetch(hub_id, choose, progress, notify)
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path's raises for an unknown user
     if not os.fspath(source) or not os.path.exists(path):  # noqa: PTH110 - Path's raises for a long name
-        raise ModelError(f"{os.fspath(source)!r} is not a file, a folder or a hub id such as owner/repo")
+        raise ModelError(
+            f"{os.fspath(source)!r} is not a file, a folder or a hub id such as owner/repo or bonsai:8b"
+        )
     if not path.is_dir() and not path.is_file():
         raise ModelError(f"{path}: not a regular file")
     return path
 
 
-def _fetch(repo: str, selector: str | None, choose: Chooser, progress: Progress, notify: Notify) -> Path:
-    """The cache is used without asking the hub if it is known to hold the right files."""
-    from shohin.models import hub  # importing the hub's client takes a good part of a second
+def _fetch(hub_id: HubId, choose: Chooser, progress: Progress, notify: Notify) -> Path:
+    from shohin.models.hub.fetching import fetch
 
-    def chosen_from(names: Sequence[str]) -> list[str]:
-        try:
-            return choose(names, selector)
-        except ModelError:
-            return []
-
-    folder, cached = hub.cached_files(repo)
-    at_hand = chosen_from(cached)
-    # Which GGUF file is preferred depends on all that the repository has, not on what was fetched before.
-    if at_hand and (selector or not _ggufs(at_hand)):
-        return _entry(folder, at_hand)
-    if (names := chosen_from(hub.remembered_files(folder))) and set(names) <= set(cached):
-        return _entry(folder, names)
-    try:
-        with _blaming_hub(repo, progress) as report:
-            listing = hub.list_files(repo)
-            names = choose(listing, selector)
-            if not set(names) <= set(cached):
-                folder = hub.download(repo, names, report)
-    except HubError:
-        if not at_hand:
-            raise
-        notify(
-            f"{repo}: the hub is unavailable to choose a file, so the cached {_ggufs(at_hand)[0]!r} is used"
-        )
-        return _entry(folder, at_hand)
-    hub.remember_files(folder, listing)
-    return _entry(folder, names)
-
-
-@contextmanager
-def _blaming_hub(repo: str, progress: Progress) -> Iterator[Progress]:
-    """What `progress` raises, as it does to cancel, comes out as it is, even if the client hid it."""
-    from shohin.models import hub
-
-    interruptions: list[Exception] = []
-
-    def report(task: str, done: int, total: int) -> None:
-        try:
-            progress(task, done, total)
-        except Exception as error:
-            interruptions.append(error)
-            raise
-
-    try:
-        yield report
-    except ModelError as error:
-        raise ModelError(f"{repo}: {error}") from error
-    except Exception as error:  # the client lets through those of whichever HTTP library it uses
-        raise HubError(f"{repo}: {hub.explain(error)}") from error
-    finally:
-        if interruptions:
-            raise interruptions[0] from None
-
-
-def _entry(folder: Path, names: Sequence[str]) -> Path:
+    repo, revision, selector = hub_id
+    folder, names = fetch(repo, revision, lambda names: choose(names, selector), progress, notify)
     return folder / ggufs[0] if (ggufs := _ggufs(names)) else folder
 
 
@@ -170,11 +121,7 @@ def _gguf_files(names: Sequence[str], selector: str | None) -> list[str]:
     """All the parts of the one model that `selector`, a file name or a quantization, picks out."""
     ggufs = sorted({split_names(name)[0] for name in _ggufs(names)})
     models = [name for name in ggufs if not _NOT_LANGUAGE_MODELS.search(name)]
-    if selector is not None:
-        found = _named(ggufs, selector) or _quantized_as(models, selector)
-    else:
-        preferred = (_quantized_as(models, quant) for quant in _PREFERRED_QUANTS)
-        found = next(filter(None, preferred), models)
+    found = (selector and _named(ggufs, selector)) or _best(models, selector or "")
     if not found and not models:
         raise ModelError("there is no .gguf file or model.safetensors here")
     if len(found) != 1:
@@ -182,6 +129,17 @@ def _gguf_files(names: Sequence[str], selector: str | None) -> list[str]:
         raise ModelError(f"{problem}; name one of {', '.join(map(repr, (found or models)[:30]))}")
     _require(names, split_names(found[0]))
     return split_names(found[0])
+
+
+def _best(models: list[str], selector: str) -> list[str]:
+    """A file with a draft block is taken only if it is asked for, or no other fits."""
+    quant, wants_mtp = _MTP.subn("", selector)
+    with_mtp = [name for name in models if _MTP.search(name)]
+    without = [] if wants_mtp else [name for name in models if name not in with_mtp]
+    if quant:
+        return _quantized_as(without, quant) or _quantized_as(with_mtp, quant)
+    preferred = (_quantized_as(without or with_mtp, each) for each in _PREFERRED_QUANTS)
+    return next(filter(None, preferred), without or with_mtp)
 
 
 def _named(ggufs: list[str], selector: str) -> list[str]:
@@ -194,7 +152,7 @@ def _quantized_as(models: list[str], quant: str) -> list[str]:
         rf"(^|[-./]|(?<=\w\w)_(?=\D)){re.escape(quant)}([-._]imatrix)?(-\d{{5}}-of-\d{{5}})?\.gguf$",
         re.IGNORECASE,
     )
-    found = [name for name in models if ending.search(name)]
+    found = [name for name in models if ending.search(_MTP.sub("", name))]
     return [name for name in found if "imatrix" not in name.lower()] or found
 
 

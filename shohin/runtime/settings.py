@@ -21,7 +21,8 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     """What `Engine(...)` takes by name."""
 
     model: Annotated[
-        str | None, Meta(description="A GGUF file, a Hugging Face folder, or owner/repo[:file-or-quant].")
+        str | None,
+        Meta(description="A GGUF file, a folder, owner/repo[@revision][:quant], or a name like bonsai-2:2b."),
     ] = None
     tokenizer: Annotated[str | None, Meta(description="A tokenizer to use in place of the model's own.")] = (
         None

@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from structlog.contextvars import bound_contextvars
 
 from shohin import Engine, RequestError, RequestId
+from tests.support.model_files import write_tiny_model
 from tests.support.toy_model import KV_SHAPE
 
 TRACE, PARENT = "1f" * 16, "2e" * 8
@@ -88,6 +89,16 @@ async def test_a_trace_bound_by_the_caller_is_inherited(toy, caplog):
         with bound_contextvars(trace_id=TRACE, name="clashes with a field of every log record"):
             await engine.complete("a", max_tokens=1)
     assert [each.trace_id for each in caplog.records] == [TRACE] * 2
+
+
+@pytest.mark.anyio
+async def test_a_notice_reaches_stderr_only_if_no_log_would(tmp_path, monkeypatch, capsys, caplog):
+    path = write_tiny_model(tmp_path / "m.gguf", layers=1, metadata={"qwen3.attention.sliding_window": 64})
+    for handlers in ([], logging.getLogger().handlers):
+        monkeypatch.setattr(logging.getLogger(), "handlers", handlers)
+        async with Engine(path, backend="reference", kv_memory="1MiB"):
+            pass
+    assert capsys.readouterr().err.count("sliding attention") == caplog.text.count("sliding attention") == 1
 
 
 def test_the_library_is_silent_and_configures_nothing():

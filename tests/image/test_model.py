@@ -11,7 +11,7 @@ from shohin.image.model import read_image_model
 from shohin.image.settings import DEFAULT_IMAGE_MODEL, ImageSettings
 from shohin.kernels.backend import no_progress
 from shohin.kernels.weights import unpack_codes
-from tests.support.fake_hub import install_hub
+from tests.support.hub import installed_hub
 from tests.support.image_packs import DIT, TEXT_ENCODER, VAE, WEIGHTS, write_tiny_pack
 from tests.support.model_files import write_tiny_folder
 
@@ -39,14 +39,15 @@ def other(tmp_path_factory):
 
 
 @pytest.fixture
-def hub(pack, tmp_path, monkeypatch):
-    root = install_hub(tmp_path, monkeypatch)
-    shutil.copytree(pack, root / DEFAULT_IMAGE_MODEL)
-    return root
+def hub(pack, tmp_path):
+    with installed_hub(tmp_path) as hub:
+        shutil.copytree(pack, hub / DEFAULT_IMAGE_MODEL)
+        yield hub
 
 
 def fetched(hub):
-    return {path.as_posix().partition("/abc/")[2] for path in hub.parent.glob("cache/*/snapshots/**/*.*")}
+    snapshots = hub.root.parent.glob("cache/*/snapshots/*")
+    return {path.relative_to(each).as_posix() for each in snapshots for path in each.rglob("*.*")}
 
 
 def test_low_bit_packs_get_the_symmetric_layouts(pack, other):
@@ -61,7 +62,7 @@ def test_the_default_model_is_fetched_sparingly_and_then_found_offline(hub):
         *(f"{TEXT_ENCODER}/{name}" for name in ("config.json", "tokenizer.json", "model.safetensors")),
         *(f"{VAE}/{name}" for name in ("config.json", WEIGHTS)),
     }
-    shutil.rmtree(hub)
+    hub.go_down()
     assert read().name == DEFAULT_IMAGE_MODEL
 
 

@@ -1,19 +1,24 @@
-import shutil
+import time
 from contextlib import suppress
+from email.utils import formatdate
 
 import huggingface_hub
 import pytest
 
 from shohin.errors import EngineError, ModelError, SettingsError
+from shohin.kernels.backend import no_progress
 from shohin.models import DEFAULT_MODEL, load_model
 from shohin.models.model import FALLBACK_MODEL
-from tests.support.fake_hub import install_hub
+from shohin.models.names import SHORT_NAMES
+from shohin.models.sources import find_model
+from tests.support.hub import installed_hub
 from tests.support.model_files import write_tiny_folder, write_tiny_model
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
-    return install_hub(tmp_path, monkeypatch)
+def hub(tmp_path):
+    with installed_hub(tmp_path) as hub:
+        yield hub
 
 
 @pytest.mark.parametrize(
@@ -32,10 +37,11 @@ def test_a_file_is_chosen_downloaded_and_then_found_offline(hub, selector, chose
         write_tiny_model(hub / "a/b" / f"{name}.gguf", layers=1)
     reports = []
     assert load_model(f"a/b{selector}", progress=lambda *report: reports.append(report)).path.stem == chosen
-    assert reports[-1] == (f"Downloading {chosen}.gguf", 10, 10)
+    size = (hub / "a/b" / f"{chosen}.gguf").stat().st_size
+    assert reports[-1] == (f"Downloading {chosen}.gguf", size, size)
     with pytest.raises(ModelError, match=r"no GGUF file fits 'q5_k'.*m-F16"):
         load_model("a/b:q5_k")
-    shutil.rmtree(hub)
+    hub.go_down()
     assert load_model(f"a/b{selector}").path.stem == chosen
 
 
@@ -51,7 +57,7 @@ def test_what_was_fetched_before_does_not_change_the_choice(hub, source):
     load_model(f"{DEFAULT_MODEL}:F16")
     lines = []
     assert load_model(source, notify=lines.append).path.stem == "m-Q2_0"
-    shutil.rmtree(hub)
+    hub.go_down()
     assert load_model(source, notify=lines.append).path.stem == "m-Q2_0"
     assert lines == []
 
@@ -60,7 +66,7 @@ def test_what_was_fetched_before_does_not_change_the_choice(hub, source):
 def test_without_the_hub_another_cached_file_is_used_with_a_notice(hub, source):
     publish(hub / DEFAULT_MODEL, "m-Q2_0", "m-F16")
     load_model(f"{DEFAULT_MODEL}:F16")
-    shutil.rmtree(hub)
+    hub.go_down()
     lines = []
     assert load_model(source, notify=lines.append).path.stem == "m-F16"
     assert len(lines) == 1 and "the cached 'm-F16.gguf'" in lines[0]
@@ -69,7 +75,7 @@ def test_without_the_hub_another_cached_file_is_used_with_a_notice(hub, source):
 def test_a_damaged_listing_is_asked_for_again(hub, tmp_path):
     publish(hub / "a/b", "m-Q2_0", "m-F16")
     load_model("a/b")
-    [listing] = tmp_path.glob("cache/*/shohin-listings/*")
+    [listing] = tmp_path.glob("cache/*/shohin-listings/main/*")
     listing.write_bytes(b'["m-')
     assert load_model("a/b").path.stem == "m-Q2_0"
     assert "m-F16.gguf" in listing.read_text()
@@ -99,7 +105,7 @@ def test_an_importance_matrix_is_not_taken_for_a_model(tmp_path):
 @pytest.mark.parametrize("kind", [EngineError, KeyError])
 @pytest.mark.parametrize("is_hidden", [False, True])
 def test_cancelling_the_default_download_starts_no_fallback(hub, monkeypatch, kind, is_hidden):
-    def download(repo, name, tqdm_class):
+    def download(repo, name, revision, tqdm_class):
         with suppress(kind if is_hidden else ()):
             tqdm_class(total=10, disable=True).close()
 
@@ -135,3 +141,168 @@ def test_a_missing_source_is_named(source):
 def test_an_unknown_quantization_is_refused_before_any_download(hub):
     with pytest.raises(SettingsError, match="q8_0"):
         load_model("a/b", quantize="q3")
+
+
+def offer(folder, *names, text=""):
+    """Files that are only ever chosen and fetched."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        (folder / name).write_text(text or name)
+
+
+def found(source, notify=pytest.fail):
+    return find_model(source, no_progress, notify)
+
+
+@pytest.mark.parametrize(("kind", "status"), [("listing", 429), ("listing", 503), ("GET", 503)])
+def test_a_passing_fault_is_waited_out(hub, kind, status):
+    publish(hub / DEFAULT_MODEL, "m-Q2_0")
+    hub.faults[kind] = [(status, {}), (status, {}), (status, {"Retry-After": 30})]
+    assert load_model(None, notify=pytest.fail).name == DEFAULT_MODEL
+    assert sum(hub.waited) == 1 + 2 + 30
+
+
+def test_a_wait_may_be_given_as_a_date(hub):
+    offer(hub / "a/b", "m.gguf")
+    hub.faults["listing"] = [(503, {"Retry-After": formatdate(time.time() + 100, usegmt=True)})]
+    assert found("a/b").name == "m.gguf"
+    assert 50 < sum(hub.waited) <= 100
+
+
+@pytest.mark.parametrize(
+    ("faults", "cause", "waited"),
+    [
+        ([(503, {})] * 5, r"busy or down \(HTTP 503\)", 15),
+        ([(429, {"Retry-After": 3600})], "try again in 3600 s", 0),
+        ("down", "could not be downloaded", 15),
+        ("offline", "HF_HUB_OFFLINE", 0),
+        ("cache", "the cache .*cache is unusable", 0),
+    ],
+)
+def test_only_a_refusal_starts_another_model(hub, tmp_path, monkeypatch, faults, cause, waited):
+    offer(hub / DEFAULT_MODEL, "m-Q2_0.gguf")
+    write_tiny_folder(hub / FALLBACK_MODEL, layers=1)
+    if faults == "cache":
+        (tmp_path / "cache").touch()
+    else:
+        found(FALLBACK_MODEL)
+    if faults == "down":
+        hub.go_down()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", faults == "offline")
+    hub.faults["listing"] = [] if isinstance(faults, str) else list(faults)
+    with pytest.raises(ModelError, match=f"{DEFAULT_MODEL}: .*{cause}"):
+        load_model(None, notify=pytest.fail)
+    assert sum(hub.waited) == waited
+
+
+def test_a_model_that_was_named_has_no_stand_in(hub):
+    write_tiny_folder(hub / FALLBACK_MODEL, layers=1)
+    with pytest.raises(ModelError, match="no such file, folder or public model"):
+        load_model(DEFAULT_MODEL)
+
+
+def test_a_snapshot_that_another_program_left_is_completed_from_its_own_commit(hub):
+    folder = write_tiny_folder(hub / "a/b", layers=1)
+    for path in list(folder.iterdir()):
+        offer(folder, "chat_template.jinja", text="hello")
+        offer(folder, "generation_config.json", text='{"top_k": 3}')
+        huggingface_hub.hf_hub_download("a/b", path.name)
+    offer(folder, "model.safetensors", "chat_template.jinja", text="newer")
+    model = load_model("a/b", notify=pytest.fail)
+    assert (model.template.source, model.profiles.otherwise) == ("hello", {"top_k": 3})
+    hub.requests.clear()
+    assert found("a/b") == model.path and hub.requests == []
+
+
+@pytest.mark.parametrize("was_loaded", [True, False])
+def test_a_newer_file_does_not_hide_the_cached_weights(hub, was_loaded):
+    offer(hub / "a/b", "m-Q8_0.gguf")
+    path = found("a/b") if was_loaded else huggingface_hub.hf_hub_download("a/b", "m-Q8_0.gguf")
+    offer(hub / "a/b", "README.md")
+    huggingface_hub.hf_hub_download("a/b", "README.md")
+    hub.go_down()
+    lines = []
+    assert found("a/b", lines.append).samefile(path)
+    assert len(lines) == (not was_loaded) and not hub.waited
+
+
+def test_fetching_a_newer_file_leaves_the_older_ones_to_every_program(hub):
+    offer(hub / "a/b", "m-Q8_0.gguf")
+    older = found("a/b:q8_0")
+    offer(hub / "a/b", "m-F16.gguf")
+    newer = found("a/b:f16")
+    hub.go_down()
+    assert (found("a/b:q8_0"), found("a/b:f16")) == (older, newer)
+    assert older.samefile(huggingface_hub.try_to_load_from_cache("a/b", "m-Q8_0.gguf"))
+
+
+def test_the_hubs_own_client_updates_a_model(hub):
+    offer(hub / "a/b", "m.gguf", text="first")
+    found("a/b")
+    offer(hub / "a/b", "m.gguf", text="second")
+    assert found("a/b").read_text() == "first"
+    huggingface_hub.hf_hub_download("a/b", "m.gguf")
+    assert found("a/b").read_text() == "second"
+
+
+def test_a_revision_is_a_branch_a_tag_or_a_commit(hub):
+    offer(hub / "a/b", "m-Q8_0.gguf", "m-F16.gguf", text="first")
+    hub.tags["v1.0"] = hub.tags["refs/pr/1"] = commit = hub.commit("a/b")
+    offer(hub / "a/b", "m-Q8_0.gguf", text="second")
+    with pytest.raises(ModelError, match="no such branch, tag or commit"):
+        found("a/b@v2")
+    expected = {"a/b@v1.0": "first", "a/b": "second", f"a/b@{commit}": "first", "a/b@refs/pr/1:f16": "first"}
+    assert {source: found(source).read_text() for source in expected} == expected
+    hub.go_down()
+    assert {source: found(source).read_text() for source in expected} == expected
+
+
+@pytest.fixture
+def family(hub):
+    """PrismML's repositories, with the names of their files."""
+    for repo in SHORT_NAMES.values():
+        stem = repo.removeprefix("prism-ml/").removesuffix("-gguf")
+        if stem.startswith("Bonsai"):
+            endings = ["", "-Q1_0"]
+        elif stem.startswith(("Ternary-Bonsai-2-", "Ternary-Bonsai-2.5-")):
+            endings = ["-Q2_0", "-PQ2_0", "-PTQ1_0"]
+            endings += [f"{ending}-mtp" for ending in endings if "2.5" in stem]
+        else:
+            endings = ["-Q2_0", "-Q2_g64" if "27B" in stem else "-Q2_0_g64", "-PQ2_0", "-F16"]
+        endings += ["-mmproj-Q8_0", "-dspark-Q1_0", "-kv-bias"]
+        offer(hub / repo, *(f"{stem}{ending}.gguf" for ending in endings))
+
+
+def test_short_names_cover_the_family(family):
+    first, second = ("1.7B", "4B", "8B", "27B"), ("2B", "4B", "9B", "27B")
+    expected = {
+        **{f"bonsai:{size}": f"Bonsai-{size}-Q1_0" for size in first},
+        **{f"ternary-bonsai:{size}": f"Ternary-Bonsai-{size}-PQ2_0" for size in first},
+        **{f"bonsai-2:{size}": f"Ternary-Bonsai-2-{size}-PQ2_0" for size in second},
+        "bonsai-2.5:27b": "Ternary-Bonsai-2.5-27B-PQ2_0",
+        "Ternary-Bonsai-2:2b-ptq1_0": "Ternary-Bonsai-2-2B-PTQ1_0",
+        "bonsai-2.5:27b-mtp": "Ternary-Bonsai-2.5-27B-PQ2_0-mtp",
+        "bonsai-2.5:27b:PTQ1_0": "Ternary-Bonsai-2.5-27B-PTQ1_0",
+        "bonsai-2.5:27b-q2_0-mtp": "Ternary-Bonsai-2.5-27B-Q2_0-mtp",
+    }
+    assert {name: found(name).stem for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("names", "selector", "chosen"),
+    [
+        (["m-PTQ1_0", "m-PQ2_0-mtp"], "", "m-PTQ1_0"),
+        (["m-PTQ1_0", "m-PQ2_0-mtp"], ":pq2_0", "m-PQ2_0-mtp"),
+        (["m-Q2_0-mtp", "m-PQ2_0-mtp", "m-mmproj-F16", "mtp-m-Q4_0"], "", "m-PQ2_0-mtp"),
+    ],
+)
+def test_a_file_with_a_draft_block_is_the_last_resort(hub, names, selector, chosen):
+    offer(hub / "a/b", *(f"{name}.gguf" for name in names))
+    assert found(f"a/b{selector}").stem == chosen
+
+
+@pytest.mark.parametrize("name", ["bonsai", "bonsai-2:8b", "bonsai-3:27b"])
+def test_an_unknown_short_name_is_answered_with_the_known_ones(hub, name):
+    with pytest.raises(ModelError, match=r"one of bonsai:1\.7b, .* bonsai-2\.5:27b"):
+        found(name)
+    assert hub.requests == []

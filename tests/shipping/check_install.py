@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from shohin.models import DEFAULT_MODEL
-from tests.shipping.hub import mock_hub
+from tests.support.hub import serving_hub
 from tests.support.model_files import write_tiny_model
 from tests.support.processes import serving
 from tests.support.server import CHAT, HELLO, PATIENCE
@@ -40,10 +40,12 @@ def home(tmp_path_factory):
 @pytest.fixture(scope="module")
 def first_answer(home, tmp_path_factory):
     """From a plain `shohin serve`, which downloads the default model and compiles its kernels."""
-    model = write_tiny_model(tmp_path_factory.mktemp("hub") / "tiny-Q2_0.gguf", format="Q2_0", tied=True)
+    root = tmp_path_factory.mktemp("hub")
+    (root / DEFAULT_MODEL).mkdir(parents=True)
+    write_tiny_model(root / DEFAULT_MODEL / "tiny-Q2_0.gguf", format="Q2_0", tied=True)
     with (
-        mock_hub(DEFAULT_MODEL, model) as hub,
-        serving(SHOHIN, "serve", **as_user(home, HF_ENDPOINT=hub)) as url,
+        serving_hub(root) as hub,
+        serving(SHOHIN, "serve", **as_user(home, HF_ENDPOINT=hub.url)) as url,
     ):
         return answer_from(url)
 
