@@ -25,6 +25,16 @@ class Kernel(NamedTuple):
     parameters: tuple[Any, ...] = ()
 
 
+class DeltaSizes(NamedTuple):
+    """What the delta rule's kernel is compiled for."""
+
+    key: int
+    value: int
+    sharing: int
+    taps: int
+    record: int
+
+
 class Operation(NamedTuple):
     """An entry of a program. It has `items` items for each `batch` of the rows counted at `counter`."""
 
@@ -63,6 +73,17 @@ class QueryRun(NamedTuple):
     row: int
     tokens: int
     position: int
+    pages: Address
+
+
+class SlotRun(NamedTuple):
+    """One span, as a recurrent layer sees it."""
+
+    row: int
+    tokens: int
+    position: int
+    committed: int
+    commits: int
     pages: Address
 
 
@@ -109,7 +130,14 @@ class PrepareArguments(NamedTuple):
     columns: int
     gain: Address  # 0 without a norm
     epsilon: float
+    signs: Address  # of the rotation, if there is one
     y: Rows
+
+
+class UnrotateArguments(NamedTuple):
+    x: Rows
+    columns: int
+    signs: Address
 
 
 class MatmulArguments(NamedTuple):
@@ -162,6 +190,34 @@ class AttendArguments(NamedTuple):
     mixed: Rows
     scores: Rows
     score_stride: int
+    gated: Rows  # the layer's input if it has gates, and otherwise at 0
+    y: Rows
+
+
+class Piece(NamedTuple):
+    """One key head of one recurrent layer. A page is an index into the slot's, and an offset is within it."""
+
+    committed_page: int
+    committed_offset: int
+    pending_page: int
+    pending_offset: int
+    first_value_head: int
+    value_head_step: int
+    taps: Address  # a row for each tap, over the channels of a record
+    decay_rates: Address
+    decay_biases: Address
+
+
+class RecurArguments(NamedTuple):
+    pool: Address
+    spans: Address
+    counter: Address
+    pieces: Address
+    key_heads: int
+    x: Rows
+    gain: Address
+    epsilon: float
+    records: Rows  # scratch, with a row for each thread
     y: Rows
 
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shohin.errors import ModelError
 from shohin.kernels.backend import Progress
 from shohin.kernels.cpu import abi
 from shohin.kernels.cpu.abi import Address, Finish, Kernel, Rows
@@ -15,6 +14,7 @@ from shohin.kernels.cpu.isa import Isa
 from shohin.kernels.cpu.memory import Arena, address_of
 from shohin.kernels.cpu.tiling import Activations, Method, Tiling
 from shohin.kernels.layers import Linear, Norm
+from shohin.kernels.rotation import Rotation
 from shohin.kernels.weights import Bytes, Floats, Weight
 
 SPARE_ROWS, SPARE_COLUMNS = 8, 64  # the most by which a tile overhangs a tensor
@@ -62,10 +62,13 @@ class Parameters:
         return self._matrices[weight]
 
     def norm(self, norm: Norm | None) -> tuple[Address, float]:
-        return (0, 0.0) if norm is None else (self._vector(norm, norm.gain), norm.epsilon)
+        return (0, 0.0) if norm is None else (self.vector(norm, norm.gain), norm.epsilon)
+
+    def signs(self, rotation: Rotation | None) -> Address:
+        return 0 if rotation is None else self.vector(rotation, rotation.signs)
 
     def bias(self, layer: Linear, start: int, stop: int) -> Address:
-        return 0 if layer.bias is None else self._vector((layer, start), layer.bias[start:stop])
+        return 0 if layer.bias is None else self.vector((layer, start), layer.bias[start:stop])
 
     def pack(self, threads: int, progress: Progress) -> None:
         """Read the weights into their matrices."""
@@ -81,7 +84,7 @@ class Parameters:
                 done += size
                 progress("Loading weights", done, total)
 
-    def _vector(self, key: Hashable, values: Floats) -> Address:
+    def vector(self, key: Hashable, values: Floats) -> Address:
         if key not in self._vectors:
             self._vectors[key] = self._arena.keep(padded(values).tobytes())
         return self._vectors[key]
@@ -92,14 +95,10 @@ def padded(vector: Floats) -> Floats:
     return np.concatenate([vector, np.zeros(SPARE_COLUMNS)], dtype=np.float32)
 
 
-def check_width(tensor: Tensor, columns: int) -> None:
-    if tensor.columns != columns:
-        raise ModelError(f"a layer expects {columns} columns and gets {tensor.columns}")
-
-
-def linear_kernels(tiling: Tiling) -> tuple[Kernel, Kernel]:
+def linear_kernels(tiling: Tiling, rotation: Rotation | None) -> tuple[Kernel, Kernel]:
     """The kernel that prepares the input, and the one that multiplies."""
-    return Kernel("activations.make_prepare", (tiling.activations,)), Kernel("matmul.make_matmul", (tiling,))
+    preparing = tiling.activations, rotation.block if rotation else 0
+    return Kernel("activations.make_prepare", preparing), Kernel("matmul.make_matmul", (tiling,))
 
 
 def linear_calls(
@@ -107,26 +106,25 @@ def linear_calls(
     x: Tensor,
     layer: Linear,
     y: Tensor,
-    workspace: Callable[[Activations], Rows],
+    workspace: Callable[[int, int], Rows],
     *,
     adds: bool,
 ) -> list[Call]:
-    """Write the layer's result to `y`, or add it. `workspace(form)` gives room for `x` in that form."""
-    check_width(x, layer.columns)
-    check_width(y, layer.rows)
-    if layer.gated and adds:
-        raise ModelError("a gated layer cannot add a residual")
+    """Write the layer's result to `y`, or add it. `workspace(number, stride)` holds a form of `x`."""
     calls, first_row = [], 0
-    prepared = {Activations(Method.FLOATS): x.rows} if layer.norm is None and x is not y else {}
+    prepared: dict[tuple[Activations, Rotation | None], Rows] = {}
+    if layer.norm is None and x.rows != y.rows:
+        prepared[Activations(Method.FLOATS), None] = x.rows
     for weight in layer.weights:  # first, since `y` may be `x`
         tiling = parameters.matrix(weight).tiling
-        if (form := tiling.activations) not in prepared:
-            prepared[form] = workspace(form)
-            preparing = abi.PrepareArguments(x.rows, x.columns, *parameters.norm(layer.norm), prepared[form])
-            calls.append(Call(linear_kernels(tiling)[0], preparing, x.counter))
+        if (form := (tiling.activations, weight.rotation)) not in prepared:
+            prepared[form] = workspace(len(prepared), tiling.activations.row_bytes(x.columns))
+            factors = *parameters.norm(layer.norm), parameters.signs(weight.rotation)
+            preparing = abi.PrepareArguments(x.rows, x.columns, *factors, prepared[form])
+            calls.append(Call(linear_kernels(tiling, weight.rotation)[0], preparing, x.counter))
     for index, weight in enumerate(layer.weights):
         matrix = parameters.matrix(weight)
-        tiling, source = matrix.tiling, prepared[matrix.tiling.activations]
+        tiling, source = matrix.tiling, prepared[matrix.tiling.activations, weight.rotation]
         strips, batch = tiling.strips(weight), _batch(tiling, source.stride)
         bias = parameters.bias(layer, first_row, first_row + weight.rows)
         finish = (
@@ -137,7 +135,7 @@ def linear_calls(
         arguments = abi.MatmulArguments(
             matrix.strips, strips, x.columns, source, x.counter, batch, bias, finish, target
         )
-        calls.append(Call(linear_kernels(tiling)[1], arguments, x.counter, strips, batch, matrix))
+        calls.append(Call(linear_kernels(tiling, None)[1], arguments, x.counter, strips, batch, matrix))
         first_row += 0 if layer.gated else weight.rows
     return calls
 

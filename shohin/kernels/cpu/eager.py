@@ -14,7 +14,6 @@ from shohin.kernels.cpu.calls import (
     SPARE_ROWS,
     Parameters,
     Tensor,
-    check_width,
     linear_calls,
     linear_kernels,
     padded,
@@ -23,7 +22,7 @@ from shohin.kernels.cpu.isa import Isa
 from shohin.kernels.cpu.library import load_kernels
 from shohin.kernels.cpu.memory import Pool, address_of
 from shohin.kernels.cpu.team import HELP, LEAD, Team
-from shohin.kernels.cpu.tiling import CACHE_LINE, Activations, row_stride
+from shohin.kernels.cpu.tiling import CACHE_LINE, row_stride
 from shohin.kernels.eager import GroupNorm, Heads, Indices
 from shohin.kernels.layers import Linear, Norm
 from shohin.kernels.weights import Bytes, Floats
@@ -58,13 +57,15 @@ class HeldTensor(Tensor):
 class CpuOps:
     def __init__(self, host: Host, layers: Sequence[Linear], progress: Progress) -> None:
         parameters = Parameters(host.isa)
-        tilings = {parameters.matrix(weight).tiling for layer in layers for weight in layer.weights}
-        products = [kernel for tiling in tilings for kernel in linear_kernels(tiling)]
+        tilings = {weight: parameters.matrix(weight).tiling for layer in layers for weight in layer.weights}
+        products = [
+            each for weight, tiling in tilings.items() for each in linear_kernels(tiling, weight.rotation)
+        ]
         self._code = load_kernels([_ATTEND, *products, *_BANDED, LEAD, HELP], host.isa, progress)
         parameters.pack(host.threads, progress)
         self._parameters: Parameters | None = parameters
         self._layers, self._pool = set(layers), Pool()
-        self._spare_columns = max([abi.ROW_LANES, *(tiling.shape.lanes for tiling in tilings)])
+        self._spare_columns = max([abi.ROW_LANES, *(tiling.shape.lanes for tiling in tilings.values())])
         self._host, self._team = host, host.join_team()
 
     def upload(self, values: Floats) -> HeldTensor:
@@ -89,7 +90,7 @@ class CpuOps:
         y = self._tensor(sum(part.count for part in parts), parts[0].columns)
         start, stride = y.rows
         for part in parts:
-            check_width(part, y.columns)
+            _check_width(part, y.columns)
             self._take(part, np.arange(part.count, dtype=np.int32)[:, None], Rows(start, stride))
             start += part.count * stride
         return y
@@ -101,11 +102,11 @@ class CpuOps:
         if layer.gated and residual:  # a matmul can gate or add, but not both
             return self.add_gated(residual, self.linear(x, layer), np.ones(layer.rows, np.float32))
 
-        def workspace(form: Activations) -> Rows:
-            stride = form.row_bytes(x.columns)
+        def workspace(number: int, stride: int) -> Rows:
             loans.append(self._pool.lend((x.count + SPARE_ROWS) * stride))
             return Rows(address_of(loans[-1]), stride)
 
+        _check_width(x, layer.columns)
         y = residual or self._tensor(x.count, layer.rows)
         _check_shape(y, x.count, layer.rows)
         for call in linear_calls(parameters, x, layer, y, workspace, adds=residual is not None):
@@ -141,7 +142,7 @@ class CpuOps:
     def rotate(
         self, qkv: HeldTensor, heads: Heads, query_norm: Norm, key_norm: Norm, table: HeldTensor
     ) -> HeldTensor:
-        check_width(qkv, heads.columns)
+        _check_width(qkv, heads.columns)
         _check_shape(table, qkv.count, heads.size)
         for first, count, norm in (0, heads.count, query_norm), (heads.count, heads.kv_count, key_norm):
             x, gain = (
@@ -157,7 +158,7 @@ class CpuOps:
         return qkv
 
     def attend(self, qkv: HeldTensor, heads: Heads, visible: Indices | None = None) -> HeldTensor:
-        check_width(qkv, heads.columns)
+        _check_width(qkv, heads.columns)
         blocks = -(-qkv.count // abi.BLOCK_QUERIES)
         seen = np.full(blocks * abi.BLOCK_QUERIES, qkv.count, np.int32)
         if visible is not None:
@@ -224,8 +225,13 @@ def _vector(values: Floats, length: int) -> Floats:
     return padded(values)
 
 
+def _check_width(x: HeldTensor, columns: int) -> None:
+    if x.columns != columns:
+        raise ModelError(f"a layer expects {columns} columns and gets {x.columns}")
+
+
 def _check_shape(x: HeldTensor, count: int, columns: int) -> None:
-    check_width(x, columns)
+    _check_width(x, columns)
     if x.count != count:
         raise ModelError(f"an operation expects {count} rows and gets {x.count}")
 

@@ -7,7 +7,7 @@ from itertools import combinations
 import numpy as np
 
 from shohin import host
-from shohin.errors import BackendError, ModelError
+from shohin.errors import BackendError
 from shohin.kernels.backend import HostBackend, Network, Progress, no_progress
 from shohin.kernels.batch import Limits, Span, check_batch, check_moves
 from shohin.kernels.cpu import abi
@@ -20,6 +20,7 @@ from shohin.kernels.cpu.recorder import Recorder
 from shohin.kernels.cpu.team import HELP, LEAD, Team
 from shohin.kernels.kv import KvPrecision, page_offset, page_precision
 from shohin.kernels.layers import Linear
+from shohin.kernels.trace import trace
 from shohin.kernels.weights import Floats
 
 _SCAN = Kernel("team.make_scan")
@@ -76,10 +77,7 @@ class CpuExecutor:
         self._limits, self._kv, self._vocab_size = limits, network.kv_shape, network.vocab_size
         self._pool = reserve(limits.kv_bytes, huge_pages=True)
         recorder = Recorder(backend.isa, backend.threads, limits, self._kv, address_of(self._pool))
-        self._logits = network.forward(recorder)
-        if self._logits.columns != self._vocab_size:
-            raise ModelError(f"the head has {self._logits.columns} rows for {self._vocab_size} tokens")
-        recorder.sample(self._logits)
+        self._logits = recorder.record(trace(network))
 
         kernels = [call.kernel for call in recorder.calls]
         kernels += [self._compressor(*pair) for pair in combinations(KvPrecision, 2)]

@@ -78,7 +78,7 @@ def _digest(content: bytes) -> str:
 @cache
 def _folder() -> Path:
     """A folder named after everything that the machine code depends on."""
-    shared = [_PACKAGE.parent / f"{name}.py" for name in ("kv", "layers", "weights")]
+    shared = [_PACKAGE.parent / f"{name}.py" for name in ("batch", "kv", "layers", "trits", "weights")]
     own = [_PACKAGE / f"{name}.py" for name in ("abi", "compiler", "isa", "library", "pages", "tiling")]
     sources = b"".join(path.read_bytes() for path in (*shared, *own, *sorted(_PACKAGE.glob("native/*.py"))))
     tools = f"{version('numba')} {version('llvmlite')} {binding.get_process_triple()}"
@@ -115,7 +115,7 @@ def _entry_point(path: Path, isa: Isa) -> Address:
 
 def _compile(kernels: dict[Kernel, Path], isa: Isa, progress: Progress) -> None:
     slowest_first = sorted(
-        kernels.items(), key=lambda job: not job[0].factory.startswith(("attention", "matmul"))
+        kernels.items(), key=lambda job: not job[0].factory.startswith(("attention", "delta", "matmul"))
     )
     jobs, finished = iter(slowest_first), []
 

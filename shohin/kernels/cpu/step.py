@@ -14,6 +14,7 @@ from shohin.kernels.cpu.abi import (
     DrawPlan,
     QueryRun,
     Rows,
+    SlotRun,
     Token,
     packer,
 )
@@ -22,7 +23,7 @@ from shohin.kernels.kv import PAGE_TOKENS
 from shohin.kernels.layers import Rope
 from shohin.kernels.weights import Floats
 
-_TOKEN, _RUN, _DRAW = packer(Token), packer(QueryRun), packer(DrawPlan)
+_TOKEN, _RUN, _SLOT, _DRAW = map(packer, (Token, QueryRun, SlotRun, DrawPlan))
 _ROPE_CHUNK = 256
 
 
@@ -30,14 +31,15 @@ class Step:
     def __init__(self, limits: Limits, arena: Arena) -> None:
         self._arena = arena
         self._context = limits.context
-        counts, picks = arena.take(3 * FIELD_BYTES), arena.take(limits.draws * FIELD_BYTES)
+        counts, picks = arena.take(4 * FIELD_BYTES), arena.take(limits.draws * FIELD_BYTES)
         tokens, runs = arena.take(limits.tokens * _TOKEN.size), arena.take(limits.tokens * _RUN.size)
-        draws = arena.take(limits.draws * _DRAW.size)
+        slots, draws = arena.take(limits.spans * _SLOT.size), arena.take(limits.draws * _DRAW.size)
         self._counts, self._picks = counts.data.cast("q"), picks.data.cast("q")
-        self._tokens, self._runs, self._draws = tokens.data, runs.data, draws.data
-        self.tokens, self.runs, self.draws, self.picks = map(address_of, (tokens, runs, draws, picks))
-        self.token_count, self.run_count, self.draw_count = (
-            address_of(counts[FIELD_BYTES * i :]) for i in range(3)
+        self._tokens, self._runs, self._slots, self._draws = tokens.data, runs.data, slots.data, draws.data
+        self.tokens, self.runs, self.slots, self.draws = map(address_of, (tokens, runs, slots, draws))
+        self.picks = address_of(picks)
+        self.token_count, self.run_count, self.draw_count, self.slot_count = (
+            address_of(counts[FIELD_BYTES * i :]) for i in range(4)
         )
         self._run_tokens = ATTENTION_ROWS
         self._ropes: dict[Rope, Floats] = {}
@@ -56,11 +58,18 @@ class Step:
 
     def write(self, spans: Sequence[Span]) -> None:
         self._borrowed.clear()
-        row = runs = draws = 0
+        row = runs = slots = draws = 0
         for span in spans:
             count, end = len(span.tokens), span.start + len(span.tokens)
             if end > self._rotated:
                 self._extend_ropes(end)
+            if slot := span.slot:
+                self._borrowed.append(pages := array("q", slot.pages))
+                progress = span.start, slot.committed, slot.commits
+                _SLOT.pack_into(
+                    self._slots, slots * _SLOT.size, row, count, *progress, pages.buffer_info()[0]
+                )
+                slots += 1
             pages = array("q", span.pages)
             self._borrowed.append(pages)
             for first in range(0, count, self._run_tokens):
@@ -77,7 +86,7 @@ class Step:
                     self._draws, draws * _DRAW.size, *self._plan(draw, row + back, end + back + 1)
                 )
                 draws += 1
-        self._counts[0], self._counts[1], self._counts[2] = row, runs, draws
+        self._counts[0], self._counts[1], self._counts[2], self._counts[3] = row, runs, draws, slots
 
     def picked(self) -> list[int]:
         return self._picks[: self._counts[2]].tolist()

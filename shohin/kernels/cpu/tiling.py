@@ -6,6 +6,8 @@ holds row r's scale and then row r's codes, a 32-bit word at a time, so no sum e
 The words keep the file's bit order. One shift and one mask of a word leave four codes, one in each
 byte, and we call that a step. A step's columns are not neighbours, so the activations are stored in
 the order of the steps; reordering those is cheaper than reordering the weights.
+
+Trits keep the file's bytes too: six words of five steps each, and a half word that gives the last two.
 """
 
 from dataclasses import dataclass
@@ -16,6 +18,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shohin.kernels import trits
 from shohin.kernels.cpu.isa import Isa, TileShape
 from shohin.kernels.layers import COLUMN_MULTIPLE
 from shohin.kernels.weights import FLOAT_TYPES, Blocks, Bytes, Coding, Layout, Weight
@@ -24,6 +27,7 @@ CACHE_LINE = 64
 PREFETCH_DISTANCE = 4096
 FACTOR_BYTES = 12  # for each group of activations: their scale, their sum's start, and their scaled sum
 TABLE_BIAS = 128  # makes the entries of AVX2's tables unsigned
+TRIT_WORDS, TRITS_IN_BYTE = trits.BLOCK_BYTES // 4, 5
 _LARGEST_GROUP = 128
 
 
@@ -46,6 +50,14 @@ class Activations:
     group: int = COLUMN_MULTIPLE  # columns that share a scale
     fields: int = 1  # codes in a byte of the matrix, which decides the order of the values
     zero: int = 0  # subtracted from each code, by starting the sum at -zero * sum(values)
+    base_3: bool = False  # the steps are those of trits
+
+    @property
+    def columns(self) -> list[int]:
+        """Of a group, in the order of the steps."""
+        if self.base_3:
+            return _trit_columns()
+        return [step_column(step, byte, self.fields) for step in range(self.group // 4) for byte in range(4)]
 
     def value_bytes(self, columns: int) -> int:
         return columns * {Method.BYTES: 1, Method.BYTE_PAIRS: 1, Method.SHORTS: 2}.get(self.method, 4)
@@ -116,11 +128,15 @@ class Tiling:
         return self.layout.bits == 8 or self.layout.coding is Coding.NONLINEAR
 
     @property
+    def base_3(self) -> bool:
+        return self.layout.coding is Coding.TRITS
+
+    @property
     def activations(self) -> Activations:
         if self.method is Method.FLOATS:
             return Activations(self.method)
         zero = self.zero + self.centre - 128 * self.signed
-        return Activations(self.method, self.group, 8 // self.layout.planes[0], zero)
+        return Activations(self.method, self.group, 8 // self.layout.planes[0], zero, self.base_3)
 
     @cached_property
     def record(self) -> np.dtype[np.void]:
@@ -131,6 +147,8 @@ class Tiling:
             fields.append((name, FLOAT_TYPES[layout.scale_type], (1, lanes)))
             if layout.group:
                 fields.append((f"sub_{name}", np.int8, (self.block // layout.group, lanes)))
+        if self.base_3:
+            return np.dtype([*fields, ("tail", "<u2", (1, lanes)), ("low", "<u4", (TRIT_WORDS, lanes))])
         for name, width in zip(("low", "high"), layout.planes, strict=False):
             unit = {Method.FLOATS: layout.bits // 8, Method.NARROW_TABLES: 1}.get(self.method, 4)
             fields.append((name, f"<u{unit}", (self.block * width // 8 // unit, lanes)))
@@ -162,6 +180,10 @@ class Tiling:
 
     def _fields(self, blocks: Blocks) -> dict[str, NDArray[Any]]:
         fields = {name: part for name, part in blocks._asdict().items() if isinstance(part, np.ndarray)}
+        if self.base_3:
+            block = np.dtype([("low", "<u4", TRIT_WORDS), ("tail", "<u2")])
+            records = np.ascontiguousarray(blocks.planes[0]).view(block)
+            return fields | {"low": records["low"], "tail": records["tail"]}
         fields["low"] = np.ascontiguousarray(blocks.planes[0]).view(self.record["low"].base)
         if len(blocks.planes) > 1:
             halves = np.ascontiguousarray(blocks.planes[1]).view("<u2")
@@ -173,6 +195,14 @@ class Tiling:
 def step_column(step: int, byte: int, fields: int) -> int:
     """The column that a step holds in one of its four bytes."""
     return step // fields * 4 * fields + byte * fields + step % fields
+
+
+def _trit_columns() -> list[int]:
+    columns, first = [], 0
+    for size, digits in trits.RUNS:
+        run = np.arange(first, first := first + size * digits).reshape(digits, -1, min(size, 4))
+        columns += run.swapaxes(0, 1).ravel().tolist()
+    return columns
 
 
 def row_stride(size: int) -> int:

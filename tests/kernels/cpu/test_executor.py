@@ -20,7 +20,7 @@ from shohin.models.decoder import Decoder
 from tests.support.networks import LIMITS, random_weight, tiny_decoder
 
 GREEDY = Draw(Sampler())
-QUICK = ("F32", "Q8_0", "Q1_0", "Q2_0", "Q6_K")
+QUICK = ("F32", "Q8_0", "Q1_0", "Q2_0", "PTQ1_0", "Q6_K")
 LAYOUTS = {name: each.layout for name, each in FORMATS.items()} | {
     "MLX_1": Layout(Coding.INTEGER, 1, block=128, has_offsets=True),
     "MLX_4": Layout(Coding.INTEGER, 4, block=64, has_offsets=True, scale_type=Coding.BF16),
@@ -178,7 +178,9 @@ def test_closing_ends_the_threads_and_returns_the_memory():
 @pytest.mark.tier
 def test_one_network_with_each_way_of_multiplying_codes(load):
     """It needs few kernels, since compiling them in an emulator is slow."""
-    network = tiny_decoder([LAYOUTS[name] for name in ("Q1_0", "Q2_0", "IQ4_NL")], layers=1, head_norms=True)
+    network = tiny_decoder(
+        [LAYOUTS[name] for name in ("Q1_0", "Q2_0", "IQ4_NL", "PTQ1_0")], layers=1, head_norms=True
+    )
     executor, tokens, table = load(network), prompt(40), pages(network, 0)
     whole = logits_of(executor, tokens, table)
     assert error(whole, logits_of(load(network, ReferenceBackend()), tokens, table)) < 0.04

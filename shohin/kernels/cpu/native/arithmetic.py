@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Sequence
 
 from llvmlite import ir
 
@@ -175,6 +176,11 @@ def transpose_runs(builder: Builder, x: Tile, rows: int, columns: int) -> Tile:
     return [shuffle(builder, row, order) for row in x]
 
 
+def permuter(order: Sequence[int]) -> Function:
+    """`permute(x)`, in which lane i takes the value of lane order[i]."""
+    return primitive(lambda builder, x: [shuffle(builder, row, order) for row in x])
+
+
 @primitive
 def repeat(builder: Builder, x: Tile, times: int) -> Tile:
     """Each lane, `times` times over."""
@@ -218,3 +224,26 @@ def log(x: Tile) -> Tile:
 def silu(x: Tile) -> Tile:
     decay = exp(0.0 - magnitude(x))
     return where(x < 0.0, x * decay, x) / (decay + 1.0)
+
+
+@inline
+def sigmoid(x: Tile) -> Tile:
+    decay = exp(0.0 - magnitude(x))
+    return where(x < 0.0, decay, _unless_nan(x, 1.0)) / (decay + 1.0)
+
+
+@inline
+def softplus(x: Tile) -> Tile:
+    return where(x < 0.0, 0.0, x) + log(exp(0.0 - magnitude(x)) + 1.0)
+
+
+@inline
+def _unless_nan(x: Tile, value: float) -> Tile:
+    return where(x == x, value, x)
+
+
+@inline
+def largest(magnitudes: Tile, least: float) -> float:
+    """The greatest, or `least`. Their bits are compared, so that a NaN wins and is not lost."""
+    top = peak(maximum(reinterpret(magnitudes), reinterpret(zeros(1, 1) + least)))
+    return float(lane(reinterpret(integer_zeros(1, 1) + top), 0))

@@ -18,6 +18,7 @@ from shohin.kernels.cpu.native.arithmetic import (
     maximum,
     peak,
     repeat,
+    sigmoid,
     to_floats,
     total,
     where,
@@ -42,6 +43,7 @@ from shohin.kernels.cpu.native.memory import (
 from shohin.kernels.cpu.pages import head_layout
 from shohin.kernels.cpu.tiling import CACHE_LINE
 from shohin.kernels.kv import PAGE_TOKENS, PRECISION_MASK, KvPrecision
+from shohin.kernels.layers import HEAD_SIZE_MULTIPLE
 
 _HEIGHTS = ISA.tile.heights
 _TALLEST = _HEIGHTS[-1]
@@ -109,12 +111,23 @@ def make_attend(size: int) -> Function:
                 )
 
         for row in range(rows):
-            y = row_at(arguments.y, run.row + row // cache.sharing)
+            token, query = run.row + row // cache.sharing, head * cache.sharing + row % cache.sharing
+            y = row_at(arguments.y, token) + query * row_bytes
             share_sum = peek(F32, scores + row * stride + 4 * PAGE_TOKENS * pages)
-            result = load(F32, mixed + row * row_bytes, size) * (1 / share_sum)
-            store(F32, y + (head * cache.sharing + row % cache.sharing) * row_bytes, result)
+            store(F32, y, load(F32, mixed + row * row_bytes, size) * (1 / share_sum))
+            if arguments.gated.start:
+                _gate(
+                    y, row_at(arguments.gated, token) + (2 * query + 1) * row_bytes, not_unrolled(row_bytes)
+                )
 
     return attend
+
+
+@inline
+def _gate(y: Address, gates: Address, size: int) -> None:
+    for offset in range(0, size, 4 * HEAD_SIZE_MULTIPLE):
+        shares = sigmoid(load(F32, gates + offset, HEAD_SIZE_MULTIPLE))
+        store(F32, y + offset, load(F32, y + offset, HEAD_SIZE_MULTIPLE) * shares)
 
 
 @inline

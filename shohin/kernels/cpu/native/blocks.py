@@ -3,9 +3,9 @@
 from shohin.kernels.cpu.abi import Address
 from shohin.kernels.cpu.native.arithmetic import fma, to_floats, zeros
 from shohin.kernels.cpu.native.language import Function, Tile, inline
-from shohin.kernels.cpu.native.memory import I8, I32, load
-from shohin.kernels.cpu.native.products import nonlinear_levels
-from shohin.kernels.cpu.tiling import Tiling
+from shohin.kernels.cpu.native.memory import I8, I32, U16, load
+from shohin.kernels.cpu.native.products import leading_trits, nonlinear_levels, triple
+from shohin.kernels.cpu.tiling import TRIT_WORDS, TRITS_IN_BYTE, Tiling
 from shohin.kernels.weights import Coding
 
 EACH_BYTE = 0x01010101
@@ -47,6 +47,8 @@ def offset_reader(tiling: Tiling) -> Function:
 
 def code_reader(tiling: Tiling) -> Function:
     """`read(block, word, field)` gives one step: four codes in each lane, unsigned."""
+    if tiling.base_3:
+        return _trit_reader(tiling)
     layout, lanes = tiling.layout, tiling.shape.lanes
     width, high_width = layout.planes[0], layout.planes[-1]
     low, high = tiling.place("low"), tiling.place("high")
@@ -66,3 +68,24 @@ def code_reader(tiling: Tiling) -> Function:
     if layout.coding is Coding.NONLINEAR:
         return inline(lambda block, word, field: nonlinear_levels(read_low(block, word, field)))
     return read_both if len(layout.planes) > 1 else read_low
+
+
+def _trit_reader(tiling: Tiling) -> Function:
+    """Its steps are numbered as if a word had four. Once loops are unrolled, they share their triplings."""
+    lanes, low, tail = tiling.shape.lanes, tiling.place("low"), tiling.place("tail")
+
+    @inline
+    def read(block: Address, word: int, field: int) -> Tile:
+        index, digit = divmod(4 * word + field, TRITS_IN_BYTE)
+        if index < TRIT_WORDS:
+            fractions = load(I32, block + low + 4 * lanes * index, lanes)
+        else:  # two bytes of four digits, beside their own triples, make a word of two steps
+            fractions, digit = load(U16, block + tail, lanes), 2 * digit
+            fractions |= triple(fractions) << 16
+        fractions ^= 0x80 * EACH_BYTE
+        for done in range(TRITS_IN_BYTE - 1):
+            if done < digit:
+                fractions = triple(fractions)
+        return leading_trits(fractions, triple(fractions))
+
+    return read

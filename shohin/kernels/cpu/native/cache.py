@@ -14,29 +14,44 @@ from shohin.kernels.cpu.native.arithmetic import (
     zeros,
 )
 from shohin.kernels.cpu.native.language import Function, Tile, inline
-from shohin.kernels.cpu.native.memory import F16, F32, I64, U8, load, peek, record, row_at, store, store_apart
+from shohin.kernels.cpu.native.memory import (
+    F16,
+    F32,
+    I64,
+    U8,
+    load,
+    peek,
+    record,
+    row_at,
+    stack_bytes,
+    store,
+    store_apart,
+)
 from shohin.kernels.cpu.pages import head_layout
 from shohin.kernels.kv import PAGE_TOKENS, KvPrecision
 
 _LARGEST_HALF = 65504.0
 
 
-def make_store(size: int) -> Function:
-    """An item is one KV head of one token, with the queries that share it."""
+def make_store(size: int, pairs: int, gated: bool) -> Function:
+    """An item is one KV head of one token, with the queries that share it. Rope turns `pairs` of a head."""
     half, layout = size // 2, head_layout(size, KvPrecision.F16)
     head_bytes, values_at, query_scale = layout.size, layout.values, size**-0.5
+    row_bytes, query_bytes = 4 * size, 4 * size * (1 + gated)
 
     @inline
-    def rotated(x: Address, gain: Address, epsilon: float, rope: Address) -> tuple[Tile, Tile]:
-        low, high = load(F32, x, half), load(F32, x + 4 * half, half)
+    def turned(x: Address, gain: Address, epsilon: float, rope: Address) -> Tile:
+        head, spare = load(F32, x, size), stack_bytes(row_bytes)
         if gain:
+            low, high = load(F32, x, half), load(F32, x + 4 * half, half)
             inverse = 1 / square_root(total(fma(low, low, high * high)) / size + epsilon)
-            low, high = (
-                low * inverse * load(F32, gain, half),
-                high * inverse * load(F32, gain + 4 * half, half),
-            )
-        cos, sin = load(F32, rope, half), load(F32, rope + 4 * half, half)
-        return low * cos - high * sin, high * cos + low * sin
+            head = head * inverse * load(F32, gain, size)
+        store(F32, spare, head)
+        first, second = load(F32, spare, pairs), load(F32, spare + 4 * pairs, pairs)
+        cos, sin = load(F32, rope, pairs), load(F32, rope + 4 * pairs, pairs)
+        store(F32, spare, first * cos - second * sin)
+        store(F32, spare + 4 * pairs, second * cos + first * sin)
+        return load(F32, spare, size)
 
     def store_token(address: Address, item: int, thread: int) -> None:
         arguments = record(StoreArguments, address, 0)
@@ -45,27 +60,27 @@ def make_store(size: int) -> Function:
         token, qkv = record(Token, arguments.tokens, row), row_at(arguments.qkv, row)
         rope = row_at(arguments.rope, token.position)
         for index in range(cache.sharing):
-            query = qkv + 4 * size * (head * cache.sharing + index)
-            low, high = rotated(query, arguments.query_gain, arguments.query_epsilon, rope)
-            place = row_at(arguments.queries, head) + 4 * size * (row * cache.sharing + index)
-            store(F32, place, low * query_scale)
-            store(F32, place + 4 * half, high * query_scale)
+            query = qkv + query_bytes * (head * cache.sharing + index)
+            place = row_at(arguments.queries, head) + row_bytes * (row * cache.sharing + index)
+            store(
+                F32, place, turned(query, arguments.query_gain, arguments.query_epsilon, rope) * query_scale
+            )
 
-        key = qkv + 4 * size * (cache.kv_heads * cache.sharing + head)
-        low, high = rotated(key, arguments.key_gain, arguments.key_epsilon, rope)
+        key = qkv + query_bytes * cache.kv_heads * cache.sharing + row_bytes * head
         page = cache.pool + token.page + (cache.layer * cache.kv_heads + head) * head_bytes
         slot = token.position % PAGE_TOKENS
-        store_apart(F16, page + 2 * slot, 2 * PAGE_TOKENS, _finite_half(low))
-        store_apart(F16, page + 2 * (half * PAGE_TOKENS + slot), 2 * PAGE_TOKENS, _finite_half(high))
-        value = load(F32, key + 4 * size * cache.kv_heads, size)
-        store(F16, page + values_at + 2 * size * slot, _finite_half(value))
+        keys = turned(key, arguments.key_gain, arguments.key_epsilon, rope)
+        store_apart(F16, page + 2 * slot, 2 * PAGE_TOKENS, _finite_half(keys))
+        values = load(F32, key + row_bytes * cache.kv_heads, size)
+        store(F16, page + values_at + 2 * size * slot, _finite_half(values))
 
     return store_token
 
 
 @inline
 def _finite_half(x: Tile) -> Tile:
-    return _clamp(x, -_LARGEST_HALF, _LARGEST_HALF)
+    """A NaN stays one, so that damage reaches the logits and is reported."""
+    return where(x > _LARGEST_HALF, _LARGEST_HALF, where(x < -_LARGEST_HALF, -_LARGEST_HALF, x))
 
 
 @inline

@@ -1,5 +1,6 @@
 """Loads and stores by raw address. A load widens what it reads to 32 bits, and a store narrows it."""
 
+import math
 from typing import Any
 
 from llvmlite import ir
@@ -25,8 +26,8 @@ from shohin.kernels.cpu.native.language import (
     primitive,
 )
 
-I8, U8, I16, I32, I64, F16, F32 = "i8", "u8", "i16", "i32", "i64", "f16", "f32"
-_STORED = {I8: INT8, U8: INT8, I16: INT16, I32: INT32, I64: INT64, F16: INT16, F32: FLOAT}
+I8, U8, I16, U16, I32, I64, F16, F32 = "i8", "u8", "i16", "u16", "i32", "i64", "f16", "f32"
+_STORED = {I8: INT8, U8: INT8, I16: INT16, U16: INT16, I32: INT32, I64: INT64, F16: INT16, F32: FLOAT}
 _STORED |= {"bf16": INT16, "e4m3": INT8, "e5m2": INT8}  # the remaining values of Coding
 
 
@@ -43,7 +44,9 @@ def _from_half(builder: Builder, bits: Value) -> Value:
     moved = builder.bitcast(
         builder.and_(builder.shl(wide, _splat(wide, 13)), _splat(wide, 0x8FFFE000)), floats
     )
-    return builder.fmul(moved, _splat(moved, 2.0**112))
+    exponent = builder.and_(wide, _splat(wide, 0x7C00))
+    is_finite = builder.icmp_unsigned("!=", exponent, _splat(wide, 0x7C00))
+    return builder.select(is_finite, builder.fmul(moved, _splat(moved, 2.0**112)), _splat(moved, math.nan))
 
 
 def _to_half(builder: Builder, row: Value) -> Value:
@@ -58,7 +61,7 @@ def _to_half(builder: Builder, row: Value) -> Value:
 
 
 def _widen(builder: Builder, kind: str, row: Value) -> Value:
-    if kind in (I8, U8):
+    if kind in (I8, U8, U16):
         return (builder.sext if kind == I8 else builder.zext)(row, like(row, INT32))
     if kind == F16:
         return _from_half(builder, row)

@@ -28,6 +28,9 @@ REGISTER_LANES = 16 if _AVX512 else 8 if "avx2" in ISA.features else 4
 _WORDS = ir.VectorType(INT32, REGISTER_LANES)
 _HALVES = ir.VectorType(INT16, 2 * REGISTER_LANES)
 _BYTES = ir.VectorType(INT8, 4 * REGISTER_LANES)
+_SHUFFLE = {16: "llvm.x86.avx512.pshuf.b.512", 8: "llvm.x86.avx2.pshuf.b", 4: "llvm.aarch64.neon.tbl1.v16i8"}[
+    REGISTER_LANES
+]
 
 
 def _registers(builder: Builder, row: Value) -> list[Value]:
@@ -178,12 +181,11 @@ def join_picks(builder: Builder, sums: Tile) -> Tile:
 def nonlinear_levels(builder: Builder, codes: Tile) -> Tile:
     """Replace each 4-bit code by its level plus 128."""
     table = _BYTES([level + 128 for level in NONLINEAR_LEVELS] * (REGISTER_LANES // 4))
-    name = {16: "llvm.x86.avx512.pshuf.b.512", 8: "llvm.x86.avx2.pshuf.b", 4: "llvm.aarch64.neon.tbl1.v16i8"}
 
     def emit(part: Value) -> Value:
         indices = builder.bitcast(part, _BYTES)
         if ISA.name != "portable":
-            return intrinsic(builder, name[REGISTER_LANES], _BYTES, table, indices)
+            return intrinsic(builder, _SHUFFLE, _BYTES, table, indices)
         levels = _BYTES(None)
         for place in map(INT32, range(_BYTES.count)):
             level = builder.extract_element(table, builder.extract_element(indices, place))
@@ -191,3 +193,39 @@ def nonlinear_levels(builder: Builder, codes: Tile) -> Tile:
         return levels
 
     return _per_register(builder, emit, codes)
+
+
+@primitive
+def triple(builder: Builder, x: Tile) -> Tile:
+    """Three times each byte, wrapping around, behind an empty instruction: LLVM would merge two into a
+    multiplication, which x86 lacks for bytes."""
+
+    def emit(part: Value) -> Value:
+        fractions = builder.bitcast(part, _BYTES)
+        tripled = builder.add(builder.add(fractions, fractions), fractions)
+        if "avx2" not in ISA.features:
+            return tripled
+        halves = [shuffle(builder, tripled, range(start, start + 32)) for start in range(0, _BYTES.count, 32)]
+        fence = ir.InlineAsm(ir.FunctionType(halves[0].type, [halves[0].type]), "", "=x,0")
+        first, *others = (builder.call(fence, [half], attrs=["readnone", "nounwind"]) for half in halves)
+        return shuffle(builder, first, range(_BYTES.count), *others)
+
+    return _per_register(builder, emit, x)
+
+
+@primitive
+def leading_trits(builder: Builder, fractions: Tile, tripled: Tile) -> Tile:
+    """What tripling carried out of each byte. Both have their top bits flipped, which tripling keeps.
+
+    Doubling carried if the byte was at least 128, and adding it once more carried if the sum is less.
+    """
+
+    def emit(before: Value, after: Value) -> Value:
+        before, after = builder.bitcast(before, _BYTES), builder.bitcast(after, _BYTES)
+        if "avx2" in ISA.features:  # a shuffle gives zero where an index has its top bit set
+            high = intrinsic(builder, _SHUFFLE, _BYTES, _BYTES([1] * _BYTES.count), before)
+        else:
+            high = builder.zext(builder.icmp_signed(">=", before, _BYTES(None)), _BYTES)
+        return builder.sub(high, builder.sext(builder.icmp_signed(">", before, after), _BYTES))
+
+    return _per_register(builder, emit, fractions, tripled)

@@ -4,11 +4,11 @@ from shohin.kernels.cpu.abi import Address, DrawPlan, EmbedArguments, GatherArgu
 from shohin.kernels.cpu.native.arithmetic import (
     lane,
     lane_numbers,
+    permuter,
     to_floats,
-    transpose_runs,
 )
 from shohin.kernels.cpu.native.blocks import code_reader, factor_readers
-from shohin.kernels.cpu.native.language import Function, inline
+from shohin.kernels.cpu.native.language import Function, inline, not_unrolled
 from shohin.kernels.cpu.native.memory import (
     F32,
     I8,
@@ -72,18 +72,19 @@ def _bit_levels(tiling: Tiling) -> Function:
 
 
 def _integer_levels(tiling: Tiling) -> Function:
-    fields, step, zero = 8 // tiling.layout.planes[0], tiling.layout.step, tiling.zero
-    words, run = tiling.block // (4 * fields), 4 * fields
-    read_codes = code_reader(tiling)
+    form, step, zero = tiling.activations, tiling.layout.step, tiling.zero
+    fields, size, block_size, read_codes = form.fields, form.group, tiling.block, code_reader(tiling)
+    in_column_order = permuter([form.columns.index(column) for column in range(size)])
 
     @inline
     def write(block: Address, row: int, y: Address) -> None:
-        for word in range(words):
-            for field in range(fields):
-                codes = lane(read_codes(block, word, field), row) >> lane_numbers(4) * 8 & 0xFF
-                store(F32, y + 16 * field, to_floats(codes * step - zero))
-            store(F32, y, transpose_runs(load(F32, y, run), fields, 4))
-            y += 4 * run
+        for index in range(not_unrolled(block_size) // 4):
+            codes = (
+                lane(read_codes(block, index // fields, index % fields), row) >> lane_numbers(4) * 8 & 0xFF
+            )
+            store(F32, y + 16 * index, to_floats(codes * step - zero))
+        for group in range(y, y + 4 * block_size, 4 * size):
+            store(F32, group, in_column_order(load(F32, group, size)))
 
     return write
 

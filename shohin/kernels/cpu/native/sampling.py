@@ -1,10 +1,12 @@
 """Sampling as the reference defines it, without sorting. An item is one draw."""
 
+from shohin.kernels.batch import NO_TOKEN
 from shohin.kernels.cpu.abi import SAMPLE_LANES, Address, DrawPlan, SampleArguments
 from shohin.kernels.cpu.native.arithmetic import (
     INFINITY,
     any_lane,
     exp,
+    fma,
     integer_zeros,
     lane_numbers,
     log,
@@ -25,30 +27,32 @@ def make_sample() -> Function:
     def sample(address: Address, item: int, thread: int) -> None:
         arguments = record(SampleArguments, address, 0)
         draw, scores = record(DrawPlan, arguments.draws, item), row_at(arguments.scratch, thread)
-        count = _write_scores(row_at(arguments.logits, item), arguments.vocab_size, draw, scores)
-        best = _best(scores, count)
-        if draw.temperature > 0:
-            best = _draw(scores, count, best, draw)
+        count, best = (arguments.vocab_size + SAMPLE_LANES - 1) // SAMPLE_LANES * SAMPLE_LANES, NO_TOKEN
+        if _write_scores(row_at(arguments.logits, item), arguments.vocab_size, draw, scores):
+            best = _best(scores, count)
+            if draw.temperature > 0:
+                best = _draw(scores, count, best, draw)
         poke(I64, arguments.picks + 8 * item, best)
 
     return sample
 
 
 @inline
-def _write_scores(logits: Address, vocab_size: int, draw: DrawPlan, scores: Address) -> int:
-    """Mask and adjust the logits, pad them to whole vectors, and return the padded count."""
-    lanes = lane_numbers(SAMPLE_LANES)
+def _write_scores(logits: Address, vocab_size: int, draw: DrawPlan, scores: Address) -> bool:
+    """Mask and adjust the logits, pad them to whole vectors, and return whether all were finite."""
+    lanes, spoilt = lane_numbers(SAMPLE_LANES), zeros(1, SAMPLE_LANES)
     for start in range(0, vocab_size, SAMPLE_LANES):
         word = peek(I32, draw.mask + start // 8) if draw.mask else -1
-        allowed = ((word >> lanes & 1) == 1) & (lanes < vocab_size - start)
-        store(F32, scores + 4 * start, where(allowed, load(F32, logits + 4 * start, SAMPLE_LANES), -INFINITY))
+        run, real = load(F32, logits + 4 * start, SAMPLE_LANES), lanes < vocab_size - start
+        spoilt = fma(where(real, run, 0.0), 0.0, spoilt)
+        store(F32, scores + 4 * start, where(((word >> lanes & 1) == 1) & real, run, -INFINITY))
     for offset in range(0, 4 * draw.adjusted, 4):
         place = scores + 4 * peek(I32, draw.tokens + offset)
         score, divisor = peek(F32, place), peek(F32, draw.divisors + offset)
         poke(
             F32, place, (score / divisor if score > 0 else score * divisor) + peek(F32, draw.shifts + offset)
         )
-    return (vocab_size + SAMPLE_LANES - 1) // SAMPLE_LANES * SAMPLE_LANES
+    return bool(total(spoilt) == 0)
 
 
 @inline

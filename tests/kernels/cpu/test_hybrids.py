@@ -1,0 +1,112 @@
+"""Recurrent layers, gates, partial rope and rotation on the CPU, against the reference and against itself."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from shohin.kernels.batch import Draw, Sampler, Slot, Span
+from shohin.kernels.cpu import CpuBackend
+from shohin.kernels.cpu.recorder import Recorder
+from shohin.kernels.formats import FORMATS
+from shohin.kernels.kv import PENDING_TOKENS
+from shohin.kernels.reference import ReferenceBackend
+from shohin.kernels.trace import trace
+from tests.support.networks import LIMITS, tiny_decoder, tiny_hybrid
+
+GREEDY = Draw(Sampler())
+TOKENS = np.random.default_rng(0).integers(0, 301, 90).tolist()
+
+
+def logits_alone(backend, network, tokens=TOKENS):
+    with closing(backend.load(network, LIMITS)) as executor:
+        executor.run([Span.alone(network.kv_shape, tokens, 0, [GREEDY] * len(tokens))])
+        return np.array([executor.logits(row) for row in range(len(tokens))])
+
+
+def error(actual, expected):
+    return (np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({}, marks=pytest.mark.tier),
+        {"tiled": True, "block": 0},
+        pytest.param({"block": 8, "sharing": 1, "state_size": 16}, marks=pytest.mark.slow),
+        pytest.param(
+            {"block": 256, "sharing": 3, "state_size": 128, "head_size": 256}, marks=pytest.mark.slow
+        ),
+    ],
+    ids=str,
+)
+def test_a_hybrid_matches_the_reference(options):
+    network = tiny_hybrid(**options)
+    assert error(logits_alone(CpuBackend(2), network), logits_alone(ReferenceBackend(), network)) < 2e-3
+
+
+@pytest.mark.parametrize("name", ["Q2_0", "PTQ1_0", pytest.param("Q1_0", marks=pytest.mark.slow)])
+def test_rotated_codes_match_the_reference(name):
+    network = tiny_hybrid(FORMATS[name].layout, kinds="DA")
+    assert error(logits_alone(CpuBackend(2), network), logits_alone(ReferenceBackend(), network)) < 0.08
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("name", ["cpu", "reference"])
+def test_logits_do_not_depend_on_chunks_neighbours_rejected_tokens_or_when_state_is_committed(name, seed):
+    network, rng = tiny_hybrid(), np.random.default_rng(seed)
+    backend, kv = CpuBackend(3) if name == "cpu" else ReferenceBackend(), network.kv_shape
+    expected = logits_alone(CpuBackend(1) if name == "cpu" else backend, network)
+    places = (rng.permutation(2 * kv.slot_pages + 8) * kv.page_bytes).reshape(2, -1).tolist()
+    (pages, slot), (other_pages, other_slot) = ((each[:4], each[4:]) for each in places)
+    done = committed = 0
+    with closing(backend.load(network, LIMITS)) as executor:
+        while done < len(TOKENS):
+            part, rejected = TOKENS[done : done + rng.integers(1, 25)], [7] * rng.integers(0, 6)
+            end = done + len(part)
+            commits = int(rng.integers(max(committed, end + len(rejected) - PENDING_TOKENS), end + 1))
+            draws = [GREEDY] * len(part + rejected)
+            other = Span(TOKENS[::-9], 0, other_pages, slot=Slot(other_slot, 0, 3))
+            executor.run([other, Span(part + rejected, done, pages, draws, Slot(slot, committed, commits))])
+            actual = np.array([executor.logits(row) for row in range(len(part))])
+            if name == "cpu":
+                assert np.array_equal(actual, expected[done:end])
+            else:  # BLAS orders its sums by the batch
+                assert error(actual, expected[done:end]) < 2e-3
+            done, committed = end, commits
+
+
+@pytest.mark.parametrize(
+    ("start", "slot", "message"),
+    [
+        (0, None, "slot is missing"),
+        (0, Slot([0], 0, 1), "slot is missing"),
+        (0, Slot([LIMITS.kv_bytes] * 12, 0, 1), "outside the pool"),
+        (0, Slot([1] * 12, 0, 1), "compressed"),
+        (5, Slot([0] * 12, 6, 6), "cannot commit"),
+        (5, Slot([0] * 12, 5, 4), "cannot commit"),
+        (5, Slot([0] * 12, 5, 7), "cannot commit"),
+        (17, Slot([0] * 12, 0, 18), "cannot commit"),
+        (16, Slot([0] * 12, 0, 0), "cannot commit"),
+    ],
+)
+def test_a_slot_that_a_kernel_could_not_use_is_refused(start, slot, message):
+    with pytest.raises(ValueError, match=message):
+        ReferenceBackend().load(tiny_hybrid(), LIMITS).run([Span([1], start, [0], slot=slot)])
+
+
+def test_the_calls_in_a_layer():
+    def calls(network):
+        recorder = Recorder(CpuBackend().isa, 2, LIMITS, network.kv_shape, 0)
+        recorder.record(trace(network, all_drawn=True))
+        return " ".join(call.kernel.factory.partition("make_")[2] for call in recorder.calls)
+
+    layout, rest = FORMATS["Q2_0"].layout, "prepare matmul prepare matmul matmul prepare matmul"
+    head = "prepare matmul sample"
+    assert (
+        calls(tiny_decoder(layout, layers=1))
+        == f"embed prepare matmul matmul matmul store attend {rest} {head}"
+    )
+    assert calls(tiny_hybrid(layout, kinds="DA")) == (
+        f"embed unrotate prepare prepare matmul matmul recur {rest} prepare matmul store attend {rest} {head}"
+    )
