@@ -5,12 +5,15 @@ thread of its own would add two crossings and overlap nothing.
 """
 
 from shohin.errors import EngineError, ShohinError
+from shohin.kernels.batch import NO_TOKEN
 from shohin.runtime.constraining import advance
 from shohin.runtime.plan import Plan
 
 
 def advance_matchers(plan: Plan) -> None:
     for index, matcher in plan.matchers.items():
+        if NO_TOKEN in plan.drawn[index]:
+            continue
         draft = plan.drafts.get(index)
         rejected = len(draft.tokens) - draft.accepted if draft else 0
         try:

@@ -62,6 +62,11 @@ class Slot(msgspec.Struct, frozen=True):
     committed: int  # the positions in the state before this step; at 0 the pages may hold anything
     commits: int  # and after it
 
+    @property
+    def reach(self) -> int:
+        """The position that the step cannot go beyond."""
+        return self.commits + PENDING_TOKENS
+
 
 class Span(msgspec.Struct):
     """One sequence's share of a step: `tokens` take the positions from `start` on."""
@@ -77,7 +82,7 @@ class Span(msgspec.Struct):
         """How many more tokens it could take, as a draft."""
         end = len(self.pages) * PAGE_TOKENS
         if self.slot:
-            end = min(end, self.slot.commits + PENDING_TOKENS)
+            end = min(end, self.slot.reach)
         return end - self.start - len(self.tokens)
 
     @classmethod

@@ -10,6 +10,7 @@ import msgspec
 from shohin.errors import OverloadedError, RequestError
 from shohin.grammar import Constraint, Reasoning
 from shohin.models.tokenizer import PLAIN_MARK
+from shohin.runtime.checkpoints import landmarks
 from shohin.runtime.constraining import Constrainer, shapes_output
 from shohin.runtime.language import Language
 from shohin.runtime.logs import Log
@@ -82,6 +83,7 @@ class Admission:
         echo = ""
         if options.echo:
             echo = prompt if isinstance(prompt, str) else self._language.detokenize(tokens)
+        is_shared = self._settings.prefix_cache or options.n > 1
         return Request(
             language=self._language,
             prompt=tokens,
@@ -97,6 +99,7 @@ class Admission:
             ],
             # Without the cache, a salt that equals no other still lets the choices share their prompt.
             salt=options.cache_salt if self._settings.prefix_cache else object(),
+            landmarks=landmarks(tokens, self._language.stop_tokens) if is_shared else (),
             log=log,
             matchers=matchers,
             shaped=shapes_output(options, constraints),

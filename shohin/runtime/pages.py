@@ -8,11 +8,14 @@ An F16 page that was computed from compressed ones is lossy too, but can be reac
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
+from shohin.kernels.batch import Slot
 from shohin.kernels.kv import PAGE_TOKENS, KvPrecision, pages_for
 from shohin.runtime.allocator import Block, Move, PageAllocator
 
 PrefixKey = tuple[Hashable, tuple[int, ...]]
+AnyBlock = TypeVar("AnyBlock", bound=Block)
 
 
 @dataclass(eq=False, slots=True)
@@ -27,15 +30,16 @@ class PageTable:
 
     salt: Hashable
     pinned: bool = False  # to F16, whatever the level
+    landmarks: Sequence[int] = ()  # positions at which recurrent state is worth a checkpoint
     pages: list[Page] = field(default_factory=list)
     references: list[int] = field(default_factory=list)  # the same pages, as an executor takes them
     sealed: int = 0
     loss: KvPrecision = KvPrecision.F16  # the lowest precision among its pages
 
-    def next_key(self, tokens: Sequence[int]) -> PrefixKey:
-        start = self.sealed * PAGE_TOKENS
-        parent = self.pages[self.sealed - 1] if self.sealed else self.salt
-        return parent, tuple(tokens[start : start + PAGE_TOKENS])
+    @property
+    def last_sealed(self) -> Hashable:
+        """What its next page is filed under."""
+        return self.pages[self.sealed - 1] if self.sealed else self.salt
 
 
 class PagePool:
@@ -44,15 +48,23 @@ class PagePool:
     def __init__(self, allocator: PageAllocator, *, keep_released: bool = True) -> None:
         self.allocator = allocator
         self.level = KvPrecision.F16  # the lowest precision that a table may take on
-        self.cached_bytes = 0  # of the idle pages
+        self._idle_bytes = 0
         self._page_bytes = allocator.sizes[KvPrecision.F16]
         self._keep_released = keep_released
         self._tree: dict[PrefixKey, Page] = {}
         self._idle: OrderedDict[Page, None] = OrderedDict()  # sealed and unheld, least recently used first
 
     @property
+    def cached_bytes(self) -> int:
+        """What could be evicted."""
+        return self._idle_bytes
+
+    @property
     def used_bytes(self) -> int:
         return self.allocator.capacity - self.allocator.available - self.cached_bytes
+
+    def pages_needed(self, length: int) -> int:
+        return pages_for(length)
 
     def pressure(self, further_pages: int) -> float:
         """The share of the pool that the held pages, and some further ones, would take at F16."""
@@ -61,11 +73,7 @@ class PagePool:
 
     def reuse(self, table: PageTable, tokens: Sequence[int], limit: int) -> int:
         """Take the cached pages that continue `table` within tokens[:limit]; return the tokens sealed."""
-        allowed = KvPrecision.F16 if table.pinned else self.level
-        while table.sealed < limit // PAGE_TOKENS:
-            page = self._tree.get(table.next_key(tokens))
-            if page is None or page.precision > allowed:
-                break
+        for page in self._matches(table, tokens, limit):
             self._adopt(table, page)
         return table.sealed * PAGE_TOKENS
 
@@ -80,19 +88,22 @@ class PagePool:
         if missing > 0 and self.shortfall(table, length, spare) > 0:
             return False
         for _ in range(missing):
-            while self.allocator.available < self._page_bytes:
-                oldest = next(iter(self._idle))
-                self._leave_idle(oldest)
-                self._discard(oldest)
-            self.allocator.allocate(page := Page())
-            table.pages.append(page)
+            table.pages.append(page := self._allocate(Page()))
             table.references.append(page.reference)
         return True
+
+    def commit(self, table: PageTable, end: int) -> Slot | None:
+        """For a step that will compute up to `end` tokens that stand. Pages need no committing."""
+        return None
+
+    def next_checkpoint(self, table: PageTable) -> int:
+        """The position at which the table will next leave one, if that is within its tokens."""
+        return 0
 
     def seal(self, table: PageTable, tokens: Sequence[int], computed: int) -> None:
         """Offer for reuse the pages that tokens[:computed] fill. Of two twins, the less lossy is filed."""
         while table.sealed < computed // PAGE_TOKENS:
-            key = table.next_key(tokens)
+            key = _key(table.last_sealed, tokens, table.sealed)
             if (twin := self._tree.get(key)) and twin.precision <= table.loss:
                 self._adopt(table, twin)
             else:
@@ -115,8 +126,8 @@ class PagePool:
         table.references.clear()
         table.sealed, table.loss = 0, KvPrecision.F16
 
-    def audit(self, tables: Iterable[PageTable]) -> None:
-        """Assert that every byte is free, idle or held by `tables`, and counted rightly."""
+    def audit(self, tables: Iterable[PageTable], others: Iterable[Block] = ()) -> None:
+        """Assert that every byte is free, idle, held by `tables` or among `others`, and counted rightly."""
         holders: Counter[Page] = Counter()
         for table in tables:
             holders.update(table.pages)
@@ -133,8 +144,29 @@ class PagePool:
         assert set(self._tree.items()) <= {(page.key, page) for page in pages}, "the tree is stale"
         parents = {page.key[0] for page in pages if page.key and isinstance(page.key[0], Page)}
         assert parents <= set(pages), "a page outlived the one before it"
-        assert self.cached_bytes == sum(self.allocator.sizes[page.precision] for page in self._idle)
-        self.allocator.audit(pages)
+        assert self._idle_bytes == sum(self.allocator.sizes[page.precision] for page in self._idle)
+        self.allocator.audit([*pages, *others])
+
+    def _matches(self, table: PageTable, tokens: Sequence[int], limit: int) -> list[Page]:
+        allowed = KvPrecision.F16 if table.pinned else self.level
+        matches: list[Page] = []
+        for index in range(table.sealed, limit // PAGE_TOKENS):
+            page = self._tree.get(_key(matches[-1] if matches else table.last_sealed, tokens, index))
+            if page is None or page.precision > allowed:
+                break
+            matches.append(page)
+        return matches
+
+    def _allocate(self, block: AnyBlock) -> AnyBlock:
+        while self.allocator.available < self._page_bytes:
+            self._evict()
+        self.allocator.allocate(block)
+        return block
+
+    def _evict(self) -> None:
+        oldest = next(iter(self._idle))
+        self._leave_idle(oldest)
+        self._discard(oldest)
 
     def _adopt(self, table: PageTable, page: Page) -> None:
         """Make a sealed page the table's next one, in place of its own if it has one there."""
@@ -154,15 +186,19 @@ class PagePool:
             return
         if page.key and self._keep_released:
             self._idle[page] = None
-            self.cached_bytes += self.allocator.sizes[page.precision]
+            self._idle_bytes += self.allocator.sizes[page.precision]
         else:
             self._discard(page)
 
     def _leave_idle(self, page: Page) -> None:
         del self._idle[page]
-        self.cached_bytes -= self.allocator.sizes[page.precision]
+        self._idle_bytes -= self.allocator.sizes[page.precision]
 
     def _discard(self, page: Page) -> None:
         if page.key and self._tree.get(page.key) is page:  # a less lossy twin may have taken its place
             del self._tree[page.key]
         self.allocator.free(page)
+
+
+def _key(parent: Hashable, tokens: Sequence[int], index: int) -> PrefixKey:
+    return parent, tuple(tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS])

@@ -6,9 +6,10 @@ import msgspec
 
 from shohin.errors import ShohinError
 from shohin.grammar import Matcher
-from shohin.kernels.batch import Span
+from shohin.kernels.batch import NO_TOKEN, Span
 from shohin.runtime.allocator import Move
 from shohin.runtime.constraining import Verdict
+from shohin.runtime.pages import PagePool
 from shohin.runtime.results import TokenLogprob
 from shohin.runtime.sampling import GREEDY
 from shohin.runtime.sequence import Sequence
@@ -34,10 +35,12 @@ class Plan(msgspec.Struct):
 
     verdicts: dict[int, Verdict | ShohinError | None] = {}  # on the last of a span's tokens
 
-    def add(self, sequence: Sequence, budget: int) -> int:
+    def add(self, sequence: Sequence, budget: int, pool: PagePool) -> int:
         """Close up to `budget` tokens of the sequence's lag, and return how many."""
         tokens, start, first = sequence.tokens, sequence.computed, sequence.first_drawn
         end = min(start + budget, len(tokens), first + 1 + self.scoring_draws_left)
+        if slot := pool.commit(sequence.table, end):
+            end = min(end, slot.reach)
         draws = []
         for position in range(first + 1, end + 1):
             draws.append(sequence.draws.next if position == len(tokens) else GREEDY)
@@ -47,7 +50,7 @@ class Plan(msgspec.Struct):
         self.wants_logprobs |= sequence.wants_logprobs
         self.scoring_draws_left -= max(0, len(draws) - 1)
         self.sequences.append(sequence)
-        self.spans.append(Span(tokens[start:end], start, sequence.table.references, draws))
+        self.spans.append(Span(tokens[start:end], start, sequence.table.references, draws, slot))
         return end - start
 
     def take_drawn(self, tokens: list[int]) -> None:
@@ -63,7 +66,7 @@ class Plan(msgspec.Struct):
         """A span's index, a draw of the step, and the token to score there: a prompt's, or the drawn one."""
         row = 0
         for index, (sequence, span) in enumerate(zip(self.sequences, self.spans, strict=True)):
-            if sequence.wants_logprobs:
+            if sequence.wants_logprobs and NO_TOKEN not in self.drawn[index]:
                 known = sequence.tokens[first_drawn_position(span) :]
                 for offset, token in enumerate(self.drawn[index]):
                     yield index, row + offset, known[offset] if offset < len(known) else token

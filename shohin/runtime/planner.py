@@ -10,14 +10,14 @@ from bisect import insort
 from collections.abc import Iterable
 from operator import attrgetter
 
-from shohin.errors import ShohinError
-from shohin.kernels.kv import PAGE_TOKENS, KvPrecision, pages_for
+from shohin.errors import EngineError, ShohinError
+from shohin.kernels.batch import NO_TOKEN
+from shohin.kernels.kv import PAGE_TOKENS, KvPrecision
 from shohin.runtime.admission import Backlog
-from shohin.runtime.allocator import PageAllocator
+from shohin.runtime.checkpoints import open_pool
 from shohin.runtime.compression import Compressor, Room
 from shohin.runtime.constraining import Verdict
 from shohin.runtime.kv_policy import KvCacheLevel
-from shohin.runtime.pages import PagePool
 from shohin.runtime.plan import Plan, first_drawn_position
 from shohin.runtime.results import Delta, TokenLogprob
 from shohin.runtime.sequence import Request, Sequence
@@ -27,14 +27,14 @@ from shohin.runtime.speculation.draft import Draft
 from shohin.runtime.tally import Tally
 
 _RANK = attrgetter("rank")
+_NOT_FINITE = "the model's logits are not finite; `shohin validate` may find the damaged tensor"
 
 
 class Planner:
     """Sequences start in order of arrival and the newest gives way first, so none of them starves."""
 
     def __init__(self, capacity: Capacity, *, prefix_cache: bool = True) -> None:
-        allocator = PageAllocator(capacity.kv_bytes, capacity.kv_shape)
-        self.pool = PagePool(allocator, keep_released=prefix_cache)
+        self.pool = open_pool(capacity.kv_bytes, capacity.kv_shape, keep_released=prefix_cache)
         self.running: list[Sequence] = []  # by rank; these hold pages
         self.waiting: list[Sequence] = []  # by rank; these hold none
         self.backlog = Backlog()
@@ -63,7 +63,7 @@ class Planner:
 
     def pressure(self) -> float:
         """The share of the pool that the present tokens of every sequence would take at F16."""
-        return self.pool.pressure(sum(pages_for(len(sequence.tokens)) for sequence in self.waiting))
+        return self.pool.pressure(sum(self.pool.pages_needed(len(each.tokens)) for each in self.waiting))
 
     def remove(self, request: Request) -> None:
         self._leave_queue(request)
@@ -81,7 +81,7 @@ class Planner:
             if sequence.request.paused or sequence in held_back:
                 continue
             if sequence.lag == 1:
-                plan.add(sequence, 1)
+                plan.add(sequence, 1, self.pool)
             else:
                 prompts.append(sequence)
         if prompts:
@@ -180,9 +180,22 @@ class Planner:
         for sequence in prompts:
             # Another sequence may have computed more of the same prefix since this one started.
             self._skip_to(sequence, self.pool.reuse(sequence.table, sequence.tokens, sequence.first_drawn))
-            budget -= plan.add(sequence, budget)
+            if not self._can_wait_for_checkpoint(sequence, prompts):
+                budget -= plan.add(sequence, budget, self.pool)
             if not budget:
                 break
+
+    def _can_wait_for_checkpoint(self, sequence: Sequence, prompts: list[Sequence]) -> bool:
+        """Whether an older prompt is on its way to one that this can skip to."""
+        for other in prompts:
+            if other.rank < sequence.rank and other.table.salt == sequence.table.salt:
+                end = self.pool.next_checkpoint(other.table)
+                if (
+                    sequence.computed < end <= sequence.first_drawn
+                    and other.tokens[:end] == sequence.tokens[:end]
+                ):
+                    return True
+        return False
 
     def _skip_to(self, sequence: Sequence, position: int) -> None:
         if (skipped := position - sequence.computed) > 0:
@@ -194,9 +207,12 @@ class Planner:
     def _advance(
         self, sequence: Sequence, plan: Plan, index: int, output: dict[Request, list[Delta]]
     ) -> None:
-        """A rejected draft needs no undoing: its keys and values lie past `computed`, and get overwritten."""
+        """A rejected draft needs no undoing: all that it left lies past `computed`, and gets overwritten."""
         request, drawn, logprobs = sequence.request, plan.drawn[index], plan.logprobs.get(index)
         first = first_drawn_position(plan.spans[index])
+        if NO_TOKEN in drawn:
+            self._fail(request, EngineError(_NOT_FINITE), output)
+            return
         if not drawn:
             self._mark_computed(sequence, first - 1)
         for offset, token in enumerate(drawn):
@@ -208,10 +224,14 @@ class Planner:
             deltas = output.setdefault(request, [])
             verdict = plan.verdicts.get(index) if offset == len(drawn) - 1 else None
             if isinstance(verdict, ShohinError):
-                request.error = verdict
-                self.remove(request)
+                self._fail(request, verdict, output)
             elif not self._extend(sequence, token, logprob, verdict, deltas):
                 break
+
+    def _fail(self, request: Request, error: ShohinError, output: dict[Request, list[Delta]]) -> None:
+        request.error = error
+        output.setdefault(request, [])
+        self.remove(request)
 
     def _mark_computed(self, sequence: Sequence, count: int) -> None:
         sequence.computed = count

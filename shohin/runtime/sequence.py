@@ -46,6 +46,7 @@ class Request:
     drops_space: bool  # whether a space before the answer is only the tokenizer's padding
     thinking: list[Thinking]  # one for each choice of a chat in which the model may think, or none
     salt: Hashable
+    landmarks: tuple[int, ...]  # of the prompt, if a later one may want to resume there
     log: Log
     matchers: list[Matcher]  # one for each choice, or none
     shaped: bool  # whether they constrain more than the answer's length
@@ -65,7 +66,7 @@ class Request:
     drafts: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
-    error: ShohinError | None = None  # of its constraint
+    error: ShohinError | None = None  # of its constraint, or of its logits
     final_rates: RequestRates | None = None
 
     @property
@@ -119,7 +120,7 @@ class Sequence:
         self.rank = request.arrival, index  # the lowest runs first and is preempted last
         self.tokens = request.prompt.copy()
         self.computed = 0
-        self.table = PageTable(request.salt, pinned=options.pin_fp16)
+        self.table = PageTable(request.salt, options.pin_fp16, request.landmarks)
         self.was_preempted = False
         sampler = make_sampler(request.sampling, request.seed, index, language.tokenizer.vocab_size)
         self.draws = Draws(sampler, request.sampling, options.logit_bias or {}, request.prompt)

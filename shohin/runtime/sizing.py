@@ -8,6 +8,7 @@ from shohin.kernels.batch import Limits
 from shohin.kernels.kv import PAGE_TOKENS, KvShape, pages_for
 from shohin.models import Model
 from shohin.runtime.allocator import with_working_room
+from shohin.runtime.checkpoints import MOST_ON_A_CHAIN
 from shohin.runtime.settings import EngineSettings
 
 SCORING_DRAWS = 32  # prompt tokens scored in a step; each needs a row of logits
@@ -41,9 +42,12 @@ class Capacity:
 
 
 def choose_capacity(
-    settings: EngineSettings, model: Model, backend: Backend, draft: Model | None = None
+    settings: EngineSettings, model: Model, backend: Backend, draft: Model | None = None, promised: int = 0
 ) -> Capacity:
-    """The target's share. Its pool holds one whole context, so the oldest sequence can always go on."""
+    """The target's share. Its pool holds one whole context, so the oldest sequence can always go on.
+
+    `promised` bytes of the device's memory look free, but belong to other models.
+    """
     context = settings.context_length or model.context_length
     if context > model.context_length:
         raise SettingsError(f"context_length: {context} is more than the model's {model.context_length}")
@@ -51,17 +55,19 @@ def choose_capacity(
     models = [model, draft] if draft else [model]
     weight_bytes = sum(each.weight_bytes for each in models)
     page_bytes = sum(each.network.kv_shape.page_bytes for each in models)
-    context_bytes = pages_for(context) * page_bytes
-    free = backend.free_memory()
+    slot_pages = max(each.network.kv_shape.slot_pages for each in models)
+    least_bytes, context_bytes = ((slot_pages + pages_for(tokens)) * page_bytes for tokens in (1, context))
+    free = backend.free_memory() - promised
     spare = free - weight_bytes
-    if spare < page_bytes:
+    if spare < least_bytes:
         raise BackendError(
-            f"{model.name} needs {_mib(weight_bytes)} for its weights and more for its KV cache, "
-            f"but {_mib(free)} is free"
+            f"{model.name} needs {_mib(weight_bytes)} for its weights and at least {_mib(least_bytes)} "
+            f"for its KV cache, but {_mib(free)} is free"
         )
     if (kv_bytes := settings.kv_bytes) is None:
         share = backend.pool_share(spare, context_bytes)
-        kv_bytes = min(max(share, page_bytes), settings.max_sequences * context_bytes)
+        checkpoint_bytes = MOST_ON_A_CHAIN * slot_pages * page_bytes
+        kv_bytes = min(max(share, least_bytes), settings.max_sequences * (context_bytes + checkpoint_bytes))
         if settings.context_length and context_bytes <= spare:
             kv_bytes = max(kv_bytes, context_bytes)
     elif kv_bytes > spare:
@@ -69,8 +75,12 @@ def choose_capacity(
             f"kv_memory: {_mib(kv_bytes)} is more than the {_mib(spare)} that is free "
             f"beside {_mib(weight_bytes)} of weights"
         )
-    elif kv_bytes < page_bytes:
-        raise SettingsError(f"kv_memory: one page of this model's KV cache takes {page_bytes} bytes")
+    elif kv_bytes < least_bytes:
+        state = f" and one sequence's recurrent state {slot_pages * page_bytes:,}" if slot_pages else ""
+        raise SettingsError(
+            f"kv_memory: {kv_bytes:,} bytes are too few; "
+            f"one page of this model's KV cache takes {page_bytes:,}{state}"
+        )
 
     pages = kv_bytes // page_bytes
     if settings.context_length and kv_bytes < context_bytes:
@@ -80,7 +90,7 @@ def choose_capacity(
         )
     step_tokens = settings.step_tokens or backend.step_tokens
     return Capacity(
-        context=min(context, pages * PAGE_TOKENS),
+        context=min(context, (pages - slot_pages) * PAGE_TOKENS),
         sequences=settings.max_sequences,
         step_tokens=step_tokens,
         streaming_step_tokens=settings.streaming_step_tokens or max(1, step_tokens // 4),

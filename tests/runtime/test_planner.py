@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from shohin import KvCacheLevel
 from tests.support.rig import Rig, alone, prompt
-from tests.support.toy_model import babble
+from tests.support.toy_model import HYBRID_SHAPE, KV_SHAPE, babble
 
 
 def test_greedy_decoding_follows_the_model():
@@ -15,6 +15,22 @@ def test_greedy_decoding_follows_the_model():
     for _ in range(40):
         tokens.append(int(babble(tokens).argmax()))
     assert [delta.tokens[0] for delta in alone(prompt(300), 40, temperature=0)[0]] == tokens[300:]
+
+
+@pytest.mark.parametrize("options", [{}, {"regex": "[a-z]+"}, {"echo": True, "logprobs": True}], ids=str)
+@pytest.mark.parametrize("damage", [np.nan, np.inf, -np.inf])
+def test_logits_that_are_not_finite_end_their_request_alone(options, damage):
+    def logits(context):
+        return np.where(
+            (np.arange(258) == 5) & (context[0] == 1) & (len(context) > 41), damage, babble(context)
+        )
+
+    rig = Rig(logits=logits)
+    damaged, sound = rig.add(prompt(40, 1), **options), rig.add(prompt(40, 2))
+    rig.run()
+    assert "`shohin validate`" in str(damaged.error)
+    assert not any(delta.finish_reason for delta in rig.deltas[damaged])
+    assert rig.answer(sound) == alone(prompt(40, 2))
 
 
 def test_a_lone_prompt_takes_whole_steps():
@@ -158,6 +174,7 @@ EVENTS = st.tuples(
 )
 
 
+@pytest.mark.parametrize("shape", [KV_SHAPE, HYBRID_SHAPE], ids=["dense", "hybrid"])
 @settings(max_examples=60)
 @given(
     st.lists(EVENTS, min_size=4, max_size=12),
@@ -167,9 +184,10 @@ EVENTS = st.tuples(
     st.booleans(),
     st.sampled_from(["q4", "q8", "f16"]),
 )
-def test_no_schedule_changes_an_answer(events, pages, max_sequences, step_tokens, prefix_cache, level):
+def test_no_schedule_changes_an_answer(shape, events, pages, max_sequences, step_tokens, prefix_cache, level):
     rig = Rig(
-        pages,
+        pages + shape.slot_pages * (1 + pages % 4),
+        shape=shape,
         max_sequences=max_sequences,
         step_tokens=step_tokens,
         prefix_cache=prefix_cache,

@@ -16,10 +16,10 @@ from tests.support.toy_model import KV_SHAPE, ToyBackend, babble, toy_model
 
 
 class Rig:
-    def __init__(self, pages=200, *, draft=None, logits=babble, clock=None, **values):
+    def __init__(self, pages=200, *, draft=None, logits=babble, clock=None, shape=KV_SHAPE, **values):
         """`draft` is a toy model and its own back end."""
         chosen = EngineSettings.parse({"kv_memory": str(pages * KV_SHAPE.page_bytes), **values})
-        model, self.backend = toy_model(4096), ToyBackend(logits)
+        model, self.backend = toy_model(4096, shape), ToyBackend(logits)
         draft_model, self.backend.draft = draft or (None, None)
         capacity = choose_capacity(chosen, model, self.backend, draft_model)
         self.planner = Planner(capacity, prefix_cache=chosen.prefix_cache)

@@ -2,6 +2,7 @@
 
 Its executor stores token ids where keys and values would go, and derives the logits from what it reads back
 through a span's pages. A page that is wrongly shared, freed or skipped therefore changes the answer.
+A hybrid also keeps its tokens in a slot, as recurrent state would, and checks them against the pages.
 Compressing loses nothing here, so an answer must be the same at every precision.
 """
 
@@ -15,13 +16,23 @@ import numpy as np
 
 from shohin.kernels.backend import HostBackend
 from shohin.kernels.batch import check_batch, check_moves
-from shohin.kernels.kv import PAGE_TOKENS, KvPrecision, KvShape, page_offset, page_precision, pages_for
+from shohin.kernels.kv import (
+    PAGE_TOKENS,
+    PENDING_TOKENS,
+    KvPrecision,
+    KvShape,
+    SlotShape,
+    page_offset,
+    page_precision,
+    pages_for,
+)
 from shohin.kernels.reference.sampling import sample
 from shohin.sampling import Profiles
 from tests.support.clock import Clock
 
 END, CONTROL, VOCAB_SIZE = 256, 257, 258
 KV_SHAPE = KvShape(1, 1, 16)
+HYBRID_SHAPE = KvShape(1, 1, 16, SlotShape(4, 1024, 512))  # two pages committed, and one pending
 _PAGE_BYTES = [KV_SHAPE.bytes_at(precision) for precision in KvPrecision]
 
 
@@ -35,10 +46,10 @@ class ByteTokenizer:
         return list(text.encode())
 
 
-def toy_model(context_length=1024):
+def toy_model(context_length=1024, shape=KV_SHAPE):
     return SimpleNamespace(
         name="toy",
-        network=SimpleNamespace(vocab_size=VOCAB_SIZE, kv_shape=KV_SHAPE),
+        network=SimpleNamespace(vocab_size=VOCAB_SIZE, kv_shape=shape),
         context_length=context_length,
         tokenizer=ByteTokenizer(),
         template=None,
@@ -116,7 +127,7 @@ class ToyBackend(HostBackend):
         self.threads.add(threading.current_thread())
         if self.limits and self.draft:
             return self.draft.load(network, limits)
-        self.limits = limits
+        self.limits, self._shape = limits, network.kv_shape
         return self
 
     def run(self, spans):
@@ -125,7 +136,7 @@ class ToyBackend(HostBackend):
         self.steps.append([(span.start, len(span.tokens)) for span in spans])
         if permits:
             assert permits.acquire(timeout=60), "a held step was never allowed"
-        check_batch(spans, self.limits, KV_SHAPE, VOCAB_SIZE)
+        check_batch(spans, self.limits, self._shape, VOCAB_SIZE)
         self.clock.charge(spans)
         tokens, self._logits = [], []
         for span in spans:
@@ -136,10 +147,27 @@ class ToyBackend(HostBackend):
                 assert sum(page in other.pages for other in spans) == 1, "a shared page was written"
                 pages[position // PAGE_TOKENS][position % PAGE_TOKENS] = token
             context = [token for page in pages for token in page]
+            if span.slot:
+                assert not any({*span.slot.pages} & {*o.slot.pages, *o.pages} for o in spans if o is not span)
+                assert self._recur(span) == context[:end], "the slot and the pages disagree"
             for position, draw in enumerate(span.draws, end - len(span.draws) + 1):
                 self._logits.append(self.model_logits(context[:position]))
                 tokens.append(sample(self._logits[-1], draw, position))
         return tokens
+
+    def _recur(self, span):
+        """Each committed page has the whole committed history in its first place."""
+        slot = span.slot
+        *states, pending = (self._pages.get(page) or self._overwrite(page) for page in slot.pages)
+        history = list(states[0][0]) if slot.committed else []
+        assert len(history) == slot.committed and (not history or states[0][0] == states[1][0])
+        history += [pending[position % PENDING_TOKENS] for position in range(slot.committed, span.start)]
+        history += span.tokens
+        for state in states:
+            state[0] = tuple(history[: slot.commits])
+        for position in range(slot.commits, len(history)):
+            pending[position % PENDING_TOKENS] = history[position]
+        return history
 
     def move_pages(self, moves):
         self.threads.add(threading.current_thread())

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from shohin.errors import RequestError
 from shohin.grammar.vocabulary import allows
 from shohin.kernels.batch import Draw, Span
-from shohin.kernels.kv import PAGE_TOKENS
 from shohin.runtime.sequence import Sequence
 from shohin.runtime.speculation.draft_model import Question
 from shohin.runtime.speculation.history import History, Source
@@ -36,8 +35,7 @@ class Draft:
         self.accepted = 0
         self.fault: BaseException | None = None  # of the matcher; the masker ends the request with it
         self.unsure_left = unsure
-        pages_left = len(span.pages) * PAGE_TOKENS - len(sequence.tokens)
-        self.room = min(longest, pages_left, sequence.tokens_left - 1)  # the target adds a token of its own
+        self.room = min(longest, span.room, sequence.tokens_left - 1)  # the target adds a token of its own
         self._span = span
         self._draws: list[Draw] = [*span.draws]
         self._match = history.lookup.match

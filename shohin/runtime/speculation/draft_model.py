@@ -9,8 +9,8 @@ import numpy as np
 from shohin.kernels.backend import Executor
 from shohin.kernels.batch import Adjustments, Draw, Span, mask_words
 from shohin.kernels.weights import Floats
-from shohin.runtime.allocator import PageAllocator
-from shohin.runtime.pages import PagePool, PageTable
+from shohin.runtime.checkpoints import open_pool
+from shohin.runtime.pages import PageTable
 from shohin.runtime.sizing import Capacity
 from shohin.runtime.speculation.costs import Clock, StepCosts
 
@@ -20,8 +20,8 @@ _NEGLIGIBLE = 7.0  # a logit this far below another adds nothing to their sum
 class DraftKv:
     """What the draft model has read of one sequence: its first `settled` tokens, and then `unsettled`."""
 
-    def __init__(self, salt: Hashable) -> None:
-        self.table = PageTable(salt)
+    def __init__(self, salt: Hashable, landmarks: Sequence[int] = ()) -> None:
+        self.table = PageTable(salt, landmarks=landmarks)
         self.settled = 0
         self.unsettled: list[int] = []
 
@@ -73,7 +73,7 @@ class DraftModel:
         self._clock = clock
         self._vocab_size = vocab_size
         self._target_vocab = target_vocab
-        self._pool = PagePool(PageAllocator(capacity.kv_bytes, capacity.kv_shape))
+        self._pool = open_pool(capacity.kv_bytes, capacity.kv_shape)
         self._most_holders = capacity.sequences
         self._holders: OrderedDict[DraftKv, None] = OrderedDict()  # least recently used first
 
@@ -103,15 +103,17 @@ class DraftModel:
         spans, answered, budget = [], [], self.step_tokens
         busy = {question.kv for question in questions}
         for index, question in sorted(enumerate(questions), key=lambda each: each[1].lag):
-            if budget and self._make_room(question, busy):
-                spans.append(span := self._read(question, budget))
+            if budget and self._make_room(question, busy) and (span := self._read(question, budget)).tokens:
+                spans.append(span)
                 budget -= len(span.tokens)
                 if span.draws:
                     answered.append((index, span.draws[0]))
         if not spans:
             return answers
+        if self._pool.allocator.moves:
+            self._executor.move_pages(self._pool.take_moves(kv.table for kv in self._holders))
         for row, (token, (index, draw)) in enumerate(zip(self._executor.run(spans), answered, strict=True)):
-            if token < self._target_vocab:
+            if 0 <= token < self._target_vocab:
                 answers[index] = Answer(token, _confidence(self._executor.logits(row), token, draw))
         self.costs.observe(self.step_tokens - budget, self._clock() - started)
         return answers
@@ -138,12 +140,15 @@ class DraftModel:
     def _read(self, question: Question, budget: int) -> Span:
         kv, tokens, drafted, draw = question
         start = kv.computed
+        # The last token is not committed, since `settle` may have it read again.
+        if slot := self._pool.commit(kv.table, min(start + budget, len(tokens) - 1)):
+            budget = min(budget, slot.reach - start)
         draws = [self._fit(draw)] if question.lag <= budget else []
         read = [*tokens[start : start + budget], *drafted[max(0, start - len(tokens)) :]][:budget]
         kv.unsettled += read
         if self._vocab_size < self._target_vocab:  # a prompt of ids may hold the target's padding
             read = [token if token < self._vocab_size else 0 for token in read]
-        return Span(read, start, kv.table.references, draws)
+        return Span(read, start, kv.table.references, draws, slot)
 
     def _fit(self, draw: Draw) -> Draw:
         """The same draw, for a vocabulary that may be padded to another size."""
@@ -166,4 +171,4 @@ def _confidence(logits: Floats, token: int, draw: Draw) -> float:
     if draw.mask is not None:
         rivals = rivals[draw.mask[rivals >> 5] >> (rivals & 31) & 1 == 1]
     mass = float(np.exp(np.minimum(logits[rivals] - logits[token], _NEGLIGIBLE)).sum())
-    return 1 / mass if mass >= 1 else 0.0  # less only if the logits are not numbers
+    return 1 / mass

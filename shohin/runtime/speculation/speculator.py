@@ -67,7 +67,7 @@ class Speculator:
         sequence.history = History(
             Lookup(sequence.tokens, len(request.prompt), request.prompt_index),
             AdaptiveLookahead(AdaptiveLookaheadConfig(initial=k, min=k, max=k) if k else _LOOKAHEAD),
-            DraftKv(request.salt),
+            DraftKv(request.salt, request.landmarks),
             Odds(self._model_odds.chance),
         )
         return sequence.history

@@ -13,7 +13,16 @@ from shohin import EngineError
 from shohin.grammar import Matcher
 from shohin.runtime.speculation.draft_model import DraftKv
 from tests.support.rig import Rig, prompt
-from tests.support.toy_model import END, VOCAB_SIZE, ToyBackend, babble, recite, toy_model
+from tests.support.toy_model import (
+    END,
+    HYBRID_SHAPE,
+    KV_SHAPE,
+    VOCAB_SIZE,
+    ToyBackend,
+    babble,
+    recite,
+    toy_model,
+)
 
 PERSON = '{"properties": {"name": {"maxLength": 6}, "age": {"type": "integer"}}, "required": ["name", "age"]}'
 
@@ -30,8 +39,8 @@ def nearly(context):
     return few_words(context) + 0.3 * babble([0, *context])
 
 
-def drafting(pages=200, logits=few_words, draft_logits=nearly, context=4096, **values):
-    draft = (toy_model(context), ToyBackend(draft_logits)) if draft_logits else None
+def drafting(pages=200, logits=few_words, draft_logits=nearly, context=4096, draft_shape=KV_SHAPE, **values):
+    draft = (toy_model(context, draft_shape), ToyBackend(draft_logits)) if draft_logits else None
     return Rig(pages, draft=draft, logits=logits, **{"draft_tokens": 4, **values})
 
 
@@ -82,6 +91,11 @@ REQUESTS = st.tuples(
 EVENTS = st.tuples(st.sampled_from(["add", "add", "pause", "resume", "cancel"]), REQUESTS, st.integers(0, 8))
 
 
+@pytest.mark.parametrize(
+    ("shape", "draft_shape"),
+    [(KV_SHAPE, KV_SHAPE), (HYBRID_SHAPE, HYBRID_SHAPE), (KV_SHAPE, HYBRID_SHAPE)],
+    ids=["dense", "hybrids", "hybrid draft"],
+)
 @settings(max_examples=20)
 @given(
     st.lists(EVENTS, min_size=4, max_size=10),
@@ -90,8 +104,17 @@ EVENTS = st.tuples(st.sampled_from(["add", "add", "pause", "resume", "cancel"]),
     st.sampled_from([7, 64]),
     st.booleans(),
 )
-def test_no_schedule_changes_an_answer(events, pages, draft_tokens, step_tokens, prefix_cache):
-    rig = drafting(pages, draft_tokens=draft_tokens, step_tokens=step_tokens, prefix_cache=prefix_cache)
+def test_no_schedule_changes_an_answer(
+    shape, draft_shape, events, pages, draft_tokens, step_tokens, prefix_cache
+):
+    rig = drafting(
+        pages + 4 * draft_shape.slot_pages,
+        shape=shape,
+        draft_shape=draft_shape,
+        draft_tokens=draft_tokens,
+        step_tokens=step_tokens,
+        prefix_cache=prefix_cache,
+    )
     expected = {}
     for event, (tokens, max_tokens, options), number in events:
         if event == "add" or not expected:
