@@ -1,6 +1,8 @@
 """Write a GGUF file of a Bonsai model's exact shape, with seeded random weights.
 
-It costs an engine what the real model does, and llama.cpp loads it too. Its text is nonsense.
+It costs an engine what the real model does, and llama.cpp loads it too, if it knows the format. Its text is
+nonsense. Sizes 2b and 27b are hybrids: Bonsai 2, which is rotated, or in q1_0 the first Bonsai, which is not.
+With one seed, q2_0, pq2_0 and ptq1_0 hold the same weights.
 
     python benchmarks/make_model.py bonsai-1.7b-q1_0.gguf --format q1_0 --llama-cpp path/to/llama.cpp
 """
@@ -15,8 +17,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shohin.kernels import trits
 from shohin.kernels.formats import FORMATS, Format
-from shohin.kernels.weights import Bytes
+from shohin.kernels.weights import Bytes, Coding, unpack_codes
+from shohin.models.export.tensors import TARGETS
 from shohin.models.gguf.reader import read_metadata
 from shohin.models.gguf.vocabulary import TokenType
 from shohin.models.gguf.writer import TensorSource, write_gguf
@@ -33,127 +37,265 @@ class Shape(NamedTuple):
     context: int
 
 
+class Hybrid(NamedTuple):
+    shape: Shape
+    kv_heads: int
+    value_heads: int
+    gate_format: str  # of ssm_alpha and ssm_beta, in Bonsai 2
+
+
+class Family(NamedTuple):
+    vocab_size: int
+    ordinary_tokens: int
+    splitter: str
+    template: str  # in llama.cpp's checkout
+
+
 SHAPES = {
     "1.7b": Shape(28, 2048, 6144, 16, True, 1e6, 32768),
     "4b": Shape(36, 2560, 9728, 32, True, 5e6, 32768),
     "8b": Shape(36, 4096, 12288, 32, False, 1e6, 65536),
 }
-FILE_TYPES = {"q1_0": 40, "q2_0": 41, "tq2_0": 37}  # llama.cpp's general.file_type
 KV_HEADS, HEAD_SIZE, YARN_FACTOR = 8, 128, 4
 VOCAB_SIZE, ORDINARY_TOKENS = 151669, 151643
-CONTROL_TOKENS = {151643: "<|endoftext|>", 151644: "<|im_start|>", 151645: "<|im_end|>"}
+QWEN3 = Family(VOCAB_SIZE, ORDINARY_TOKENS, "qwen2", "Qwen-Qwen3-0.6B.jinja")
+
+HYBRIDS = {
+    "2b": Hybrid(Shape(24, 2048, 6144, 8, True, 1e7, 262144), 2, 16, "F32"),
+    "27b": Hybrid(Shape(64, 5120, 17408, 24, False, 1e7, 262144), 4, 48, "BF16"),
+}
+HYBRID_HEAD_SIZE, ATTENTION_INTERVAL, KEY_HEADS, STATE_SIZE, TAPS, ROTATION_BLOCK = 256, 4, 16, 128, 4, 1024
+QWEN35 = Family(248320, 248044, "qwen35", "Qwen3.5-4B.jinja")
+
+QUANTS = ("q1_0", "q2_0", "pq2_0", "ptq1_0", "tq2_0")
+# By their places after the ordinary tokens, which are the same in both families.
+CONTROL_TOKENS = {0: "<|endoftext|>", 1: "<|im_start|>", 2: "<|im_end|>"}
 TAG_TOKENS = {
-    151657: "<tool_call>",
-    151658: "</tool_call>",
-    151665: "<tool_response>",
-    151666: "</tool_response>",
-    151667: "<think>",
-    151668: "</think>",
+    14: "<tool_call>",
+    15: "</tool_call>",
+    22: "<tool_response>",
+    23: "</tool_response>",
+    24: "<think>",
+    25: "</think>",
 }
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-ROWS_PER_PIECE = 4096
-TERNARY_BYTES = np.array([b for b in range(256) if not b & b >> 1 & 0x55], np.uint8)  # no code is 3
+ROWS_PER_PIECE, GROUP = 512, 128
+TERNARY_WORDS = np.array([w for w in range(1 << 16) if not w & w >> 1 & 0x5555], np.uint16)  # no code is 3
+
+Sizes = dict[str, tuple[int, ...]]
 
 
 def random_rows(form: Format, rows: int, columns: int, seed: list[int]) -> Iterator[Bytes]:
     """Random codes, with scales that keep a product's variance near its input's."""
     random = np.random.default_rng(seed)
-    is_binary = form.layout.bits == 1
+    is_binary, group = form.layout.bits == 1, max(GROUP, form.block_size)
     scale = (columns * (1 if is_binary else 2 / 3)) ** -0.5
     for start in range(0, rows, ROWS_PER_PIECE):
-        records = np.empty((min(ROWS_PER_PIECE, rows - start), columns // form.block_size), form.record)
-        picks = random.integers(
-            256 if is_binary else len(TERNARY_BYTES), size=records["qs"].shape, dtype=np.uint8
-        )
-        records["qs"] = picks if is_binary else TERNARY_BYTES[picks]
-        records["d"] = scale * random.uniform(0.75, 1.25, records.shape)
+        count = min(ROWS_PER_PIECE, rows - start)
+        if is_binary:
+            codes = random.integers(256, size=(count, columns // 8), dtype=np.uint8)
+        else:
+            picks = random.integers(len(TERNARY_WORDS), size=(count, columns // 8), dtype=np.uint16)
+            codes = TERNARY_WORDS.take(picks).view(np.uint8)
+        if form.layout.coding is Coding.TRITS:
+            codes = trits.pack(unpack_codes((codes,), (2,)))
+        scales = (scale * random.uniform(0.75, 1.25, (count, columns // group))).astype(np.float16)
+        records = np.empty((count, columns // form.block_size), form.record)
+        records["qs"] = codes.reshape(records["qs"].shape)
+        records["d"] = scales.repeat(group // form.block_size, axis=1)
         yield records.view(np.uint8)
 
 
-def tensors(shape: Shape, form: Format, seed: int) -> Iterator[TensorSource]:
-    hidden, queries, keys = shape.hidden, shape.heads * HEAD_SIZE, KV_HEADS * HEAD_SIZE
-    block = {
-        "attn_norm": (hidden,),
-        "attn_q_norm": (HEAD_SIZE,),
-        "attn_k_norm": (HEAD_SIZE,),
-        "attn_q": (queries, hidden),
-        "attn_k": (keys, hidden),
-        "attn_v": (keys, hidden),
-        "attn_output": (hidden, queries),
-        "ffn_norm": (hidden,),
-        "ffn_down": (hidden, shape.inner),
-        "ffn_gate": (shape.inner, hidden),
-        "ffn_up": (shape.inner, hidden),
+def random_tensor(name: str, size: tuple[int, ...], form: Format, seed: list[int]) -> TensorSource:
+    # The decays give heads memories from a token or two up to a thousand.
+    ranges = {
+        "ssm_a": (-16, -1),
+        "ssm_dt.bias": (-7, -3),
+        "ssm_conv1d.weight": (-1, 1),
+        "norm.weight": (1, 1),
     }
-    sizes: dict[str, tuple[int, ...]] = {"token_embd": (VOCAB_SIZE, hidden), "output_norm": (hidden,)}
-    sizes |= {} if shape.tied else {"output": (VOCAB_SIZE, hidden)}
-    sizes |= {f"blk.{layer}.{name}": size for layer in range(shape.layers) for name, size in block.items()}
+    if bounds := next((bounds for ending, bounds in ranges.items() if name.endswith(ending)), None):
+        form = FORMATS["F32"]
+    elif form.layout.block:
+        return TensorSource(name, size, form, partial(random_rows, form, size[0], size[1], seed))
+    low, high = bounds or (-((3 / size[-1]) ** 0.5), (3 / size[-1]) ** 0.5)
+    values = np.random.default_rng(seed).uniform(low, high, size).astype(np.float32)
+    return TensorSource.from_floats(name, values, form)
+
+
+def attention_sizes(shape: Shape, kv_heads: int, head_size: int, *, gated: bool) -> Sizes:
+    hidden, queries, keys = shape.hidden, shape.heads * head_size, kv_heads * head_size
+    return {
+        "attn_q_norm.weight": (head_size,),
+        "attn_k_norm.weight": (head_size,),
+        "attn_q.weight": ((1 + gated) * queries, hidden),
+        "attn_k.weight": (keys, hidden),
+        "attn_v.weight": (keys, hidden),
+        "attn_output.weight": (hidden, queries),
+    }
+
+
+def delta_net_sizes(hidden: int, heads: int) -> Sizes:
+    values, channels = heads * STATE_SIZE, (2 * KEY_HEADS + heads) * STATE_SIZE
+    return {
+        "attn_qkv.weight": (channels, hidden),
+        "attn_gate.weight": (values, hidden),
+        "ssm_alpha.weight": (heads, hidden),
+        "ssm_beta.weight": (heads, hidden),
+        "ssm_conv1d.weight": (channels, TAPS),
+        "ssm_a": (heads,),
+        "ssm_dt.bias": (heads,),
+        "ssm_norm.weight": (STATE_SIZE,),
+        "ssm_out.weight": (hidden, values),
+    }
+
+
+def decoder_sizes(shape: Shape, vocab_size: int, mixers: list[Sizes], second_norm: str) -> Sizes:
+    """The blocks take `mixers` in turn."""
+    hidden = shape.hidden
+    rest = {
+        "attn_norm.weight": (hidden,),
+        f"{second_norm}.weight": (hidden,),
+        "ffn_down.weight": (hidden, shape.inner),
+        "ffn_gate.weight": (shape.inner, hidden),
+        "ffn_up.weight": (shape.inner, hidden),
+    }
+    sizes: Sizes = {"token_embd.weight": (vocab_size, hidden), "output_norm.weight": (hidden,)}
+    sizes |= {} if shape.tied else {"output.weight": (vocab_size, hidden)}
+    for layer, mixer in zip(range(shape.layers), itertools.cycle(mixers)):
+        sizes |= {f"blk.{layer}.{name}": size for name, size in (mixer | rest).items()}
+    return sizes
+
+
+def decoder_keys(architecture: str, shape: Shape, kv_heads: int, head_size: int, more: Any) -> dict[str, Any]:
+    keys = {
+        "block_count": shape.layers,
+        "context_length": shape.context,
+        "embedding_length": shape.hidden,
+        "feed_forward_length": shape.inner,
+        "attention.head_count": shape.heads,
+        "attention.head_count_kv": kv_heads,
+        "attention.key_length": head_size,
+        "attention.value_length": head_size,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "rope.freq_base": shape.rope_theta,
+        **more,
+    }
+    return {"general.architecture": architecture} | {f"{architecture}.{k}": v for k, v in keys.items()}
+
+
+def dense_model(shape: Shape, form: Format, seed: int) -> tuple[dict[str, Any], list[TensorSource]]:
+    yarn = {
+        "rope.scaling.type": "yarn",
+        "rope.scaling.factor": float(YARN_FACTOR),
+        "rope.scaling.original_context_length": shape.context // YARN_FACTOR,
+    }
+    attention = attention_sizes(shape, KV_HEADS, HEAD_SIZE, gated=False)
+    sizes = decoder_sizes(shape, VOCAB_SIZE, [attention], "ffn_norm")
+    tensors = [random_tensor(name, size, form, [seed, n]) for n, (name, size) in enumerate(sizes.items())]
+    return decoder_keys("qwen3", shape, KV_HEADS, HEAD_SIZE, yarn), tensors
+
+
+def hybrid_model(hybrid: Hybrid, form: Format, seed: int) -> tuple[dict[str, Any], list[TensorSource]]:
+    shape, is_rotated = hybrid.shape, form.layout.bits > 1
+    more = {
+        "full_attention_interval": ATTENTION_INTERVAL,
+        "rope.dimension_count": HYBRID_HEAD_SIZE // 4,
+        "rope.dimension_sections": np.array([11, 11, 10, 0], np.int32),
+        "ssm.conv_kernel": TAPS,
+        "ssm.state_size": STATE_SIZE,
+        "ssm.group_count": KEY_HEADS,
+        "ssm.time_step_rank": hybrid.value_heads,
+        "ssm.inner_size": hybrid.value_heads * STATE_SIZE,
+    }
+    mixers = [delta_net_sizes(shape.hidden, hybrid.value_heads)] * (ATTENTION_INTERVAL - 1)
+    mixers.append(attention_sizes(shape, hybrid.kv_heads, HYBRID_HEAD_SIZE, gated=True))
+    sizes = decoder_sizes(shape, QWEN35.vocab_size, mixers, "post_attention_norm")
+    tensors = []
     for index, (name, size) in enumerate(sizes.items()):
-        if len(size) == 1:
-            yield TensorSource.from_floats(f"{name}.weight", np.ones(size, np.float32), FORMATS["F32"])
-        else:
-            yield TensorSource(f"{name}.weight", size, form, partial(random_rows, form, *size, [seed, index]))
+        in_floats = is_rotated and name.endswith(("ssm_alpha.weight", "ssm_beta.weight"))
+        tensors.append(
+            random_tensor(name, size, FORMATS[hybrid.gate_format] if in_floats else form, [seed, index])
+        )
+    keys = decoder_keys("qwen35", shape, hybrid.kv_heads, HYBRID_HEAD_SIZE, more)
+    if is_rotated:
+        keys |= rotation_keys([each for each in tensors if each.format is form], shape.tied, seed)
+    return keys, tensors
 
 
-def qwen_vocabulary(checkout: Path) -> tuple[list[str], list[str], str]:
-    metadata = read_metadata(checkout / "models/ggml-vocab-qwen2.gguf")
-    template = (checkout / "models/templates/Qwen-Qwen3-0.6B.jinja").read_text(encoding="utf-8")
-    return metadata["tokenizer.ggml.tokens"][:ORDINARY_TOKENS], metadata["tokenizer.ggml.merges"], template
+def rotation_keys(matrices: list[TensorSource], tied: bool, seed: int) -> dict[str, Any]:
+    embedding, *others = matrices
+    widths = sorted({each.shape[1] for each in matrices})
+    keys = {
+        "version": 2 if tied else 1,
+        "tied_output": tied,
+        "block_size": ROTATION_BLOCK,
+        "transform": "normalized-sylvester-walsh-hadamard",
+        "axis": "input-last-dimension",
+        "sign_mode": "explicit",
+        "sign_widths": np.array(widths, np.int32),
+        "sign_values": np.random.default_rng(seed).choice(np.array([-1, 1], np.int32), sum(widths)),
+        "weight_names": [each.name for each in others],
+        "inverse_weight_names": [embedding.name],
+        "gdn_v_grouped": True,
+    }
+    return {f"prism.hadamard.{key}": value for key, value in keys.items()}
 
 
-def synthetic_vocabulary() -> tuple[list[str], list[str], str]:
-    """The bytes, and then the shortest runs of letters, with and without a leading space."""
+def letter_runs() -> Iterator[str]:
+    """The shortest first, with and without a leading space."""
     letters, firsts = string.ascii_lowercase, BYTE_CHARACTERS[ord(" ")] + string.ascii_lowercase
-    runs = (run for length in itertools.count(1) for run in itertools.product(firsts, *[letters] * length))
-    words = ["".join(run) for run in itertools.islice(runs, ORDINARY_TOKENS - 256)]
+    for length in itertools.count(1):
+        yield from map("".join, itertools.product(firsts, *[letters] * length))
+
+
+def qwen_vocabulary(family: Family, checkout: Path) -> tuple[list[str], list[str], str]:
+    """The checkout has only Qwen2's tokens, so runs of letters fill the rest of a larger vocabulary."""
+    metadata = read_metadata(checkout / "models/ggml-vocab-qwen2.gguf")
+    pieces = metadata["tokenizer.ggml.tokens"][:ORDINARY_TOKENS]
+    unused = itertools.filterfalse(set(pieces).__contains__, letter_runs())
+    pieces += itertools.islice(unused, family.ordinary_tokens - len(pieces))
+    template = (checkout / "models/templates" / family.template).read_text(encoding="utf-8")
+    return pieces, metadata["tokenizer.ggml.merges"], template
+
+
+def synthetic_vocabulary(family: Family) -> tuple[list[str], list[str], str]:
+    words = list(itertools.islice(letter_runs(), family.ordinary_tokens - 256))
     return [*BYTE_CHARACTERS.values(), *words], [f"{word[:-1]} {word[-1]}" for word in words], CHATML
 
 
-def tokenizer_metadata(pieces: list[str], merges: list[str], template: str) -> dict[str, Any]:
-    added = CONTROL_TOKENS | TAG_TOKENS
-    rest = [added.get(token, f"<|reserved_{token}|>") for token in range(ORDINARY_TOKENS, VOCAB_SIZE)]
-    kinds = np.full(VOCAB_SIZE, TokenType.NORMAL, np.int32)
-    kinds[ORDINARY_TOKENS:] = TokenType.CONTROL
-    kinds[list(TAG_TOKENS)] = TokenType.USER_DEFINED
+def tokenizer_metadata(family: Family, checkout: Path | None) -> dict[str, Any]:
+    pieces, merges, template = qwen_vocabulary(family, checkout) if checkout else synthetic_vocabulary(family)
+    added, first = CONTROL_TOKENS | TAG_TOKENS, family.ordinary_tokens
+    rest = [added.get(token - first, f"<|reserved_{token}|>") for token in range(first, family.vocab_size)]
+    kinds = np.full(family.vocab_size, TokenType.NORMAL, np.int32)
+    kinds[first:] = TokenType.CONTROL
+    kinds[[first + place for place in TAG_TOKENS]] = TokenType.USER_DEFINED
     return {
         "tokenizer.ggml.model": "gpt2",
-        "tokenizer.ggml.pre": "qwen2",
+        "tokenizer.ggml.pre": family.splitter,
         "tokenizer.ggml.tokens": pieces + rest,
         "tokenizer.ggml.token_type": kinds,
         "tokenizer.ggml.merges": merges,
-        "tokenizer.ggml.bos_token_id": 151643,
-        "tokenizer.ggml.eos_token_id": 151645,
+        "tokenizer.ggml.bos_token_id": first + rest.index("<|endoftext|>"),
+        "tokenizer.ggml.eos_token_id": first + rest.index("<|im_end|>"),
         "tokenizer.ggml.add_bos_token": False,
         "tokenizer.chat_template": template,
     }
 
 
-def make_model(path: Path, size: str, format_name: str, llama_cpp: Path | None = None, seed: int = 0) -> None:
-    shape = SHAPES[size]
-    metadata = {
-        "general.architecture": "qwen3",
-        "general.name": f"Random weights in the shape of Bonsai {size.upper()}",
-        "general.file_type": FILE_TYPES[format_name],
-        "general.quantization_version": 2,
-        "qwen3.block_count": shape.layers,
-        "qwen3.context_length": shape.context,
-        "qwen3.embedding_length": shape.hidden,
-        "qwen3.feed_forward_length": shape.inner,
-        "qwen3.attention.head_count": shape.heads,
-        "qwen3.attention.head_count_kv": KV_HEADS,
-        "qwen3.attention.key_length": HEAD_SIZE,
-        "qwen3.attention.value_length": HEAD_SIZE,
-        "qwen3.attention.layer_norm_rms_epsilon": 1e-6,
-        "qwen3.rope.freq_base": shape.rope_theta,
-        "qwen3.rope.scaling.type": "yarn",
-        "qwen3.rope.scaling.factor": float(YARN_FACTOR),
-        "qwen3.rope.scaling.original_context_length": shape.context // YARN_FACTOR,
-        **tokenizer_metadata(*(qwen_vocabulary(llama_cpp) if llama_cpp else synthetic_vocabulary())),
-    }
-    write_gguf(path, metadata, list(tensors(shape, FORMATS[format_name.upper()], seed)))
+def make_model(path: Path, size: str, quant: str, llama_cpp: Path | None = None, seed: int = 0) -> None:
+    target = TARGETS[quant]
+    if size in HYBRIDS:
+        family, (keys, tensors) = QWEN35, hybrid_model(HYBRIDS[size], target.format, seed)
+    else:
+        family, (keys, tensors) = QWEN3, dense_model(SHAPES[size], target.format, seed)
+    line = "Bonsai 2" if "prism.hadamard.version" in keys else "Bonsai"
+    keys["general.name"] = f"Random weights in the shape of {line} {size.upper()}"
+    write_gguf(path, keys | target.metadata | tokenizer_metadata(family, llama_cpp), tensors)
 
 
 def main() -> None:
@@ -161,8 +303,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("output", type=Path)
-    parser.add_argument("--size", type=str.lower, choices=SHAPES, default="1.7b")
-    parser.add_argument("--format", type=str.lower, choices=FILE_TYPES, default="q1_0")
+    parser.add_argument("--size", type=str.lower, choices=[*SHAPES, *HYBRIDS], default="1.7b")
+    parser.add_argument("--format", type=str.lower, choices=QUANTS, default="q1_0")
     parser.add_argument(
         "--llama-cpp", type=Path, help="a checkout to take Qwen's vocabulary and template from"
     )

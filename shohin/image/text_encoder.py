@@ -11,7 +11,7 @@ from shohin.kernels.backend import Progress
 from shohin.kernels.eager import EagerOps, Heads, Indices, Tensor
 from shohin.kernels.layers import Attention, DeltaNet, Linear
 from shohin.kernels.weights import Floats, dequantize
-from shohin.models.assembly import assemble
+from shohin.models.architectures import assemble
 from shohin.models.checkpoint import Notify
 from shohin.models.files import reading
 from shohin.models.huggingface.checkpoint import folder_checkpoint

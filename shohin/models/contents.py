@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from shohin.errors import ModelError
 from shohin.kernels.backend import Progress
-from shohin.models.checkpoint import Checkpoint, Config, Notify, report_skipped
+from shohin.models.checkpoint import Checkpoint, Config, Notify
 from shohin.models.files import reading
 from shohin.models.gguf.checkpoint import gguf_checkpoint, omits_rope_scaling
 from shohin.models.gguf.reader import read_gguf, read_metadata
@@ -60,9 +60,8 @@ def read_contents(path: Path, tokenizer: Path | None, progress: Progress, notify
 
 def _read_gguf(path: Path, notify: Notify) -> tuple[Checkpoint, dict[str, Any]]:
     gguf = read_gguf(path)
-    report_skipped(gguf.skipped, notify)
     with reading(path):
-        checkpoint = gguf_checkpoint(gguf)
+        checkpoint = gguf_checkpoint(gguf, notify)
     if omits_rope_scaling(gguf):
         checkpoint = replace(checkpoint, config=_with_rope_from_beside(path, checkpoint.config))
     return checkpoint, gguf.metadata

@@ -25,8 +25,9 @@ class Inventory:
             raise ModelError(f"tensor {tensor.name!r} has shape {tensor.shape} where the model needs {shape}")
         return self._unused.pop(name).weight
 
-    def vector(self, name: str, size: int) -> Floats:
-        values: Floats = self.take(name, size).to_floats()[0]
+    def vector(self, name: str, *shape: int) -> Floats:
+        """A tensor that is small enough to keep as floats."""
+        values = self.take(name, *shape).to_floats().reshape(shape)
         if not np.isfinite(values).all():
             raise ModelError(f"tensor {name!r} holds a value that is not finite")
         return values

@@ -3,9 +3,13 @@
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shohin.errors import ModelError
-from shohin.kernels.weights import Blocks, Floats, Weight
+from shohin.kernels.formats import FORMATS
+from shohin.kernels.weights import Blocks, Bytes, Floats, Weight, dequantize
+
+Order = NDArray[np.intp]
 
 
 def split_rows(source: Weight, *counts: int) -> list[Weight]:
@@ -34,18 +38,38 @@ def split_columns(source: Weight, *counts: int) -> list[Weight]:
     return [cut(sum(counts[:index]), count) for index, count in enumerate(counts)]
 
 
-def pairs_to_halves(source: Weight, head_size: int) -> Weight:
-    """Queries or keys whose rope turns adjacent pairs, reordered for a rope that turns a head's halves."""
+def take_rows(source: Weight, order: Order) -> Weight:
+    """The matrix whose row i is row order[i] of `source`."""
 
     def read(start: int, stop: int) -> Blocks:
-        first, last = start - start % head_size, stop + -stop % head_size
-        order = np.arange(last - first).reshape(-1, head_size // 2, 2).swapaxes(1, 2).ravel()
-        rows = order[start - first : stop - first]
-        blocks = source.read(first, last)
-        factors = (None if array is None else array[rows] for array in blocks[1:])
-        return Blocks(tuple(plane[rows] for plane in blocks.planes), *factors)
+        rows, places = np.unique(order[start:stop], return_inverse=True)
+        runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
+        planes, *factors = zip(*(source.read(int(run[0]), int(run[-1]) + 1) for run in runs), strict=True)
+        return Blocks(
+            tuple(np.concatenate(parts)[places] for parts in zip(*planes, strict=True)),
+            *(None if parts[0] is None else np.concatenate(parts)[places] for parts in factors),
+        )
 
     return replace(source, read=read)
+
+
+def take_columns(source: Weight, order: Order) -> Weight:
+    """The same for columns. They share scales with their neighbours, so these alone become floats."""
+
+    def read_rows(start: int, stop: int) -> Bytes:
+        return dequantize(source.layout, source.read(start, stop)).take(order, axis=1).view(np.uint8)
+
+    return FORMATS["F32"].weight(source.rows, source.columns, read_rows)
+
+
+def transposing(tables: int, height: int, width: int, cell: int = 1) -> Order:
+    """The order that reads tables, stored row by row with `cell` items to an entry, column by column."""
+    return np.arange(tables * height * width * cell).reshape(-1, height, width, cell).swapaxes(1, 2).ravel()
+
+
+def pairs_to_halves(source: Weight, head_size: int) -> Weight:
+    """Queries or keys whose rope turns adjacent pairs, reordered for a rope that turns a head's halves."""
+    return take_rows(source, transposing(source.rows // head_size, head_size // 2, 2))
 
 
 def vector_pairs_to_halves(values: Floats, head_size: int) -> Floats:

@@ -10,8 +10,8 @@ from typing import Any
 from shohin.errors import ModelError, SettingsError
 from shohin.kernels.backend import Network, Progress, no_progress
 from shohin.kernels.formats import FORMATS, Format
-from shohin.models.assembly import assemble
-from shohin.models.checkpoint import Checkpoint, Notify
+from shohin.models.architectures import assemble
+from shohin.models.checkpoint import Checkpoint, Notify, stays_in_floats
 from shohin.models.contents import Contents, read_contents
 from shohin.models.files import reading
 from shohin.models.sources import Source, find_model, find_tokenizer, model_name
@@ -123,7 +123,7 @@ def _quantized(checkpoint: Checkpoint, form: Format, notify: Notify) -> Checkpoi
     changed = {
         name: replace(tensor, format=form.name, weight=form.quantize(tensor.weight))
         for name, tensor in checkpoint.tensors.items()
-        if len(tensor.shape) == 2
+        if not stays_in_floats(name, tensor)
         and tensor.weight.layout.bits >= 16
         and tensor.shape[1] % form.block_size == 0
     }

@@ -94,8 +94,8 @@ def test_contested_type_ids_are_told_apart(path, name, type_id):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"metadata": {"general.architecture": "qwen35"}}, "'qwen35' is not supported"),
-        ({"metadata": {"prism.hadamard.version": 1}, "edit": retyped(143)}, "prism.hadamard"),
+        ({"metadata": {"general.architecture": "qwen35moe"}}, "'qwen35moe' is not supported"),
+        ({"edit": retyped(143)}, "type 143, but not the size"),
         ({"edit": retyped(23)}, r"'token_embd.weight' has type 23 \(IQ4_XS\)"),
         ({"edit": retyped(999)}, "type 999"),
         ({"edit": retyped(43)}, "type 43, but not the size"),

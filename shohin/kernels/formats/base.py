@@ -1,7 +1,7 @@
 """What a format is, and the pieces that the decoders share."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -50,7 +50,7 @@ class Format:
         def read_rows(start: int, stop: int) -> Bytes:
             return self.encode(dequantize(source.layout, source.read(start, stop)))
 
-        return self.weight(source.rows, source.columns, read_rows)
+        return replace(self.weight(source.rows, source.columns, read_rows), rotation=source.rotation)
 
 
 def flat(field: NDArray[Any]) -> NDArray[Any]:

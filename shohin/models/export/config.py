@@ -7,7 +7,8 @@ import numpy as np
 
 from shohin.errors import ModelError
 from shohin.kernels.formats import FORMATS
-from shohin.models.checkpoint import Checkpoint, Config
+from shohin.models.checkpoint import Checkpoint, Config, Recurrence
+from shohin.models.gguf.rotation import rotation_metadata
 from shohin.models.gguf.writer import TensorSource
 
 
@@ -26,21 +27,40 @@ def config_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
         "attention.value_length": config.head_size,
         "attention.layer_norm_rms_epsilon": config.epsilon,
         "attention.sliding_window": config.sliding_window,
-        "rope.dimension_count": config.head_size,
+        "rope.dimension_count": config.rope_size,
         "rope.freq_base": config.rope.rope_theta,
         **{f"rope.scaling.{key}": value for key, value in _scaling(config).items()},
+        **(_hybrid_keys(config, config.recurrence) if config.recurrence else {}),
     }
-    return {f"{config.architecture}.{key}": value for key, value in keys.items() if value is not None}
+    named = {f"{config.architecture}.{key}": value for key, value in keys.items() if value is not None}
+    return named | rotation_metadata(checkpoint)
 
 
 def rope_tensors(checkpoint: Checkpoint) -> list[TensorSource]:
     """GGUF has no keys for Llama 3's scaling, and takes a divisor for each frequency instead."""
-    rope, size = checkpoint.config.rope, checkpoint.config.head_size
+    rope, size = checkpoint.config.rope, checkpoint.config.rope_size
     if rope.rope_type != "llama3":
         return []
     plain = msgspec.structs.replace(rope, rope_type="default")
     divisors = plain.build(size).frequencies / rope.build(size).frequencies
     return [TensorSource.from_floats("rope_freqs.weight", divisors.astype(np.float32), FORMATS["F32"])]
+
+
+def _hybrid_keys(config: Config, sizes: Recurrence) -> dict[str, Any]:
+    if sizes.key_size != sizes.value_size:
+        raise ModelError("GGUF cannot describe recurrent layers whose keys and values differ in size")
+    is_recurrent, pairs = [layer in sizes.layers for layer in range(config.layers)], config.rope_size // 2
+    return {
+        "attention.recurrent_layers": np.array(is_recurrent),
+        "full_attention_interval": is_recurrent.index(False) + 1,  # for readers that do not know the list
+        # The pairs take a picture's three positions in turn. In text those are equal.
+        "rope.dimension_sections": np.array([(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0], np.int32),
+        "ssm.conv_kernel": sizes.taps,
+        "ssm.state_size": sizes.key_size,
+        "ssm.group_count": sizes.key_heads,
+        "ssm.time_step_rank": sizes.value_heads,
+        "ssm.inner_size": sizes.values,
+    }
 
 
 def _scaling(config: Config) -> dict[str, Any]:
@@ -55,7 +75,7 @@ def _scaling(config: Config) -> dict[str, Any]:
         "type": "yarn",
         "factor": rope.factor,
         "original_context_length": int(rope.original_max_position_embeddings),
-        "yarn_attn_factor": rope.build(config.head_size).magnitude,
+        "yarn_attn_factor": rope.build(config.rope_size).magnitude,
         "yarn_beta_fast": rope.beta_fast,
         "yarn_beta_slow": rope.beta_slow,
     }

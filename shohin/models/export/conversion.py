@@ -7,7 +7,7 @@ from typing import Any
 
 from shohin.errors import ModelError, SettingsError
 from shohin.kernels.backend import Progress, no_progress
-from shohin.models.assembly import assemble
+from shohin.models.architectures import assemble
 from shohin.models.checkpoint import Notify
 from shohin.models.contents import read_contents
 from shohin.models.export.config import config_metadata, rope_tensors

@@ -9,8 +9,8 @@ import numpy as np
 from shohin.errors import ModelError, SettingsError
 from shohin.kernels.formats import FORMATS, Format
 from shohin.kernels.weights import Bytes, Floats, dequantize
-from shohin.models.checkpoint import Checkpoint, Notify, Tensor
-from shohin.models.gguf.checkpoint import is_interleaved
+from shohin.models.checkpoint import Checkpoint, Notify, Tensor, is_matrix, stays_in_floats
+from shohin.models.gguf.order import in_file_order
 from shohin.models.gguf.writer import TensorSource
 from shohin.models.validation import is_finite
 
@@ -37,6 +37,7 @@ TARGETS = {
     "tq1_0": Target(FORMATS["TQ1_0"], 36),
     "tq2_0": Target(FORMATS["TQ2_0"], 37),
     "pq2_0": Target(FORMATS["Q2_0_G128"], None),
+    "ptq1_0": Target(FORMATS["PTQ1_0"], None),
     "tq2_0_g128": Target(FORMATS["TQ2_0_G128"], None, "TQ2_0_G128"),
     "f8_e4m3": Target(FORMATS["F8_E4M3"], None, "F8_E4M3"),
     "f8_e5m2": Target(FORMATS["F8_E5M2"], None, "F8_E5M2"),
@@ -57,18 +58,18 @@ def choose_target(quant: str) -> Target:
 
 def encode_tensors(checkpoint: Checkpoint, target: Target, force: bool, notify: Notify) -> list[TensorSource]:
     """Nothing is encoded yet: each source does that as it is written, and may refuse then."""
-    wanted, config, sources = target.format, checkpoint.config, []
-    for name, tensor in checkpoint.tensors.items():
+    wanted, sources = target.format, []
+    for name, original in checkpoint.tensors.items():
+        tensor = in_file_order(name, original, checkpoint.config)
         form = _choose_format(name, tensor, wanted, force)
-        head_size = config.head_size if is_interleaved(name, config) else None
-        pieces = partial(_pieces, tensor, form, head_size, exactly=form.layout.bits <= 2 and not force)
+        pieces = partial(_pieces, tensor, form, exactly=form.layout.bits <= 2 and not force)
         sources.append(TensorSource(name, tensor.shape, form, pieces))
 
     if not any(each.format is wanted for each in sources):
         raise ModelError(
             f"its matrices do not divide into {wanted.name}'s blocks of {wanted.block_size} weights"
         )
-    if others := [each.name for each in sources if len(each.shape) == 2 and each.format is not wanted]:
+    if others := [each.name for each in sources if each.format is _FALLBACK is not wanted]:
         more = f" and {len(others) - 1} more" if len(others) > 1 else ""
         notify(f"Writing {others[0]!r}{more} as {_FALLBACK.name}, for widths or values that do not fit")
     if wanted.layout.block and any(2 < t.weight.layout.bits <= 8 for t in checkpoint.tensors.values()):
@@ -77,8 +78,8 @@ def encode_tensors(checkpoint: Checkpoint, target: Target, force: bool, notify: 
 
 
 def _choose_format(name: str, tensor: Tensor, wanted: Format, force: bool) -> Format:
-    if len(tensor.shape) == 1:
-        return FORMATS["F32"]
+    if stays_in_floats(name, tensor):
+        return FORMATS[tensor.format if is_matrix(name, tensor) else "F32"]
     weight = tensor.weight
     if weight.columns % wanted.block_size:
         return _FALLBACK
@@ -91,12 +92,9 @@ def _choose_format(name: str, tensor: Tensor, wanted: Format, force: bool) -> Fo
     return wanted
 
 
-def _pieces(tensor: Tensor, form: Format, head_size: int | None, *, exactly: bool) -> Iterator[Bytes]:
-    for _, blocks in tensor.weight.pieces(head_size or 1):
+def _pieces(tensor: Tensor, form: Format, *, exactly: bool) -> Iterator[Bytes]:
+    for _, blocks in tensor.weight.pieces():
         values = dequantize(tensor.weight.layout, blocks)
-        if head_size:
-            row = values.shape[1] if len(tensor.shape) == 2 else 1
-            values = values.reshape(-1, 2, head_size // 2, row).swapaxes(1, 2).reshape(values.shape)
         encoded = _encode(tensor, values, form)
         if exactly and (error := _relative_error(values, encoded, form)) > _LOSSLESS:
             raise ModelError(_why_not(tensor, form, error))

@@ -44,6 +44,14 @@ def align(offset: int, alignment: int) -> int:
     return -(-offset // alignment) * alignment
 
 
+def small_arrays_as_lists(metadata: dict[str, Any]) -> dict[str, Any]:
+    """For msgspec, which then refuses a large array where a list belongs, without the cost of making one."""
+    return {
+        key: value.tolist() if isinstance(value, np.ndarray) and value.size <= _MAX_ENTRIES else value
+        for key, value in metadata.items()
+    }
+
+
 def read_header(file: DataFile) -> Header:
     if file.stream.read(len(MAGIC)) != MAGIC:
         raise ModelError("not a GGUF file")

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from shohin.errors import ModelError
-from shohin.models.checkpoint import Tensor, check_architecture
+from shohin.models.architectures import check_architecture
+from shohin.models.checkpoint import Tensor
 from shohin.models.files import DataFile, reading
 from shohin.models.gguf.header import Header, read_header
 from shohin.models.gguf.tensor_types import resolve_formats
@@ -46,7 +47,8 @@ def read_gguf(path: Path) -> Gguf:
             header = read_header(file)
             _check_place(header.metadata, index, len(paths))
             if index == 0:
-                _check_supported(header.metadata)  # first, as it explains any strange tensor types
+                # First, as it explains any strange tensor types.
+                check_architecture(str(header.metadata.get("general.architecture")))
                 model.metadata.update(header.metadata)
             _add_tensors(model, header, file)
     return model
@@ -60,12 +62,6 @@ def _check_place(metadata: dict[str, Any], index: int, count: int) -> None:
         raise ModelError(
             f"it is part {number + 1} of {total}, so its name must end in -{number + 1:05}-of-{total:05}.gguf"
         )
-
-
-def _check_supported(metadata: dict[str, Any]) -> None:
-    if any(key.startswith("prism.hadamard") for key in metadata):
-        raise ModelError("its weights are rotated (prism.hadamard, as in Bonsai 2), which is not supported")
-    check_architecture(str(metadata.get("general.architecture")))
 
 
 def _add_tensors(model: Gguf, header: Header, file: DataFile) -> None:

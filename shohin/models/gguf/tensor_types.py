@@ -61,7 +61,7 @@ TYPE_IDS = {name: type_id for type_id, name in TYPE_NAMES.items()} | {"TQ2_0_G12
 
 _TERNARY_ID = 42
 _TERNARY_READINGS = [FORMATS[name] for name in ("Q2_0", "Q2_0_G128", "TQ2_0_G128")]
-_CONTESTED_IDS = {42, 43, 44, 142}  # told apart by their sizes
+_CONTESTED_IDS = {42, 43, 44, 142, 143}  # told apart by their sizes
 _SAMPLED_TENSORS, _SAMPLED_BLOCKS = 8, 256
 
 # OxiBonsai keeps TQ2_0's codes in column order, where ggml strides them.

@@ -131,7 +131,7 @@ def _splitter(keys: _Keys, architecture: str, notify: Notify) -> _Splitter:
         return SPLITTERS[keys.pre]
     if keys.pre in (None, "default") and architecture.startswith("qwen"):
         notify("The file names no pre-tokenizer, so Qwen's is used; --tokenizer overrides it")
-        return _QWEN2
+        return SPLITTERS["qwen35"] if architecture == "qwen35" else _QWEN2
     problem = (
         "it names no pre-tokenizer" if keys.pre is None else f"its pre-tokenizer, {keys.pre!r}, is unknown"
     )

@@ -8,13 +8,13 @@ import msgspec
 
 from shohin.errors import ModelError
 from shohin.kernels.backend import Progress
+from shohin.models.architectures import check_architecture
 from shohin.models.checkpoint import (
     Checkpoint,
     Config,
     Count,
     Epsilon,
     Notify,
-    check_architecture,
     report_skipped,
 )
 from shohin.models.files import read_json, reading, without_nulls
@@ -117,7 +117,7 @@ def _read_config(path: Path) -> tuple[Config, _Fields]:
     values = without_nulls(_DEFAULTS.get(str(values.get("model_type")), {}) | values)
     with reading(path):
         is_mistral = values.get("model_type") == "mistral"
-        check_architecture("llama" if is_mistral else values.get("model_type"))
+        check_architecture("llama" if is_mistral else str(values.get("model_type")))
         fields = msgspec.convert(values, _Fields, strict=False)
         rope_values = _rope_values(fields.rope_parameters) | _rope_values(fields.rope_scaling)
         for key, neutral in _NEUTRAL_VALUES.items():
@@ -128,16 +128,18 @@ def _read_config(path: Path) -> tuple[Config, _Fields]:
         rope, context = _rope(rope_values, fields), fields.max_position_embeddings
         if rope.rope_type == "yarn":  # Qwen's instructions add the scaling and leave the old length in place
             context = max(context, min(int(rope.original_max_position_embeddings * rope.factor), 2**31 - 1))
+    head_size = fields.head_dim or fields.hidden_size // fields.num_attention_heads
     config = Config(
         architecture="llama" if is_mistral else fields.model_type,
         layers=fields.num_hidden_layers,
         hidden_size=fields.hidden_size,
         heads=fields.num_attention_heads,
         kv_heads=fields.num_key_value_heads or fields.num_attention_heads,
-        head_size=fields.head_dim or fields.hidden_size // fields.num_attention_heads,
+        head_size=head_size,
         context_length=context,
         epsilon=fields.rms_norm_eps,
         rope=rope,
+        rope_size=head_size,
         sliding_window=fields.sliding_window if _some_layer_slides(fields) else None,
     )
     return config, fields
