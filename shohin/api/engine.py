@@ -18,6 +18,7 @@ from shohin.chat.turn import Turn
 from shohin.errors import EngineError, RequestError
 from shohin.kernels.backend import Progress, no_progress
 from shohin.runtime.admission import Prompt
+from shohin.runtime.gap import Gap
 from shohin.runtime.language import Language
 from shohin.runtime.logs import get_log
 from shohin.runtime.request_id import TRACE_FIELDS, RequestId, trace_fields
@@ -155,8 +156,16 @@ class Engine:
     def stream_complete(
         self, prompt: str | Sequence[int], **options: Any
     ) -> AbstractAsyncContextManager[Stream]:
-        """Continue text or token ids. Entering validates and admits the request, and leaving cancels it."""
-        return self._stream(prompt, options)
+        """Continue text or token ids. Entering validates and admits the request, and leaving cancels it.
+
+        With a `suffix`, the answer fills the gap before it. `files` are the name and text of other files.
+        """
+        suffix, files = options.pop("suffix", None), options.pop("files", None) or ()
+        if suffix is None and not files:
+            return self._stream(prompt, options)
+        if not (isinstance(prompt, str) and isinstance(suffix, str)):
+            raise RequestError("suffix: it and the prompt must both be text", param="suffix")
+        return self._stream(Gap(prompt, suffix, files), options)
 
     @asynccontextmanager
     async def _stream(

@@ -1,11 +1,13 @@
 """The one definition of what a chat takes beside its messages and `GenerationOptions`."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from shohin.chat.reasoning import Effort
 from shohin.chat.tools.toolbox import Json
+
+Verbosity = Literal["low", "medium", "high"]
 
 
 class ChatOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -15,5 +17,6 @@ class ChatOptions(msgspec.Struct, frozen=True, kw_only=True):
     tool_choice: Any = "auto"  # may also be one of those functions
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
+    verbosity: Verbosity | None = None
     continue_final_message: bool = False
     chat_template_kwargs: Json = {}

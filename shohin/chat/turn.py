@@ -7,7 +7,7 @@ from shohin.chat.calls import CallSplitter
 from shohin.chat.dialect import Dialect
 from shohin.chat.messages import Message, read_messages
 from shohin.chat.options import ChatOptions
-from shohin.chat.prompt import write_prompt
+from shohin.chat.prompt import instructed, write_prompt
 from shohin.chat.reasoning import THINKING_BUDGETS, effort_variables
 from shohin.chat.schema import with_schema
 from shohin.chat.tools.formats import GENERIC
@@ -25,6 +25,7 @@ from shohin.runtime.options import GenerationOptions
 # The generation options that a chat has to reconcile with its tools.
 _CLASHING = ("regex", "choice", "grammar", "echo")
 _SHAPING = (*_CLASHING, "json_schema", "json_object")
+_LENGTHS = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
 
 
 class Turn:
@@ -71,6 +72,8 @@ class Turn:
         continued = asked.continue_final_message and _has_begun(messages[-1])
         if asked.continue_final_message and not continued:
             messages[-1:] = [] if messages[:-1] else [Message("user")]
+        if asked.verbosity in _LENGTHS:
+            messages = instructed(messages, _LENGTHS[asked.verbosity])
         if self._schema is not None:
             messages = with_schema(messages, self._schema, dialect.language.tokenizer, context // 2)
         variables = effort_variables(asked.reasoning_effort, asked.chat_template_kwargs, dialect.efforts)

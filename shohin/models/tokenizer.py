@@ -39,6 +39,7 @@ class Tokenizer:
             [token.id for token in vocabulary.added if token.special]
             + [token for token, data in enumerate(self.token_bytes) if not data]
         )
+        self.named_tokens = vocabulary.named_tokens
         self._bos = vocabulary.bos if vocabulary.wants_bos else None
         self._pads_first_word = vocabulary.pads_first_word
         self._any_added = _finder(self.added_tokens)

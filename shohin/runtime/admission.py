@@ -12,6 +12,7 @@ from shohin.grammar import Constraint, Reasoning
 from shohin.models.tokenizer import PLAIN_MARK
 from shohin.runtime.checkpoints import landmarks
 from shohin.runtime.constraining import Constrainer, shapes_output
+from shohin.runtime.gap import Gap
 from shohin.runtime.language import Language
 from shohin.runtime.logs import Log
 from shohin.runtime.options import GenerationOptions
@@ -30,7 +31,7 @@ class ChatPrompt(msgspec.Struct, frozen=True):
 
 
 # A chat is a function of the context's length, so that it is rendered where it is tokenized.
-Prompt = str | Sequence[int] | Callable[[int], ChatPrompt]
+Prompt = str | Sequence[int] | Gap | Callable[[int], ChatPrompt]
 
 
 class Backlog(msgspec.Struct, frozen=True):
@@ -59,6 +60,10 @@ class Admission:
     ) -> Request:
         """Render, tokenize, check and compile. This can take a while, and is safe on any thread."""
         self._language.check_ids(options.logit_bias or (), "logit_bias")
+        if isinstance(prompt, Gap):
+            if options.echo:
+                raise RequestError("echo: it cannot go with a suffix", param="echo")
+            prompt = prompt.write(self._language)
         written = prompt(self._context) if callable(prompt) else prompt
         chat = written if isinstance(written, ChatPrompt) else None
         begins_turn = chat is not None and not chat.is_continued

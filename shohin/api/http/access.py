@@ -68,7 +68,7 @@ class Guard:
         if request.method == "OPTIONS":
             asked = request.headers.get("Access-Control-Request-Headers", "")
             headers["access-control-allow-headers"] = asked
-            headers["access-control-allow-methods"] = "GET, POST"
+            headers["access-control-allow-methods"] = "GET, POST, DELETE"
             headers["access-control-max-age"] = "600"
 
 

@@ -4,15 +4,14 @@ from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 import msgspec
-from quart import Quart, Response, current_app
+from quart import Quart, Response, current_app, request
 
 from shohin.api.http import openapi, ui
 from shohin.api.http.access import Guard
 from shohin.api.http.body import Fields, read_fields
 from shohin.api.http.errors import HttpError, as_http_error
-from shohin.api.http.events import event
 from shohin.api.http.exchange import Exchanges, current_exchange
-from shohin.api.http.routes import ROUTES, Route
+from shohin.api.http.routes import ROUTES, Route, errors_at
 from shohin.api.http.service import Service
 from shohin.runtime.logs import get_log
 
@@ -40,7 +39,8 @@ def create_app(framework: type[Quart], service: Service, *, on_loopback: bool = 
         return _response(openapi.describe(ROUTES, keyed=settings.api_key is not None))
 
     for route in ROUTES:
-        app.add_url_rule(route.path, route.path, partial(_serve, route, service), methods=[route.method])
+        view = partial(_serve, route, service)
+        app.add_url_rule(route.path, f"{route.method} {route.path}", view, methods=[route.method])
     app.register_error_handler(Exception, _refuse)
     return Exchanges(app)
 
@@ -59,9 +59,10 @@ async def _refuse(error: Exception) -> Response:
     if (failure := as_http_error(error)) is None:
         log.error("unexpected error", exc_info=error)
         failure = HttpError(500, "internal error; the server's log has the details", code="internal_error")
+    errors = errors_at(request.path)
     if current_exchange.get().started:
-        return _response(event(failure.reply))
-    return _response(failure.reply, failure.status, failure.headers)
+        return _response(errors.event(failure, b""))
+    return _response(errors.body(failure), failure.status, failure.headers)
 
 
 def _response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

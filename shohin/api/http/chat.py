@@ -13,6 +13,7 @@ from shohin.api.http.choices import ChoiceGeneration
 from shohin.api.http.dialogue import DialogueRequest, check_counts
 from shohin.api.http.service import Service
 from shohin.api.http.shaping import OutputFormat, apply_effort, apply_format
+from shohin.chat.options import Verbosity
 from shohin.chat.reasoning import Effort
 from shohin.chat.tools.toolbox import Json
 from shohin.errors import RequestError
@@ -26,7 +27,6 @@ class ChatRequest(DialogueRequest, kw_only=True):
         "function_call": ("none", "auto"),
         "functions": ([],),
         "modalities": (["text"],),
-        "verbosity": ("medium",),
     }
 
     messages: Annotated[
@@ -38,6 +38,7 @@ class ChatRequest(DialogueRequest, kw_only=True):
     ] = None
     response_format: OutputFormat | None = None
     reasoning_effort: Annotated[Effort | None, Meta(description="Sets a thinking budget.")] = None
+    verbosity: Annotated[Verbosity | None, Meta(description="Asks for shorter or longer answers.")] = None
     continue_final_message: Annotated[
         bool, Meta(description="Go on with the last message, which is the assistant's.")
     ] = False
@@ -51,6 +52,7 @@ class ChatRequest(DialogueRequest, kw_only=True):
             raise RequestError(f"add_generation_prompt: {problem}", param="add_generation_prompt")
         own = {
             "reasoning_effort": self.reasoning_effort,
+            "verbosity": self.verbosity,
             "continue_final_message": self.continue_final_message,
         }
         return super().chat_options() | own

@@ -21,12 +21,13 @@ MAX_CHOICES = 128
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"best_of": (1,), "suffix": ("",)}
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"best_of": (1,)}
 
     prompt: Annotated[
         str | Annotated[list[int | str | list[int]], Meta(min_length=1)],
         Meta(description="Text or token ids, or a list of several such prompts."),
     ]
+    suffix: Annotated[str, Meta(description="The text after the answer, which fills the gap.")] = ""
     logprobs: Annotated[
         Annotated[int, Meta(ge=0, le=20)] | None,
         Meta(description="Report each token's log-probability, and this many likeliest tokens."),
@@ -74,7 +75,9 @@ class CompletionGeneration(ChoiceGeneration[CompletionRequest]):
             message = f"prompt: {len(prompts)} prompts times n make more than {MAX_CHOICES} choices"
             raise RequestError(message, param="prompt")
         self._prompts = prompts
-        return [engine.stream_complete(each, **options) for each in prompts]
+        return [
+            engine.stream_complete(each, suffix=self.request.suffix or None, **options) for each in prompts
+        ]
 
     def begin(self, streams: Sequence[Stream]) -> Sequence[msgspec.Struct]:
         if self.options.wants_logprobs:

@@ -1,8 +1,11 @@
-"""Every failure, in the shape of OpenAI's error object."""
+"""Every failure, and the shape that OpenAI's protocols give it."""
+
+from typing import ClassVar
 
 import msgspec
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
+from shohin.api.http.events import event
 from shohin.errors import EngineError, OverloadedError, RequestError, ShohinError
 
 _RETRY_SOON = {"Retry-After": "1"}
@@ -38,6 +41,19 @@ class HttpError(ShohinError):
         self.reply = ErrorReply(
             ErrorDetail(message, "rate_limit_error" if status == 429 else kind, param, code)
         )
+
+
+class ErrorShape:
+    """How a route tells of a failure. A protocol that differs from OpenAI's chat has a subclass."""
+
+    reply: ClassVar[type[msgspec.Struct]] = ErrorReply
+
+    def body(self, failure: HttpError) -> msgspec.Struct:
+        return failure.reply
+
+    def event(self, failure: HttpError, latest: bytes) -> bytes:
+        """The end of a stream, whose `latest` events are given."""
+        return event(failure.reply)
 
 
 def unavailable(reason: str, code: str) -> HttpError:

@@ -23,6 +23,11 @@ def event(payload: msgspec.Struct | dict[str, object]) -> bytes:
     return b"data: %b\n\n" % _encode(payload)
 
 
+def named_event(kind: str, **fields: object) -> bytes:
+    """An event whose name is also its `type`."""
+    return b"event: %b\n%b" % (kind.encode(), event({"type": kind, **fields}))
+
+
 @asynccontextmanager
 async def open_event_stream(keep_alive: float) -> AsyncIterator[Callable[[bytes], Awaitable[None]]]:
     """Send the headers and give a function that writes. A comment ends any silence of `keep_alive` s."""

@@ -90,7 +90,7 @@ class Exchanges:
             try:
                 await self._app(scope, exchange.receive, exchange.send)
             finally:
-                is_probe = scope["method"] != "POST" and exchange.status in (200, 503)
+                is_probe = scope["method"] not in ("POST", "DELETE") and exchange.status in (200, 503)
                 log.log(
                     logging.DEBUG if is_probe else logging.INFO,
                     "replied" if exchange.finished else "disconnected",

@@ -101,9 +101,8 @@ class Generation(ABC, Generic[Request]):
         options = msgspec.structs.asdict(self.options) | {"request_id": current_exchange.get().request_id}
         with self.service.admit():
             async with AsyncExitStack() as stack:
-                with (
-                    self._in_its_own_words()
-                ):  # every prompt is validated and admitted before a header is sent
+                # Every prompt is validated and admitted before a header is sent.
+                with self._in_its_own_words():
                     opening = self.streams(self.service.engine, options)
                     streams = [await stack.enter_async_context(each) for each in opening]
                 return await (self.relay(streams) if self.request.stream else self.collect(streams))

@@ -13,7 +13,7 @@ from msgspec import Meta
 
 from shohin.api.http.body import Fields, parse
 from shohin.api.http.errors import HttpError
-from shohin.api.http.events import event, open_event_stream
+from shohin.api.http.events import named_event, open_event_stream
 from shohin.api.http.renderer import Renderer
 from shohin.api.http.service import Service
 from shohin.api.http.settings import ServerSettings
@@ -119,10 +119,9 @@ def _encode(outcome: RenderOutcome, request: ImageRequest) -> bytes:
 
 
 def _completed(picture: Picture, request: ImageRequest, facts: Mapping[str, str]) -> bytes:
-    kind = "image_generation.completed"
-    about = {"type": kind, "created_at": int(time.time()), "background": "opaque", **facts}
+    about = {"created_at": int(time.time()), "background": "opaque", **facts}
     about |= {"output_format": request.output_format, "quality": "auto"}
-    return f"event: {kind}\n".encode() + event({**about, **msgspec.structs.asdict(picture)})
+    return named_event("image_generation.completed", **about, **msgspec.structs.asdict(picture))
 
 
 def _options_of(request: ImageRequest, settings: ServerSettings) -> RenderOptions:

@@ -7,7 +7,6 @@ from typing import Any
 
 import msgspec
 
-from shohin.api.http.errors import ErrorReply
 from shohin.api.http.generation import BOOKKEEPING, GenerationRequest
 from shohin.api.http.images import ImageRequest
 from shohin.api.http.routes import Route
@@ -20,7 +19,8 @@ _PATH_PARAMETER = re.compile(r"<\w+:(\w+)>")
 
 def describe(routes: Sequence[Route], *, keyed: bool) -> Json:
     requests = [route.request for route in routes if route.request]
-    types = list(dict.fromkeys([ErrorReply, GenerationOptions, *requests, *(r.reply for r in routes)]))
+    replies = [kind for route in routes for kind in (route.reply, route.errors.reply)]
+    types = list(dict.fromkeys([GenerationOptions, *requests, *replies]))
     schemas, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     options = components.pop(GenerationOptions.__name__)["properties"]
     options["stop"] = {"anyOf": [options["stop"]["items"], options["stop"]]}
@@ -29,21 +29,20 @@ def describe(routes: Sequence[Route], *, keyed: bool) -> Json:
         if issubclass(request, GenerationRequest):
             unused = {name: {"description": "Accepted and not used."} for name in sorted(BOOKKEEPING)}
             taken = {name: option for name, option in options.items() if name not in request.unsupported}
-            schema["properties"] = taken | schema["properties"] | unused
+            schema["properties"] = taken | unused | schema["properties"]
         elif issubclass(request, ImageRequest):
             schema["properties"] |= {
                 name: {"enum": values} for name, values in request.unsupported.items() if values
             }
     schema_of = dict(zip(types, schemas, strict=True))
+    paths: dict[str, Json] = {}
+    for route in routes:
+        operations = paths.setdefault(_PATH_PARAMETER.sub(r"{\1}", route.path), {})
+        operations[route.method.lower()] = _operation(route, schema_of, keyed)
     return {
         "openapi": "3.1.0",
         "info": {"title": "Shohin", "version": version("shohin")},
-        "paths": {
-            _PATH_PARAMETER.sub(r"{\1}", route.path): {
-                route.method.lower(): _operation(route, schema_of, keyed)
-            }
-            for route in routes
-        },
+        "paths": paths,
         "components": {
             "schemas": components,
             "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
@@ -56,7 +55,7 @@ def _operation(route: Route, schema_of: dict[Any, Json], keyed: bool) -> Json:
         return {"text/plain" if kind is str else "application/json": {"schema": schema_of[kind]}}
 
     success = content(route.reply)
-    failure = content(route.reply if route.public else ErrorReply)
+    failure = content(route.reply if route.public else route.errors.reply)
     operation: Json = {
         "summary": route.summary,
         "parameters": [

@@ -13,11 +13,22 @@ from shohin.api.http.body import Fields
 from shohin.api.http.chat import ChatChoice, ChatGeneration, ChatRequest
 from shohin.api.http.choices import Reply
 from shohin.api.http.completions import CompletionChoice, CompletionGeneration, CompletionRequest
-from shohin.api.http.responses.generation import ResponseGeneration
-from shohin.api.http.responses.output import Response
+from shohin.api.http.errors import ErrorShape
+from shohin.api.http.infill import InfillGeneration, InfillReply, InfillRequest
+from shohin.api.http.messages import generation as messages
+from shohin.api.http.messages.errors import MessageErrors
+from shohin.api.http.messages.output import Message, TokenCount
+from shohin.api.http.messages.request import MessagesRequest
+from shohin.api.http.responses import generation as responses
+from shohin.api.http.responses.errors import ResponseErrors
+from shohin.api.http.responses.output import Deletion, Response
 from shohin.api.http.responses.request import ResponseRequest
 from shohin.api.http.service import Service, Status
+from shohin.api.http.store import home_of
 from shohin.runtime.results import WorkloadStats
+
+_OPENAI_ERRORS = ErrorShape()
+_STORED = "/v1/responses/<string:response_id>"
 
 
 @dataclass(frozen=True)
@@ -28,10 +39,16 @@ class Route:
     reply: Any  # the type of the body: JSON, unless it is `str`
     request: type[msgspec.Struct] | None = None  # a route that takes one is a POST
     public: bool = False  # needs no API key
+    deletes: bool = False
+    errors: ErrorShape = _OPENAI_ERRORS
+
+    # What a gateway needs to choose a replica, so that it need know no protocol.
+    prompt: tuple[str, ...] = ()  # the fields that make the prompt, in the order of a template
+    home: Callable[[Fields], str | None] | None = None  # finds the replica that has what a request needs
 
     @property
     def method(self) -> str:
-        return "POST" if self.request else "GET"
+        return "POST" if self.request else "DELETE" if self.deletes else "GET"
 
 
 class Health(msgspec.Struct):
@@ -59,8 +76,8 @@ async def complete(service: Service, fields: Fields) -> msgspec.Struct | bytes:
     return await CompletionGeneration(fields, service).respond()
 
 
-async def respond(service: Service, fields: Fields) -> msgspec.Struct | bytes:
-    return await ResponseGeneration(fields, service).respond()
+async def infill(service: Service, fields: Fields) -> msgspec.Struct | bytes:
+    return await InfillGeneration(fields, service).respond()
 
 
 async def models(service: Service, _: Fields) -> ModelList:
@@ -90,9 +107,59 @@ async def workload_stats(service: Service, _: Fields) -> Fields:
 
 
 ROUTES = (
-    Route("/v1/chat/completions", "Answer a conversation", chat, Reply[ChatChoice], ChatRequest),
-    Route("/v1/completions", "Continue a prompt", complete, Reply[CompletionChoice], CompletionRequest),
-    Route("/v1/responses", "Answer a conversation, as items", respond, Response, ResponseRequest),
+    Route(
+        "/v1/chat/completions",
+        "Answer a conversation",
+        chat,
+        Reply[ChatChoice],
+        ChatRequest,
+        prompt=("tools", "messages"),
+    ),
+    Route(
+        "/v1/completions",
+        "Continue a prompt",
+        complete,
+        Reply[CompletionChoice],
+        CompletionRequest,
+        prompt=("prompt",),
+    ),
+    Route(
+        "/v1/responses",
+        "Answer a conversation, as items",
+        responses.create,
+        Response,
+        ResponseRequest,
+        errors=ResponseErrors(),
+        prompt=("tools", "instructions", "input"),
+        home=home_of,
+    ),
+    Route(_STORED, "A stored response", responses.retrieve, Response, home=home_of),
+    Route(_STORED, "Forget a stored response", responses.delete, Deletion, deletes=True, home=home_of),
+    Route(
+        "/v1/messages",
+        "Answer a conversation, as Anthropic does",
+        messages.create,
+        Message,
+        MessagesRequest,
+        errors=MessageErrors(),
+        prompt=("tools", "system", "messages"),
+    ),
+    Route(
+        "/v1/messages/count_tokens",
+        "Count the tokens of its prompt",
+        messages.count_tokens,
+        TokenCount,
+        MessagesRequest,
+        errors=MessageErrors(),
+    ),
+    Route(
+        "/infill",
+        "Fill in the middle",
+        infill,
+        InfillReply,
+        InfillRequest,
+        prompt=("input_extra", "input_prefix"),
+    ),
     Route(
         "/v1/images/generations", "Render pictures", images.generate, images.ImageReply, images.ImageRequest
     ),
@@ -105,6 +172,7 @@ ROUTES = (
     ),
     Route("/tokenize", "Text to ids", tokens.tokenize, tokens.TokenizeReply, tokens.TokenizeRequest),
     Route("/detokenize", "Ids to text", tokens.detokenize, tokens.DetokenizeReply, tokens.DetokenizeRequest),
+    Route("/tokenizer_info", "Special tokens and the chat template", tokens.describe, tokens.TokenizerInfo),
     Route("/", "Readiness", readiness, Health, public=True),
     Route("/health", "Readiness", readiness, Health, public=True),
     Route("/health/ready", "Readiness", readiness, Health, public=True),
@@ -112,3 +180,8 @@ ROUTES = (
     Route("/metrics", "Prometheus metrics", metrics, str),
     Route("/admin/workload-stats", "Load and recent rates", workload_stats, WorkloadStats),
 )
+
+
+def errors_at(path: str) -> ErrorShape:
+    """A path that is no route fails as the route above it does."""
+    return next((route.errors for route in ROUTES if f"{path}/".startswith(f"{route.path}/")), _OPENAI_ERRORS)

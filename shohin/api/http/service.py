@@ -1,5 +1,6 @@
 """What the routes share: the settings, the models once they have loaded, and the requests that are open."""
 
+import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Literal
@@ -12,6 +13,7 @@ from shohin.api.http.errors import HttpError, unavailable
 from shohin.api.http.foreign import Sieve
 from shohin.api.http.renderer import Renderer
 from shohin.api.http.settings import ServerSettings
+from shohin.api.http.store import Store
 
 Status = Literal["loading", "ok", "draining", "failed"]
 
@@ -23,10 +25,12 @@ _REASONS: dict[Status, str] = {
 
 
 class Service:
-    def __init__(self, settings: ServerSettings, defaults: Mapping[str, object]) -> None:
+    def __init__(self, settings: ServerSettings, defaults: Mapping[str, object], name: str = "") -> None:
+        """A replica's `name` goes into the ids of what it stores, so that a gateway can find it again."""
         self.settings = settings
         self.defaults = defaults  # generation options, for requests that leave them out
         self.sieve = Sieve()
+        self.store = Store(name or secrets.token_hex(4), settings.max_stored_bytes)
         self.tokenizing = anyio.CapacityLimiter(1)  # so that /tokenize cannot take the model's cores
         self.renderer: Renderer | None = None
         self._engine: Engine | None = None

@@ -42,6 +42,9 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
     max_body_bytes: Annotated[int, Meta(ge=1, description="The largest request body.")] = 8 << 20
     max_messages: Annotated[int, Meta(ge=1, description="The most messages in a chat request.")] = 4096
     max_tools: Annotated[int, Meta(ge=0, description="The most tools in a request.")] = 128
+    max_stored_bytes: Annotated[
+        int, Meta(ge=0, description="Memory for the responses that later ones may refer to; 0 stores none.")
+    ] = 64 << 20
     log_format: Annotated[Literal["console", "json"], Meta(description="How log lines look.")] = "console"
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], Meta(description="The least severe lines to log.")

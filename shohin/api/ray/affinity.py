@@ -5,7 +5,7 @@ import itertools
 import math
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -13,15 +13,14 @@ import msgspec
 REMEMBERED_PREFIXES = 1 << 15  # for each replica
 UNCONFIRMED_SECONDS = 10.0
 
-_PROMPT_FIELDS = ("cache_salt", "tools", "instructions", "messages", "input", "prompt")  # in template order
 _SHORTEST_STEP = 128  # bytes; about one KV page of English
 _SPARE_REQUESTS = 2
 _SPARE_SHARE = 0.25
 
 
-def prefix_keys(fields: Mapping[str, object]) -> tuple[bytes, ...]:
+def prefix_keys(prompt: object) -> tuple[bytes, ...]:
     """Digests of ever longer prefixes of a request's prompt. The steps grow, so a long prompt has few."""
-    text = memoryview(msgspec.json.encode([fields.get(name) for name in _PROMPT_FIELDS]))
+    text = memoryview(msgspec.json.encode(prompt))
     digest, keys, start = hashlib.sha256(), [], 0
     while (end := start + max(_SHORTEST_STEP, start // 16)) <= len(text):
         digest.update(text[start:end])
@@ -60,8 +59,13 @@ class Affinity:
         self._open: dict[str, tuple[str, float]] = {}  # each request's replica, and when that lapses
         self._turns = itertools.count(1)
 
-    def place(self, request: str, keys: Sequence[bytes], replicas: Collection[str]) -> list[str]:
-        """`replicas`, which are all that are alive, from best to worst. The first is taken as chosen."""
+    def place(
+        self, request: str, keys: Sequence[bytes], replicas: Collection[str], home: str | None = None
+    ) -> list[str]:
+        """`replicas`, which are all that are alive, from best to worst. The first is taken as chosen.
+
+        If the request's `home` is among them, no other will do.
+        """
         now = self._clock()
         self._open = {name: at for name, at in self._open.items() if name != request and at[1] > now}
         self._histories = {replica: self._histories.get(replica) or _History() for replica in replicas}
@@ -73,7 +77,7 @@ class Affinity:
             history, load = self._histories[replica], loads[replica]
             return -history.shared(keys) if load <= most else 0, load, history.last_turn
 
-        ranked = sorted(replicas, key=rank)
+        ranked = [home] if home and home in replicas else sorted(replicas, key=rank)
         chosen = self._histories[ranked[0]]
         chosen.remember(keys)  # at once, so that requests which arrive together find each other
         chosen.last_turn = next(self._turns)

@@ -28,6 +28,7 @@ class Call(msgspec.Struct, frozen=True):
     body: bytes = b""
     prefixes: tuple[bytes, ...] = ()  # for the router
     shunned: frozenset[str] = frozenset()  # likewise: the replicas whose engines have failed
+    home: str | None = None  # likewise: the replica that has stored what the request refers to
     name: str = msgspec.field(default_factory=lambda: secrets.token_hex(8))  # request ids may repeat
 
 

@@ -1,7 +1,6 @@
 """The front of a set of replicas. It keeps the key, the limits and the drain, and passes requests on."""
 
 import asyncio
-import re
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 from typing import Any, Protocol
@@ -12,7 +11,6 @@ from quart import Response, request
 
 from shohin.api.http.body import Fields
 from shohin.api.http.errors import HttpError, unavailable
-from shohin.api.http.events import event
 from shohin.api.http.exchange import current_exchange
 from shohin.api.http.routes import Route
 from shohin.api.http.service import Service, Status
@@ -25,9 +23,7 @@ from shohin.runtime.logs import get_log
 log = get_log(__name__)
 
 _LOOK_SECONDS = 1.0
-_CACHING_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 _OWN_HEADERS = ("x-request-id", "content-length", "connection")
-_NUMBERED_EVENT = re.compile(rb'^data: \{"type":"[\w.]+","sequence_number":(\d+)', re.MULTILINE)
 
 
 class Replicas(Protocol):
@@ -98,18 +94,24 @@ class Gateway(Service):
             return merge_metrics(await self._gather("metrics"))
         if route.path == "/admin/workload-stats":
             return {"status": self.status, **merge_workloads(await self._gather("workload"))}
-        return await self._forward(self._call(fields))
+        return await self._forward(route, self._call(route, fields))
 
-    def _call(self, fields: Fields) -> Call:
+    def _call(self, route: Route, fields: Fields) -> Call:
         headers = {"x-request-id": str(current_exchange.get().request_id)}
         if trace := request.headers.get("traceparent"):
             headers["traceparent"] = trace
-        if request.method != "POST":
-            return Call("GET", request.path, headers, shunned=self._failed)
-        prefixes = prefix_keys(fields) if self._by_prefix and request.path in _CACHING_ROUTES else ()
-        return Call("POST", request.path, headers, msgspec.json.encode(fields), prefixes, self._failed)
+        prompt = [fields.get(name) for name in ("cache_salt", *route.prompt)]
+        return Call(
+            route.method,
+            request.path,
+            headers,
+            body=msgspec.json.encode(fields) if route.request else b"",
+            prefixes=prefix_keys(prompt) if self._by_prefix and route.prompt else (),
+            shunned=self._failed,
+            home=route.home(fields) if route.home else None,
+        )
 
-    async def _forward(self, call: Call) -> Response | bytes:
+    async def _forward(self, route: Route, call: Call) -> Response | bytes:
         exchange = current_exchange.get()
         head = Head(500, {})
         body: list[bytes] = []  # of a stream, only the latest events
@@ -126,8 +128,8 @@ class Gateway(Service):
                         else:
                             body.append(piece.body)
         except HttpError as error:
-            if exchange.started and call.path == "/v1/responses":
-                return _responses_error(error, b"".join(body))
+            if exchange.started:
+                return route.errors.event(error, b"".join(body))
             raise
         return b"" if exchange.started else Response(b"".join(body), head.status, head.headers)
 
@@ -169,11 +171,3 @@ async def _begin(head: Head) -> Head:
     if headers.get("content-type", "").startswith("text/event-stream"):
         await current_exchange.get().start(headers)
     return Head(head.status, headers)
-
-
-def _responses_error(error: HttpError, latest: bytes) -> bytes:
-    """The Responses API names and numbers its events, and has the error's fields at the top."""
-    detail = error.reply.error
-    number = max(map(int, _NUMBERED_EVENT.findall(latest)), default=-1) + 1
-    flat = {"code": detail.code, "message": detail.message, "param": detail.param}
-    return b"event: error\n" + event({"type": "error", "sequence_number": number, **flat, "error": detail})

@@ -53,7 +53,7 @@ class Replica:
         self._name = serve.get_replica_context().replica_id.unique_id
         settle_in(settings, replica=self._name)
         logging.getLogger(exchange.__name__).setLevel(logging.WARNING)  # the gateway logs each reply
-        self._service = Service(settings, defaults)
+        self._service = Service(settings, defaults, self._name)
         self._answerer = Answerer(create_app(Quart, self._service))
         self._opened, self._closing = asyncio.Event(), asyncio.Event()
         # The engine must be opened and closed by one task, and Serve gives each call its own.

@@ -20,7 +20,8 @@ class PrefixRouter(RequestRouter):  # type: ignore[misc]
         [call] = pending_request.args
         replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
         usable = [name for name in replicas if name not in call.shunned] or list(replicas)
-        ranked = self._affinity.place(pending_request.metadata.internal_request_id, call.prefixes, usable)
+        request = pending_request.metadata.internal_request_id
+        ranked = self._affinity.place(request, call.prefixes, usable, call.home)
         return [[replicas[name]] for name in ranked]
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:

@@ -1,12 +1,14 @@
 """POST /v1/responses, checked against the types of OpenAI's SDK."""
 
 import json
+import random
 
 import openai
 import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
+from shohin.api.http.responses.tools import FreeText
 from tests.support.server import RESPONSES, events_in
 from tests.support.tools import FORECAST, WEATHER, tagged
 
@@ -128,10 +130,13 @@ def test_a_failure_in_mid_stream_is_an_event_that_the_sdk_raises(agent):
     "field",
     [
         {"previous_response_id": "resp_1"},
-        {"input": [{"type": "item_reference", "id": "msg_1"}]},
+        {"input": [{"type": "compaction", "encrypted_content": "x"}]},
+        {"input": []},
+        {"include": ["message.output_text.logprobs"]},
         {"input": [{"role": "user", "content": [{"type": "input_image", "file_id": "x"}]}]},
         {"input": "long " * 1000},
-        {"tools": [{"type": "web_search"}]},
+        {"tools": [{"type": "namespace", "name": "a", "tools": [{"type": "custom"}]}]},
+        {"tool_choice": {"type": "web_search"}},
         {"tool_choice": {"type": "allowed_tools"}},
         {"text": {"format": {"type": "json_schema", "name": "a", "schema": {"type": 5}}}},
         {"n": 2},
@@ -141,3 +146,90 @@ def test_a_failure_in_mid_stream_is_an_event_that_the_sdk_raises(agent):
 def test_what_cannot_be_done_is_refused_by_name(agent, field):
     refused = agent.http.post(RESPONSES, json={"input": "Hi", "stream": True, **field})
     assert (refused.status_code, [refused.json()["error"]["param"]]) == (400, list(field))
+
+
+def streamed(agent, **fields):
+    """The events, as the SDK's strict types."""
+    text = agent.http.post(RESPONSES, json={"input": "Hi", "stream": True, **fields}).text
+    return list(map(EVENT.validate_python, events_in(text)))
+
+
+def test_a_tool_in_a_namespace_is_called_and_sent_back_by_its_own_name(agent):
+    group = {"type": "namespace", "name": "sky", "description": "Of the sky.", "tools": TOOLS}
+    call = tagged("sky.weather", city="Oslo")
+    agent.will_say(call)
+    [item] = streamed(agent, tools=[group, TOOLS[0]])[-1].response.output
+    assert (item.type, item.namespace, item.name) == ("function_call", "sky", "weather")
+    assert agent.seen().count("Of the sky.") == 1
+
+    agent.device.steps.clear()
+    choice = {"type": "function", "name": "weather_forecast"}
+    fields = {"tools": [group], "tool_choice": choice, "reasoning": {"effort": "none"}}
+    [forced] = agent.client.responses.create(model="any", input=[item.to_dict()], **fields).output
+    assert (forced.namespace, forced.name) == ("sky", "weather_forecast") and call in agent.seen()
+
+
+def test_a_custom_tool_takes_free_text(agent):
+    text = 'print("é")\n'
+    grammar = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}
+    tools = [{"type": "custom", "name": "run", "format": grammar}]
+    agent.will_say(tagged("run", input=text))
+    events = streamed(agent, tools=tools)
+    [item] = events[-1].response.output
+    assert (item.type, item.name, item.input) == ("custom_tool_call", "run", text)
+    assert "".join(event.delta for event in events if event.type.endswith("input.delta")) == text
+    assert "start: /.+/" in agent.seen()
+
+    agent.device.steps.clear()
+    output = {"type": "custom_tool_call_output", "call_id": item.call_id, "output": "done"}
+    tools[0]["format"] = {"type": "grammar", "syntax": "regex", "definition": "a{3}|b{2}"}
+    fields = {
+        "tools": tools,
+        "tool_choice": {"type": "custom", "name": "run"},
+        "reasoning": {"effort": "none"},
+    }
+    [forced] = agent.client.responses.create(model="any", input=[item.to_dict(), output], **fields).output
+    assert forced.input in ("aaa", "bb")
+    assert tagged("run", input=text) in agent.seen() and "tool\ndone" in agent.seen()
+
+
+def test_free_text_is_the_same_however_its_json_is_cut():
+    rng = random.Random(0)
+    for _ in range(200):
+        text = "".join(rng.choices('au"\\\n\x01é🌱 }', k=8))
+        written = json.dumps({"input": text}, ensure_ascii=rng.random() < 0.5, indent=rng.choice([None, 1]))
+        cuts = sorted(rng.sample(range(len(written)), 8))
+        reader = FreeText()
+        pieces = [
+            reader.feed(written[start:end]) for start, end in zip([0, *cuts], [*cuts, None], strict=True)
+        ]
+        assert "".join(pieces) == text
+
+
+def test_hosted_tools_are_left_out_with_a_notice(agent):
+    searched = {"type": "web_search_call", "id": "ws_1", "status": "completed"}
+    added = {"type": "additional_tools", "role": "developer", "tools": TOOLS[:1]}
+    body = {"input": [searched, added, {"role": "user", "content": "Hi"}], "tools": [{"type": "web_search"}]}
+    agent.will_say(CALL)
+    reply = agent.http.post(RESPONSES, json=body)
+    assert reply.headers["x-shohin-ignored"] == "tools.web_search, input.web_search_call"
+    assert reply.json()["output"][0]["name"] == "weather" and "web_search" not in agent.seen()
+
+
+def test_a_response_repeats_its_request(agent):
+    fields = {
+        "instructions": "Be kind.",
+        "max_output_tokens": 1,
+        "max_tool_calls": 2,
+        "metadata": {"run": "7"},
+        "prompt_cache_key": "k",
+        "reasoning": {"effort": "low", "summary": "auto"},
+        "safety_identifier": "s",
+        "store": False,
+        "temperature": 0.5,
+        "text": {"format": {"type": "text"}, "verbosity": "low"},
+        "user": "ada",
+    }
+    response = streamed(agent, **fields)[-1].response.to_dict()
+    assert {name: response[name] for name in fields} == fields
+    assert "system\nBe kind.\n\nKeep your answers brief." in agent.seen()

@@ -51,6 +51,8 @@ def test_the_openapi_description_fits_real_requests_and_replies(server):
         CHAT: {"messages": HELLO, "max_tokens": 2, "top_logprobs": 1, "stop": "x", "user": "ada"},
         COMPLETIONS: {"prompt": [5, 6], "max_tokens": 2, "logprobs": 1, "echo": True, "stop": ["x"]},
         RESPONSES: {"input": "a", "max_output_tokens": 2},
+        "/v1/messages": {"messages": HELLO, "max_tokens": 2},
+        "/v1/messages/count_tokens": {"messages": HELLO},
         "/tokenize": {"prompt": "a"},
         "/detokenize": {"tokens": [5]},
     }
@@ -59,11 +61,13 @@ def test_the_openapi_description_fits_real_requests_and_replies(server):
         schema = content["content"]["application/json"]["schema"] | {"components": described["components"]}
         return jsonschema.Draft202012Validator(schema).is_valid(value)
 
-    assert len(described["paths"]) == len(ROUTES)
-    del described["paths"]["/v1/images/generations"]  # it needs an image model: see test_images.py
-    for path, operations in described["paths"].items():
-        [(method, operation)] = operations.items()
-        response = server.http.request(method, path, json=bodies.get(path))
+    operations = [(path, *pair) for path, methods in described["paths"].items() for pair in methods.items()]
+    assert len(operations) == len(ROUTES)
+    stored = server.client.responses.create(model="any", input="a", max_output_tokens=2).id
+    for path, method, operation in operations:
+        if path in ("/v1/images/generations", "/infill"):  # they need other models, and have their own tests
+            continue
+        response = server.http.request(method, path.replace("{response_id}", stored), json=bodies.get(path))
         assert response.status_code == 200
         assert path == "/metrics" or fits(response.json(), operation["responses"]["200"])
         assert path not in bodies or fits(bodies[path], operation["requestBody"])

@@ -9,8 +9,8 @@ import pytest
 from shohin.models import load_model
 from tests.support import model_cases as cases
 from tests.support.model_files import IM_END, IM_START, TOKENS, write_tiny_model
-from tests.support.server import live_server
-from tests.support.tools import SMALL
+from tests.support.server import CHAT, HELLO, live_server
+from tests.support.tools import SMALL, WEATHER
 
 PERSON = {"type": "object", "properties": {"name": {"type": "string"}, "age": {"type": "integer"}}}
 WHOLE = '{"name": "Ada", "age": 36}'
@@ -126,3 +126,21 @@ def test_what_follows_a_filled_in_middle_ends_an_answer(tmp_path, name):
     metadata = {"tokenizer.ggml.tokens": [*TOKENS[:-1], name]}
     model = load_model(write_tiny_model(tmp_path / "tiny.gguf", metadata=metadata, **SMALL))
     assert len(TOKENS) - 1 in model.stop_tokens
+
+
+def test_the_first_token_can_be_left_out(padded):
+    first, *rest = padded.http.post("/tokenize", json={"prompt": "the"}).json()["tokens"]
+    bare = padded.http.post("/tokenize", json={"prompt": "the", "add_special_tokens": False})
+    assert (first, rest) == (1, bare.json()["tokens"])
+    about = padded.http.get("/tokenizer_info").json()
+    assert (about["bos_token"], about["eos_token"], about["pad_token"]) == ("<s>", "</s>", None)
+    assert "[INST]" in about["chat_template"]
+
+
+def test_messages_are_tokenized_as_a_chat_would_be(agent):
+    body = {"messages": HELLO, "tools": [WEATHER], "reasoning_effort": "none", "max_tokens": 1}
+    tokens = agent.http.post("/tokenize", json=body | {"add_special_tokens": False}).json()["tokens"]
+    agent.http.post(CHAT, json=body)
+    assert [token for step in agent.device.steps for token in step[0].tokens] == tokens
+    for unclear in ({}, body | {"prompt": "a"}):
+        assert agent.http.post("/tokenize", json=unclear).status_code == 400

@@ -10,11 +10,9 @@ from shohin.api.ray.affinity import UNCONFIRMED_SECONDS, Affinity, prefix_keys
 REPLICAS = ("a", "b")
 
 
-def chat(system, *turns, **fields):
+def chat(system, *turns):
     messages = [{"role": "system", "content": system * 300}]
-    return prefix_keys(
-        {"messages": messages + [{"role": "user", "content": t * 300} for t in turns], **fields}
-    )
+    return prefix_keys([messages + [{"role": "user", "content": t * 300} for t in turns]])
 
 
 def visit(router, keys, replicas=REPLICAS):
@@ -28,15 +26,10 @@ def test_a_longer_conversation_begins_with_the_keys_of_the_shorter():
     assert len(longer) > len(short) > 2 and longer[: len(short) - 1] == short[:-1]
 
 
-def test_only_what_shapes_the_kv_cache_changes_the_keys():
-    assert chat("s", temperature=0.5, stream=True) == chat("s")
-    assert not set(chat("s", cache_salt="mine")) & set(chat("s"))
-    assert not set(chat("s", tools=[{"name": "f"}])) & set(chat("s"))
-
-
-@pytest.mark.parametrize("field", ["prompt", "input", "instructions"])
-def test_the_prompt_of_every_route_has_keys(field):
-    assert prefix_keys({field: "x" * 300}) and not prefix_keys({field: "short"})
+def test_a_request_goes_home_however_busy_that_is_and_elsewhere_if_it_has_died():
+    router = Affinity(1)
+    assert [router.place(str(turn), (), REPLICAS, "b") for turn in range(9)] == [["b"]] * 9
+    assert router.place("lost", (), REPLICAS, "c") == ["a", "b"]
 
 
 def test_a_huge_prompt_has_few_keys():

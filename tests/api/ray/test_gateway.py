@@ -7,10 +7,11 @@ import pytest
 from quart import Quart
 
 from shohin.api.http.app import create_app
+from shohin.api.http.errors import unavailable
 from shohin.api.http.settings import ServerSettings
 from shohin.api.ray import gateway
 from shohin.api.ray.calls import Head, Piece
-from tests.support.server import COMPLETIONS, PATIENCE
+from tests.support.server import CHAT, COMPLETIONS, PATIENCE, RESPONSES, events_in
 
 
 class Replicas:
@@ -23,6 +24,10 @@ class Replicas:
         if call.path == "/tokenize":  # the last replica dies, and Ray waits for another
             self.statuses = {}
             await asyncio.Event().wait()
+        if b"doomed" in call.body:
+            said = b'data: {"type":"response.created","sequence_number":4}\n\n'
+            yield Piece(Head(200, {"content-type": "text/event-stream"}), said)
+            raise unavailable("lost", "replica_lost")
         yield Piece(Head(200, {}), b"{}")
 
     async def poll(self, *_):
@@ -33,12 +38,13 @@ class Replicas:
 def post(monkeypatch):
     monkeypatch.setattr(gateway, "_LOOK_SECONDS", 0.01)
 
-    async def in_turn(replicas, *paths):
+    async def in_turn(replicas, *requests):
         service = gateway.Gateway(ServerSettings(), by_prefix=True)
         transport = httpx.ASGITransport(create_app(Quart, service))
         watching = await service.connect(replicas)
         async with asyncio.timeout(PATIENCE), httpx.AsyncClient(transport=transport) as client:
-            replies = [await client.post(f"http://gateway{x}", json={"prompt": "p" * 300}) for x in paths]
+            pairs = (x if isinstance(x, tuple) else (x, {"prompt": "p" * 300}) for x in requests)
+            replies = [await client.post(f"http://gateway{path}", json=body) for path, body in pairs]
         watching.cancel()
         return replies
 
@@ -59,3 +65,36 @@ def test_the_router_is_told_of_failed_engines_and_only_of_prompts_that_are_cache
     text, picture = replicas.calls
     assert text.shunned == picture.shunned == {"b"}
     assert text.prefixes and not picture.prefixes
+
+
+@pytest.mark.parametrize(
+    ("path", "field"),
+    [
+        (CHAT, "messages"),
+        (RESPONSES, "instructions"),
+        ("/v1/messages", "system"),
+        ("/infill", "input_prefix"),
+    ],
+)
+def test_only_what_shapes_the_kv_cache_changes_the_keys(post, path, field):
+    replicas = Replicas(a="ok")
+    others = {}, {"temperature": 0.5}, {"cache_salt": "mine"}
+    post(replicas, *((path, {field: "x" * 300, **other}) for other in others))
+    plain, warm, salted = (set(call.prefixes) for call in replicas.calls)
+    assert plain and plain == warm and not plain & salted
+
+
+def test_the_router_is_told_which_replica_has_stored_a_response(post):
+    replicas = Replicas(a="ok", b="ok")
+    referring = {"input": ["odd", {"type": "item_reference", "id": "msg_b_1f_0"}]}
+    bodies = {"previous_response_id": "resp_a_1f"}, referring, {"input": 5, "previous_response_id": 5}
+    post(replicas, *((RESPONSES, body) for body in bodies))
+    assert [call.home for call in replicas.calls] == ["a", "b", None]
+
+
+def test_a_lost_stream_ends_in_the_words_of_its_protocol(post):
+    paths = CHAT, RESPONSES, "/v1/messages"
+    replies = post(Replicas(a="ok"), *((path, {"user": "doomed"}) for path in paths))
+    chat, response, message = (events_in(reply.text)[-1] for reply in replies)
+    assert chat["error"]["code"] == response["code"] == "replica_lost" and response["sequence_number"] == 5
+    assert (message["type"], message["error"]) == ("error", {"type": "overloaded_error", "message": "lost"})

@@ -58,7 +58,7 @@ def test_the_routes_and_refusals_are_the_usual_ones(client):
     assert client.get("/v1/models/any/name").json()["id"] == "tiny"
     assert client.post("/tokenize", json={"prompt": "Hi"}).json()["tokens"] == list(b"Hi")
     assert client.get("/ui").is_success and COMPLETIONS in client.get("/openapi.json").json()["paths"]
-    assert client.complete(max_tokens=-1).json()["error"]["param"] == "max_tokens"
+    assert client.complete(max_tokens=-2).json()["error"]["param"] == "max_tokens"
     assert client.complete("x" * 50000).status_code == 413
     for path in ("/v1/models", "/metrics"):
         assert client.get(path, headers={"Authorization": "Bearer wrong"}).status_code == 401
@@ -100,6 +100,23 @@ def test_conversations_return_to_their_replica_and_its_cache(client):
         reply = ask(system, "Two?")
         assert reply.headers[REPLICA] == homes[system]
         assert reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] >= 384
+
+
+def test_a_stored_response_is_found_on_whichever_replica_made_it(client):
+    fields = {"max_output_tokens": 1, "regex": "a"}
+    firsts = [client.post(RESPONSES, json={"input": "Hi", **fields}) for _ in range(2)]
+    assert len({first.headers[REPLICA] for first in firsts}) == 2
+    for first in reversed(firsts):
+        name, [item] = first.json()["id"], first.json()["output"]
+        replies = [
+            client.post(RESPONSES, json={"previous_response_id": name, "input": "More", **fields}),
+            client.post(RESPONSES, json={"input": [{"type": "item_reference", "id": item["id"]}], **fields}),
+            client.get(f"{RESPONSES}/{name}"),
+            client.delete(f"{RESPONSES}/{name}"),
+        ]
+        assert {(each.status_code, each.headers[REPLICA]) for each in replies} == {
+            (200, first.headers[REPLICA])
+        }
 
 
 def test_one_scrape_and_one_report_cover_every_replica(client, command):

@@ -1,1 +1,1 @@
-"""POST /v1/responses, without state: each request brings its whole conversation."""
+"""OpenAI's Responses API."""
