@@ -17,17 +17,7 @@ Part = str  # of a message's content; each kind that a model can read is one mem
 _ROLE = re.compile(r"[\w .-]{1,64}")
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {"function": "tool"}
 _MEDIA = re.compile(r"image|audio|video|file|document")
-_PAYLOADS = {
-    "data",
-    "source",
-    "file",
-    "file_data",
-    "file_id",
-    "file_url",
-    "image",
-    "image_url",
-    "input_audio",
-}
+_PAYLOAD = re.compile(r"data|source|file|image|audio|video")  # the key under which such a part has its bytes
 _NO_RESULT = "(no result)"
 
 
@@ -141,7 +131,9 @@ def _result_part(part: Any) -> Part:
     match part:
         case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
             return text
-        case {"type": str(kind)} if (medium := _MEDIA.search(kind)) and not _PAYLOADS.isdisjoint(part):
+        case {"type": str(kind)} if (medium := _MEDIA.search(kind)) and any(
+            map(_PAYLOAD.match, map(str, part))
+        ):
             return f"({medium[0]} left out: this model reads only text)"
     return json.dumps(part, ensure_ascii=False, default=str)
 

@@ -15,6 +15,7 @@ from tests.support.tools import FORECAST, LLAMA_TEMPLATE, SMALL, WEATHER, WRITE,
 TOOLS = [WEATHER, FORECAST]
 TWO_CALLS = f"Looking.\n{tagged('weather', city='Kyōto')}\n{tagged('weather_forecast', days=2)}"
 EAGER = {TOKENS.index("<tool_call>"): 100}
+ONE = closed(a={"const": 1})
 
 
 def calls_in(message):
@@ -149,7 +150,7 @@ def test_llamas_format(tmp_path):
 
 
 def test_a_schema_beside_json_object_is_enforced_beside_tools_too(agent):
-    fields = {"json_object": True, "json_schema": closed(a={"const": 1}), "thinking_budget": 0}
+    fields = {"json_object": True, "json_schema": ONE, "thinking_budget": 0}
     reply = agent.chat(tools=TOOLS, logit_bias={ord("{"): 100}, extra_body=fields)
     assert json.loads(reply.choices[0].message.content) == {"a": 1}
 
@@ -185,3 +186,27 @@ def test_a_strict_template_that_knows_no_tools(tmp_path):
         assert all(text in seen for text in expected) and seen.count("</tool_response>") == 2
         with pytest.raises(openai.BadRequestError, match="roles must alternate"):
             server.chat(HELLO)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"response_format": {"type": "json_object", "schema": ONE}},
+        {"response_format": {"type": "json_object", "json_schema": {"name": "one", "schema": ONE}}},
+        {"response_format": {"type": "json_object", "json_schema": ONE}},
+        {"response_format": {"type": "json_object"}, "json_schema": ONE},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": ONE}}, "json_object": True},
+    ],
+)
+def test_a_schema_inside_or_beside_json_object_is_shown_and_enforced(agent, fields):
+    reply = agent.chat(reasoning_effort="none", extra_body=fields)
+    assert json.loads(reply.choices[0].message.content) == {"a": 1} and json.dumps(ONE) in agent.seen()
+
+
+def test_a_final_message_is_continued(agent):
+    agent.will_say(" two")
+    fields = {"continue_final_message": True, "add_generation_prompt": False}
+    reply = agent.chat([*HELLO, {"role": "assistant", "content": "one,"}], extra_body=fields)
+    assert reply.choices[0].message.content == " two" and agent.seen().endswith("assistant\none, two")
+    with pytest.raises(openai.BadRequestError, match="only with continue_final_message"):
+        agent.chat(extra_body={"add_generation_prompt": False})
