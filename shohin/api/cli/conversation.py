@@ -8,12 +8,12 @@ import anyio
 import msgspec
 from prompt_toolkit import PromptSession
 
-from shohin.api.cli.answer import show_answer
+from shohin.api.cli.answer import CutAnswerError, report_cut, show_answer
 from shohin.api.cli.config import decode_text
 from shohin.api.cli.signals import on_signals
 from shohin.api.cli.terminal import say, show
 from shohin.api.engine import Engine
-from shohin.errors import RequestError
+from shohin.errors import RequestError, ShohinError
 from shohin.runtime.options import GenerationOptions
 from shohin.runtime.results import Delta
 
@@ -26,18 +26,24 @@ class Conversation:
         self._turns: list[dict[str, str]] = []
 
     async def run(self) -> None:
+        """Nobody watches piped lines, so the end is an error if any of them failed."""
+        is_typed, failures = sys.stdin.isatty(), 0
         say(f"{self._engine.model_name}: Ctrl-C stops a reply, /clear starts again, Ctrl-D leaves.")
-        async for line in _typed_lines() if sys.stdin.isatty() else _piped_lines():
+        async for line in _typed_lines() if is_typed else _piped_lines():
             command = line.strip().lower()
             if command in ("/exit", "/quit"):
-                return
+                break
             if command == "/clear":
                 self._turns.clear()
             elif command:
                 try:
                     await self._answer(line)
-                except RequestError as error:
-                    say(f"{error} (/clear forgets the conversation)")
+                except (RequestError, CutAnswerError) as error:
+                    failures += 1
+                    hint = " (/clear forgets the conversation)" if isinstance(error, RequestError) else ""
+                    say(f"error: {error}{hint}")
+        if failures and not is_typed:
+            raise ShohinError(f"{failures} of the lines failed")
 
     async def _answer(self, line: str) -> None:
         """What was said before a Ctrl-C stays in the conversation."""
@@ -51,6 +57,7 @@ class Conversation:
         if said:
             text, thought = "".join(each.text for each in said), "".join(each.reasoning for each in said)
             self._turns = [*turns, {"role": "assistant", "content": text, "reasoning_content": thought}]
+            report_cut(self._engine, stream, said[-1])
 
 
 async def _typed_lines() -> AsyncIterator[str]:

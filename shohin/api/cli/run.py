@@ -6,43 +6,57 @@ from typing import Annotated
 import msgspec
 import typer
 
-from shohin.api.cli.config import decode_text
 from shohin.api.cli.flags import SoloOptions, SoloSettings
 from shohin.api.cli.terminal import show
 from shohin.errors import SettingsError
+from shohin.runtime.results import Delta
+
+_PROMPT_HELP = (
+    "What to say to the model, after any text that is piped in. With - or none, it waits for stdin."
+)
 
 System = Annotated[str | None, typer.Option("--system", metavar="TEXT", help="A system message.")]
 
 
 def run(
-    prompt: Annotated[
-        str, typer.Option("--prompt", "-p", metavar="TEXT", help="What to say to the model; - reads stdin.")
-    ],
     settings: SoloSettings,
     options: SoloOptions,
+    prompt: Annotated[str | None, typer.Option("--prompt", "-p", metavar="TEXT", help=_PROMPT_HELP)] = None,
     system: System = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt, with no chat template.")] = False,
 ) -> None:
     """Print a model's answer to one prompt."""
-    from shohin.api.cli.answer import show_answer
-    from shohin.api.cli.session import open_engine, run_session
-
+    at_terminal = sys.stdin is not None and sys.stdin.isatty()
+    if prompt is None and at_terminal:
+        raise typer.BadParameter("give it, or pipe some text in", param_hint="--prompt")
     if raw and system is not None:
         raise SettingsError("--system needs the chat template, which --raw leaves out")
-    text = decode_text(sys.stdin.buffer.read(), "stdin") if prompt == "-" else prompt
-    messages = [*opening_messages(system), {"role": "user", "content": text}]
+
+    from shohin.api.cli.answer import report_cut, show_answer
+    from shohin.api.cli.piped import PipedText
+    from shohin.api.cli.session import open_engine, run_session
+
+    if prompt in (None, "-"):
+        question, piped = PipedText().whole(), None
+    else:
+        question, piped = prompt or "", None if at_terminal else PipedText()
     values = msgspec.structs.asdict(options)
 
     async def answer() -> None:
         async with open_engine(settings) as engine:
+            before = await piped.unless_silent() if piped else ""
             if raw:
-                async with engine.stream_complete(text, **values) as stream:
-                    async for delta in stream:
-                        show(delta.text)
+                opening = engine.stream_complete(before + question, **values)
             else:
-                async with engine.stream_chat(messages, **values) as stream:
-                    await show_answer(stream, [])
+                text = f"{before.rstrip()}\n\n{question}" if before.strip() else question
+                opening = engine.stream_chat(
+                    [*opening_messages(system), {"role": "user", "content": text}], **values
+                )
+            said: list[Delta] = []
+            async with opening as stream:
+                await show_answer(stream, said)
             show("\n")
+            report_cut(engine, stream, said[-1])
 
     run_session(answer)
 

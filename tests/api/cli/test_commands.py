@@ -1,7 +1,7 @@
 """The commands that end by themselves, run in this process."""
 
-import io
 import json
+import os
 import re
 import sys
 
@@ -15,14 +15,18 @@ from tests.support.model_files import CHATML, write_tiny_model
 
 
 @pytest.fixture
-def shohin(monkeypatch, capsys):
+def shohin(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr("shohin.api.cli.session.configure_logging", lambda: None)
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it
 
     def run(*arguments, stdin=b""):
+        """`stdin` is its bytes, or a descriptor."""
         monkeypatch.setattr(sys, "argv", ["shohin", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        with pytest.raises(SystemExit) as ended:
+        if isinstance(stdin, bytes):
+            (tmp_path / "stdin").write_bytes(stdin)
+            stdin = os.open(tmp_path / "stdin", os.O_RDONLY)
+        with os.fdopen(stdin) as file, pytest.raises(SystemExit) as ended:
+            monkeypatch.setattr(sys, "stdin", file)
             main()
         return ended.value.code, *capsys.readouterr()
 
@@ -57,6 +61,71 @@ def test_run_reads_stdin_and_prints_only_the_answer(shohin, on_tiny_model, sayin
     flags = [*on_tiny_model, *saying("z"), "--system", "Be brief."]
     assert shohin("run", "-p", "-", *flags, stdin="héllo".encode("utf-8-sig"))[:2] == (0, "zz\n")
     assert conversations == [[("system", "Be brief."), ("user", "héllo")]]
+
+
+@pytest.mark.parametrize(
+    ("flags", "piped", "expected"),
+    [
+        (["-p", "Why?"], "\ufeff  one\ntwo\r\n", "  one\ntwo\n\nWhy?"),
+        (["-p", "Why?"], "\n", "Why?"),
+        ([], "Why?", "Why?"),
+    ],
+)
+def test_piped_text_comes_before_the_prompt(
+    shohin, on_tiny_model, saying, conversations, flags, piped, expected
+):
+    assert shohin("run", *flags, *on_tiny_model, *saying("z"), stdin=piped.encode())[0] == 0
+    assert conversations == [[("user", expected)]]
+
+
+@pytest.mark.parametrize(
+    ("early", "notice", "expected"), [(b"", "Nothing has", "Q"), (b"a", "Waiting", "ab\n\nQ")]
+)
+def test_an_open_pipe_is_awaited_only_once_it_has_spoken(
+    shohin, on_tiny_model, saying, conversations, monkeypatch, early, notice, expected
+):
+    reading, writing = os.pipe()
+    os.write(writing, early)
+
+    def finish(line):
+        assert line.startswith(notice)
+        os.write(writing, b"b")
+        os.close(writing)
+
+    monkeypatch.setattr("shohin.api.cli.piped.say", finish)
+    assert shohin("run", "-p", "Q", *on_tiny_model, *saying("z"), stdin=reading)[0] == 0
+    assert conversations == [[("user", expected)]]
+
+
+@pytest.mark.parametrize(
+    ("piped", "cause"), [(b"caf\xe9", "not UTF-8"), (b"a" * (9 << 20), "8 MiB")], ids=[1, 2]
+)
+def test_piped_text_that_cannot_be_used_is_never_dropped(shohin, on_tiny_model, piped, cause):
+    status, out, err = shohin("run", "-p", "a", *on_tiny_model, stdin=piped)
+    assert (status, out) == (1, "") and cause in err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("command", [["run"], ["run", "--raw"], ["chat"]], ids=" ".join)
+@pytest.mark.parametrize(
+    ("flags", "status", "cause"),
+    [
+        ([], 0, "--max-tokens"),
+        (["--max-tokens", 99, "--context-length", 40], 0, "the end of the context, at 40 tokens"),
+        (["--max-tokens", 8, "--regex", "z+!"], 1, "--max-tokens"),
+        (["--max-tokens", 8, "--regex", "zy!", "--stop", "y"], 1, "the stop string 'y'"),
+        (["--max-tokens", 8, "--regex", "zz!"], 0, None),
+    ],
+    ids=str,
+)
+def test_a_cut_answer_is_told_and_fails_if_constrained(
+    shohin, on_tiny_model, saying, command, flags, status, cause
+):
+    ended, out, err = shohin(*command, *on_tiny_model, *saying("z"), *flags, stdin=b"a")
+    assert (ended, re.findall(r"cut short by (.+?)\.?$", err, re.MULTILINE)) == (
+        status,
+        [cause] if cause else [],
+    )
+    assert out.startswith("z")
 
 
 def test_run_raw_skips_the_template(shohin, on_tiny_model, saying, conversations):
@@ -104,8 +173,8 @@ def test_escapes_are_spelt_out_only_on_a_terminal(
 def test_chat_remembers_clears_and_outlives_a_refusal(shohin, on_tiny_model, saying, conversations):
     typed = b"one\r\n\r\n" + b"long " * 200 + b"\ntwo\n/CLEAR\nthree\n/exit\nfour\n"
     status, out, err = shohin("chat", *on_tiny_model, *saying("z"), "--context-length", 200, stdin=typed)
-    assert (status, out) == (0, "zz\n\n" * 3)
-    assert "maximum context length" in err
+    assert (status, out) == (1, "zz\n\n" * 3)
+    assert "maximum context length" in err and err.endswith("shohin: error: 1 of the lines failed\n")
     assert conversations[2:] == [[("user", "one"), ("assistant", "zz"), ("user", "two")], [("user", "three")]]
 
 
