@@ -11,6 +11,7 @@ import pytest
 
 from shohin.models import DEFAULT_MODEL
 from tests.support.hub import serving_hub
+from tests.support.image_packs import write_tiny_pack
 from tests.support.model_files import write_tiny_model
 from tests.support.processes import serving
 from tests.support.server import CHAT, HELLO, PATIENCE
@@ -81,11 +82,30 @@ def test_later_starts_serve_the_model_and_the_page_offline(first_answer, home, l
             assert httpx.get(url + path).content == file.read_bytes()
 
 
+def test_a_piped_question_is_answered(first_answer, home):
+    command = [SHOHIN, "run", "--regex", "[a-z]{12}", "--seed", "1"]
+    answer = subprocess.check_output(command, input="Hello", text=True, **as_user(home, HF_HUB_OFFLINE="1"))
+    assert answer == first_answer + "\n"
+
+
+def test_the_repl_draws_what_is_typed(home, tmp_path):
+    write_tiny_pack(tmp_path, double_blocks=1, single_blocks=1, vae_widths=(32,) * 4)
+    keyboard, terminal = os.openpty()
+    os.write(keyboard, b":size 16\na fox\n:quit\n")
+    command = [SHOHIN, "repl", "--model", tmp_path, "--backend", "reference", "--seed", "1"]
+    subprocess.run(command, stdin=terminal, timeout=PATIENCE, check=True, **as_user(home))
+    assert (home / "a-fox-1.png").read_bytes().startswith(b"\x89PNG")
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [(["--model", "someone/uncached"], "could not be downloaded"), (["--backend", "cuda"], "cuda12")],
+    [
+        (["--model", "someone/uncached"], "could not be downloaded"),
+        (["--threads", "0"], "--threads"),
+        (["--backend", "cuda"], "cuda12"),
+    ],
 )
-def test_what_is_missing_is_named_in_one_line(first_answer, home, arguments, cause):
+def test_what_is_wrong_is_named_in_one_line(first_answer, home, arguments, cause):
     command = [SHOHIN, "run", "--prompt", "Hello", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, check=False, **as_user(home))
     (line,) = done.stderr.splitlines()
