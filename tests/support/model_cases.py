@@ -7,7 +7,6 @@ import numpy as np
 
 from shohin.kernels.batch import Draw, Limits, Sampler, Span
 from shohin.kernels.formats import FORMATS
-from shohin.kernels.kv import pages_for
 from shohin.kernels.registry import open_backend
 from shohin.models.gguf.writer import TensorSource
 from tests.support.model_files import CONTROL, END_OF_TEXT, tiny_tokenizer, write_tiny_folder
@@ -126,13 +125,12 @@ PERPLEXITY_CHUNK = 160
 
 
 def logits_of(model, backend="reference"):
-    page_bytes, pages = model.network.kv_shape.page_bytes, pages_for(len(PROMPT))
-    limits = Limits(
-        tokens=len(PROMPT), spans=1, draws=DRAWS, context=len(PROMPT), kv_bytes=pages * page_bytes
-    )
-    executor = open_backend(backend).load(model.network, limits)
+    network = getattr(model, "network", model)
+    kv, length = network.kv_shape, len(PROMPT)
+    limits = Limits(tokens=length, spans=1, draws=DRAWS, context=length, kv_bytes=kv.sequence_bytes(length))
+    executor = open_backend(backend).load(network, limits)
     try:
-        executor.run([Span(PROMPT, 0, [n * page_bytes for n in range(pages)], [Draw(Sampler())] * DRAWS)])
+        executor.run([Span.alone(kv, PROMPT, 0, [Draw(Sampler())] * DRAWS)])
         return np.array([executor.logits(draw).copy() for draw in range(DRAWS)])
     finally:
         executor.close()

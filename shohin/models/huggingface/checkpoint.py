@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -18,7 +18,9 @@ from shohin.models.checkpoint import (
     report_skipped,
 )
 from shohin.models.files import read_json, reading, without_nulls
+from shohin.models.huggingface import qwen35
 from shohin.models.huggingface.packed import join_mlx_packs, repack_low_bit
+from shohin.models.huggingface.rotation import ROTATED_TYPE, Manifest, read_manifest, with_rotations
 from shohin.models.huggingface.safetensors import read_safetensors
 from shohin.models.rope import RopeConfig
 
@@ -30,8 +32,11 @@ _UNUSED_TENSORS = (
     "visual.",
     "multi_modal_projector.",
     "rotary_emb.inv_freq",
+    "mtp.",
 )
-_NEUTRAL_VALUES = {"hidden_act": "silu", "partial_rotary_factor": 1, "rope_traditional": False}
+_NEUTRAL_VALUES = {"hidden_act": "silu", "rope_traditional": False}
+_ARCHITECTURES = {"mistral": "llama", "qwen3_5_text": "qwen35"}  # where GGUF has another name
+_WRAPPERS = ("qwen3_5", ROTATED_TYPE)  # of a text model and a vision tower
 # What transformers takes for a key that is absent, which is not always what it takes for null.
 _QWEN_DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -39,8 +44,9 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
     "qwen2": _QWEN_DEFAULTS,
     "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
+    "qwen3_5_text": qwen35.DEFAULTS,
 }
-_TENSOR_NAME = re.compile(r"(?:model\.)?(?:layers\.(\d+)\.)?(.+)\.(weight|bias)")
+_TENSOR_NAME = re.compile(r"(?:model\.|language_model\.){0,2}(?:layers\.(\d+)\.)?(.+?)(\.weight|\.bias)?")
 _GGUF_MODULES = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",
@@ -56,7 +62,19 @@ _GGUF_MODULES = {
     "mlp.gate_proj": "ffn_gate",
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
 }
+
+
+_Share = Annotated[float, msgspec.Meta(gt=0, le=1)]
 
 
 class _Fields(msgspec.Struct):
@@ -69,6 +87,7 @@ class _Fields(msgspec.Struct):
     head_dim: Count | None = None
     rms_norm_eps: Epsilon = 1e-6
     rope_theta: float = 10000.0
+    partial_rotary_factor: _Share = 1
     rope_scaling: dict[str, Any] = {}
     rope_parameters: dict[str, Any] = {}
     sliding_window: Count | None = None
@@ -86,15 +105,20 @@ def read_config(folder: Path) -> Config:
 
 
 def folder_checkpoint(folder: Path, progress: Progress, notify: Notify) -> Checkpoint:
-    config, fields = _read_config(folder / CONFIG_FILE)
+    config, fields, manifest = _read_config(folder / CONFIG_FILE)
     stored, skipped = read_safetensors(folder, _UNUSED_TENSORS)
     report_skipped(skipped, notify)
     with reading(folder):
         stored = join_mlx_packs(stored, fields.quantization or fields.quantization_config)
+        if manifest:
+            stored = with_rotations(stored, manifest)
         tensors = {gguf_name(name): tensor for name, tensor in stored.items()}
         if len(tensors) < len(stored):
             raise ModelError("two tensors have names that mean the same")
-        if fields.tie_word_embeddings:
+        if config.recurrence:
+            tensors = qwen35.as_in_gguf(tensors)
+        # The two flags of a hybrid may disagree, so a head that it has is used.
+        if fields.tie_word_embeddings and not (config.recurrence and "output.weight" in tensors):
             head = tensors.pop("output.weight", None)
             if head is not None:
                 tensors.setdefault("token_embd.weight", head)
@@ -109,20 +133,28 @@ def gguf_name(name: str) -> str:
     if match is None or match[2] not in _GGUF_MODULES:
         return name
     layer, module, kind = match.groups()
-    return f"{'' if layer is None else f'blk.{layer}.'}{_GGUF_MODULES[module]}.{kind}"
+    return f"{'' if layer is None else f'blk.{layer}.'}{_GGUF_MODULES[module]}{kind or ''}"
 
 
-def _read_config(path: Path) -> tuple[Config, _Fields]:
-    values = read_json(path, dict[str, Any])
-    values = without_nulls(_DEFAULTS.get(str(values.get("model_type")), {}) | values)
+def _read_config(path: Path) -> tuple[Config, _Fields, Manifest | None]:
+    whole = read_json(path, dict[str, Any])
     with reading(path):
-        is_mistral = values.get("model_type") == "mistral"
-        check_architecture("llama" if is_mistral else str(values.get("model_type")))
+        values = _text_model(whole) if whole.get("model_type") in _WRAPPERS else whole
+        kind = str(values.get("model_type"))
+        values, architecture = without_nulls(_DEFAULTS.get(kind, {}) | values), _ARCHITECTURES.get(kind, kind)
+        check_architecture(architecture)
         fields = msgspec.convert(values, _Fields, strict=False)
+        manifest = read_manifest(whole) if whole["model_type"] == ROTATED_TYPE else None
+        recurrence = qwen35.read_recurrence(values) if architecture == "qwen35" else None
         rope_values = _rope_values(fields.rope_parameters) | _rope_values(fields.rope_scaling)
         for key, neutral in _NEUTRAL_VALUES.items():
             if (value := rope_values.get(key, values.get(key, neutral))) != neutral:
                 raise ModelError(f"{key} is {value!r}, which is not supported")
+        share = msgspec.convert(
+            rope_values.get("partial_rotary_factor", fields.partial_rotary_factor), _Share
+        )
+        if share != 1 and not recurrence:
+            raise ModelError(f"partial_rotary_factor is {share!r}, which is not supported")
         if method := fields.quantization_config.get("quant_method"):
             raise ModelError(f"weights quantized by {method!r} are not supported; use a GGUF or MLX build")
         rope, context = _rope(rope_values, fields), fields.max_position_embeddings
@@ -130,7 +162,7 @@ def _read_config(path: Path) -> tuple[Config, _Fields]:
             context = max(context, min(int(rope.original_max_position_embeddings * rope.factor), 2**31 - 1))
     head_size = fields.head_dim or fields.hidden_size // fields.num_attention_heads
     config = Config(
-        architecture="llama" if is_mistral else fields.model_type,
+        architecture=architecture,
         layers=fields.num_hidden_layers,
         hidden_size=fields.hidden_size,
         heads=fields.num_attention_heads,
@@ -139,10 +171,20 @@ def _read_config(path: Path) -> tuple[Config, _Fields]:
         context_length=context,
         epsilon=fields.rms_norm_eps,
         rope=rope,
-        rope_size=head_size,
+        rope_size=int(head_size * share),
         sliding_window=fields.sliding_window if _some_layer_slides(fields) else None,
+        recurrence=recurrence,
     )
-    return config, fields
+    return config, fields, manifest
+
+
+def _text_model(whole: dict[str, Any]) -> dict[str, Any]:
+    """Its own fields, and those that the wrapper has for it. Without a text_config they lie side by side."""
+    text = msgspec.convert(whole.get("text_config", whole), dict[str, Any])
+    outer = {key: whole[key] for key in ("quantization", "quantization_config") if key in whole}
+    # transformers goes by the outer flag, and MLX by the inner one.
+    is_tied = whole.get("tie_word_embeddings") or text.get("tie_word_embeddings")
+    return text | outer | {"model_type": "qwen3_5_text", "tie_word_embeddings": is_tied}
 
 
 def _some_layer_slides(fields: _Fields) -> bool:

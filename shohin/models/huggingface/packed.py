@@ -121,4 +121,4 @@ def _repacked(source: Weight, bits: int) -> Weight:
         return Blocks(pack_codes(codes.reshape(stop - start, -1), (2,)), scales)
 
     layout = replace((_BINARY if bits == 1 else _TERNARY).layout, scale_type=coding)
-    return Weight(layout, source.rows, source.columns, read)
+    return Weight(layout, source.rows, source.columns, read, source.rotation)

@@ -66,6 +66,7 @@ class _Settings(msgspec.Struct):
 
 class _Stops(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
+    text_config: "_Stops | None" = None
 
 
 def folder_vocabulary(path: Path) -> Vocabulary:
@@ -134,8 +135,9 @@ def _named_tokens(settings: _Settings) -> dict[str, str]:
 
 def _configured_stops(folder: Path) -> Iterator[int | None]:
     for name in (GENERATION_FILE, "config.json"):
-        found = _optional(folder / name, _Stops).eos_token_id
-        yield from found if isinstance(found, list) else [found]
+        stops = _optional(folder / name, _Stops)
+        for found in (stops.eos_token_id, (stops.text_config or stops).eos_token_id):
+            yield from found if isinstance(found, list) else [found]
 
 
 def _leading_token(post_processor: Any) -> Any:
