@@ -11,7 +11,7 @@ from shohin.models.checkpoint import Notify
 from shohin.models.files import reading
 from shohin.models.gguf.reader import split_names
 from shohin.models.huggingface.checkpoint import CONFIG_FILE
-from shohin.models.huggingface.safetensors import INDEX_FILE, SINGLE_FILE
+from shohin.models.huggingface.safetensors import INDEX_FILE, SINGLE_FILE, weight_files
 from shohin.models.huggingface.vocabulary import TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, TOKENIZER_FILES
 from shohin.models.names import HubId, parse_hub_id
 
@@ -37,18 +37,29 @@ _PREFERRED_QUANTS = (
     "F16",
     "BF16",
 )
+_FORMAT_WORDS = re.compile(
+    r"(?:^|[-._])(?:[ipt]*q\d(?:_[a-z\d]+)*|b?f(?:16|32)|f8_e\dm\d|ud|imatrix|mtp|\d{5}-of-\d{5})(?=[-._])"
+)
 _MTP = re.compile(r"(?:^|[-._])mtp(?=(-\d{5}-of-\d{5})?\.gguf$|$)", re.IGNORECASE)  # with a draft block
 
 
 def find_model(source: Source, progress: Progress, notify: Notify) -> Path:
     """A GGUF file, or a folder of safetensors."""
     path = locate(source, _model_files, progress, notify)
-    if path.suffix.lower() == ".safetensors" or path.name in (CONFIG_FILE, INDEX_FILE):
+    if path.is_file() and path.suffix.lower() == ".safetensors":
+        if not any(each.exists() and each.samefile(path) for each in weight_files(path.parent)):
+            raise ModelError(
+                f"{path}: the model in its folder has other weights; give it a folder of its own"
+            )
+        return path.parent
+    if path.name in (CONFIG_FILE, INDEX_FILE):
         return path.parent
     if not path.is_dir() or any(path.glob("*.safetensors")):
         return path
     with reading(path):
-        return path / _gguf_files([each.name for each in path.iterdir()], None)[0]
+        names = [each.name for each in path.iterdir()]
+        _check_one_model(_language_models(names))
+        return path / _gguf_files(names, None)[0]
 
 
 def find_tokenizer(source: Source, progress: Progress, notify: Notify) -> Path:
@@ -119,9 +130,8 @@ def _tokenizer_files(names: Sequence[str], selector: str | None) -> list[str]:
 
 def _gguf_files(names: Sequence[str], selector: str | None) -> list[str]:
     """All the parts of the one model that `selector`, a file name or a quantization, picks out."""
-    ggufs = sorted({split_names(name)[0] for name in _ggufs(names)})
-    models = [name for name in ggufs if not _NOT_LANGUAGE_MODELS.search(name)]
-    found = (selector and _named(ggufs, selector)) or _best(models, selector or "")
+    models = _language_models(names)
+    found = (selector and _named(_first_parts(names), selector)) or _best(models, selector or "")
     if not found and not models:
         raise ModelError("there is no .gguf file or model.safetensors here")
     if len(found) != 1:
@@ -129,6 +139,20 @@ def _gguf_files(names: Sequence[str], selector: str | None) -> list[str]:
         raise ModelError(f"{problem}; name one of {', '.join(map(repr, (found or models)[:30]))}")
     _require(names, split_names(found[0]))
     return split_names(found[0])
+
+
+def _first_parts(names: Sequence[str]) -> list[str]:
+    return sorted({split_names(name)[0] for name in _ggufs(names)})
+
+
+def _language_models(names: Sequence[str]) -> list[str]:
+    return [name for name in _first_parts(names) if not _NOT_LANGUAGE_MODELS.search(name)]
+
+
+def _check_one_model(models: list[str]) -> None:
+    """A repository holds one model in several formats, but a folder may hold anything."""
+    if len({_FORMAT_WORDS.sub("", name.lower()) for name in models}) > 1:
+        raise ModelError(f"it holds several models; name one of {', '.join(map(repr, models[:30]))}")
 
 
 def _best(models: list[str], selector: str) -> list[str]:

@@ -306,3 +306,19 @@ def test_an_unknown_short_name_is_answered_with_the_known_ones(hub, name):
     with pytest.raises(ModelError, match=r"one of bonsai:1\.7b, .* bonsai-2\.5:27b"):
         found(name)
     assert hub.requests == []
+
+
+def test_a_folder_is_chosen_from_only_if_it_holds_one_model(tmp_path):
+    formats = ["", "-PQ2_0", ".Q2_0_g64", "-UD-IQ4_XS", "_BF16", "-PTQ1_0-mtp", "-mmproj-Q8_0"]
+    offer(tmp_path, *(f"Bonsai-8B{each}.gguf" for each in formats))
+    assert found(tmp_path).name == "Bonsai-8B-PQ2_0.gguf"
+    offer(tmp_path, "Bonsai-4B-Q4_0.gguf")
+    with pytest.raises(ModelError, match=r"several models; name one of 'Bonsai-4B-Q4_0\.gguf'"):
+        found(tmp_path)
+
+
+def test_naming_other_weights_does_not_load_the_folders(tmp_path):
+    offer(tmp_path, "model.safetensors", "tuned.safetensors")
+    assert found(tmp_path / "model.safetensors") == tmp_path
+    with pytest.raises(ModelError, match=r"tuned\.safetensors: the model in its folder has other weights"):
+        found(tmp_path / "tuned.safetensors")

@@ -35,7 +35,7 @@ def read_safetensors(source: Path, unwanted: tuple[str, ...]) -> tuple[dict[str,
     """A folder's or a file's tensors, and the names of those left out for holding an `unwanted` word."""
     tensors: dict[str, Tensor] = {}
     skipped = []
-    for path in _shards(source) if source.is_dir() else [source]:
+    for path in weight_files(source) if source.is_dir() else [source]:
         with reading(path):
             file = DataFile(path)
             entries, data_start = _read_header(file)
@@ -49,7 +49,7 @@ def read_safetensors(source: Path, unwanted: tuple[str, ...]) -> tuple[dict[str,
     return tensors, skipped
 
 
-def _shards(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     if (folder / SINGLE_FILE).exists():
         return [folder / SINGLE_FILE]
     if (folder / INDEX_FILE).exists():
