@@ -47,7 +47,7 @@ def test_an_mlx_pack_with_its_own_setting(tmp_path, bits):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"config": {"model_type": "qwen3_5"}}, "'qwen3_5' is not supported"),
+        ({"config": {"model_type": "qwen3_5_moe"}}, "'qwen3_5_moe' is not supported"),
         ({"config": {"hidden_act": "gelu"}}, "hidden_act"),
         ({"config": {"hidden_size": 256}}, "has shape"),
         ({"config": {"rope_scaling": {"type": "longrope", "factor": 2}}}, "longrope"),
