@@ -1,22 +1,18 @@
-"""The networks that the GPU back ends run: attention of the plain kind, and matrices that are not rotated."""
+"""The layers that the GPU back ends run: attention of the plain kind, and matrices that are not rotated."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from shohin.errors import BackendError
-from shohin.kernels.backend import Network
 from shohin.kernels.layers import Attention, DeltaNet, Linear
-from shohin.kernels.trace import Node, trace
 from shohin.kernels.weights import Weight
 
 
-def dense_trace(network: Network, backend: str) -> list[Node]:
-    nodes = trace(network)
-    if lacking := dict.fromkeys(feature for node in nodes for feature in _beyond_dense(node.layer)):
-        raise BackendError(f"the {backend} back end cannot run this model's {', '.join(lacking)}")
-    return nodes
+def require_dense(layers: Iterable[object], backend: str) -> None:
+    if lacking := sorted({feature for layer in layers for feature in _beyond_dense(layer)}):
+        raise BackendError(f"the {backend} back end cannot run this model, which has {', '.join(lacking)}")
 
 
-def _beyond_dense(layer: Weight | Linear | Attention | DeltaNet | None) -> Iterator[str]:
+def _beyond_dense(layer: object) -> Iterator[str]:
     match layer:
         case Weight() if layer.rotation:
             yield "rotated weights"

@@ -1,58 +1,99 @@
-"""Guessing the next step, so that the GPU can start on it while the host is still busy with this one.
+"""Running ahead: the GPU starts on the next step while the host is still busy with this one.
 
 In plain decoding the next step is known but for its tokens, which the device has, and for any new page, in
-whose stead the step writes a spare one. A wrong guess costs time alone, since it writes only past the end of
-each sequence.
+whose stead the step writes a spare one. A wrong forecast costs time alone, since it writes only past the end
+of each sequence.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
 
 from shohin.kernels.batch import Draw, Span
 from shohin.kernels.kv import PAGE_TOKENS, pages_for
 
+Work = TypeVar("Work")  # a back end's own handle on a step that it has queued
 
-class Guess:
-    def __init__(self, spans: list[Span]) -> None:
-        self.spans = spans
 
-    @classmethod
-    def after(cls, spans: Sequence[Span], context: int, spare_pages: Sequence[int]) -> "Guess | None":
-        """The step in which each of `spans` goes on with the token that it draws, if all simply can."""
-        following, spares = [], list(spare_pages)
-        for index, span in enumerate(spans):
-            start = span.start + 1
-            if not _is_plain(span) or start >= context:
+class RunAhead(Generic[Work]):
+    """Queues an executor's steps, each one early once `patience` forecasts in a row have come true.
+
+    `start(spans, after)` queues a step. Behind `after`, token ~n stands for the n-th that `after` draws.
+    `discard` is given a step that was queued in vain, and `move(spare, page)` puts a new page in its place.
+    """
+
+    def __init__(
+        self,
+        start: Callable[[Sequence[Span], Work | None], Work],
+        *,
+        patience: int,
+        context: int,
+        spare_pages: Sequence[int],
+        discard: Callable[[Work], None] = lambda work: None,
+        move: Callable[[int, int], None] = lambda spare, page: None,
+    ) -> None:
+        self._start, self._discard, self._move = start, discard, move
+        self._patience, self._context, self._spare_pages = patience, context, spare_pages
+        self._forecast: list[Span] | None = None
+        self._ahead: Work | None = None
+        self._streak = 0
+
+    def start(self, spans: Sequence[Span], last_drawn: Sequence[int]) -> Work:
+        """The step for `spans`, which may have been running already."""
+        work = self._take_ahead(spans, last_drawn) or self._start(spans, None)
+        self._forecast = _forecast(spans, self._context, self._spare_pages)
+        if self._forecast and self._streak >= self._patience:
+            self._ahead = self._start(self._forecast, work)
+        return work
+
+    def forget(self) -> None:
+        """Give up the forecast, as when a page that it reads has moved."""
+        ahead, self._ahead, self._forecast, self._streak = self._ahead, None, None, 0
+        if ahead:
+            self._discard(ahead)
+
+    def _take_ahead(self, spans: Sequence[Span], last_drawn: Sequence[int]) -> Work | None:
+        forecast = self._forecast
+        if forecast is None or not _came_true(forecast, spans, last_drawn):
+            self.forget()
+            return None
+        ahead, self._ahead = self._ahead, None
+        self._streak += 1
+        if ahead:
+            for span, expected in zip(spans, forecast, strict=True):
+                if expected.start % PAGE_TOKENS == 0:
+                    self._move(expected.pages[-1], span.pages[len(expected.pages) - 1])
+        return ahead
+
+
+def _forecast(spans: Sequence[Span], context: int, spare_pages: Sequence[int]) -> list[Span] | None:
+    """The step in which each of `spans` goes on with the token that it draws, if all simply can."""
+    following, spares = [], iter(spare_pages)
+    for index, span in enumerate(spans):
+        start = span.start + 1
+        if not _is_plain(span) or start >= context:
+            return None
+        pages = list(span.pages[: pages_for(start)])
+        if start % PAGE_TOKENS == 0:
+            if (spare := next(spares, None)) is None:
                 return None
-            pages = list(span.pages[: pages_for(start)])
-            if start % PAGE_TOKENS == 0:
-                if not spares:
-                    return None
-                pages.append(spares.pop())
-            following.append(Span([~index], start, pages, [Draw(span.draws[0].sampler)]))
-        return cls(following)
+            pages.append(spare)
+        following.append(Span([~index], start, pages, [Draw(span.draws[0].sampler)]))
+    return following
 
-    def matches(self, spans: Sequence[Span], drawn: Sequence[int]) -> bool:
-        """Whether `spans` are the guessed step, given the tokens that the step before it drew."""
-        if len(spans) != len(self.spans):
+
+def _came_true(forecast: Sequence[Span], spans: Sequence[Span], last_drawn: Sequence[int]) -> bool:
+    if len(spans) != len(forecast):
+        return False
+    for span, expected, token in zip(spans, forecast, last_drawn, strict=True):
+        known = pages_for(expected.start)
+        if not (
+            _is_plain(span)
+            and (span.start, span.tokens[0]) == (expected.start, token)
+            and span.draws[0].sampler == expected.draws[0].sampler
+            and list(span.pages[:known]) == expected.pages[:known]
+        ):
             return False
-        for span, guess, token in zip(spans, self.spans, drawn, strict=True):
-            known = pages_for(guess.start)
-            if not (
-                _is_plain(span)
-                and (span.start, span.tokens[0]) == (guess.start, token)
-                and span.draws[0].sampler == guess.draws[0].sampler
-                and list(span.pages[:known]) == guess.pages[:known]
-            ):
-                return False
-        return True
-
-    def new_pages(self, spans: Sequence[Span]) -> list[tuple[int, int]]:
-        """Each spare page that was written, with the page that the matching `spans` have in its place."""
-        return [
-            (guess.pages[-1], span.pages[len(guess.pages) - 1])
-            for span, guess in zip(spans, self.spans, strict=True)
-            if guess.start % PAGE_TOKENS == 0
-        ]
+    return True
 
 
 def _is_plain(span: Span) -> bool:

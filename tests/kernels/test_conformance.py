@@ -9,14 +9,17 @@ import msgspec
 import numpy as np
 import pytest
 
-from shohin.kernels.batch import Adjustments, Draw, Sampler, Span, mask_words
+from shohin.errors import BackendError
+from shohin.kernels.batch import NO_TOKEN, Adjustments, Draw, Sampler, Span, mask_words
 from shohin.kernels.kv import KvPrecision, page_reference
 from shohin.kernels.layers import Linear, Rope
 from shohin.kernels.reference.sampling import sample
-from shohin.kernels.weights import Coding
+from shohin.kernels.rotation import Rotation
+from shohin.kernels.weights import FLOAT_TYPES, Blocks, Coding
+from shohin.models.decoder import Block
 from tests.kernels.cuda.layouts import LAYOUTS, dense
 from tests.support.backends import open_for_test
-from tests.support.networks import LIMITS, random_weight, tiny_decoder
+from tests.support.networks import LIMITS, random_weight, tiny_decoder, tiny_hybrid
 from tests.support.twins import Generation
 
 GREEDY = Draw(Sampler())
@@ -249,6 +252,161 @@ def test_a_page_that_held_codes_can_be_partly_written(load, narrow):
     pair.move_pages([(first, page_reference(second, Q8))])
     for start in 0, 3:
         pair.run([Span(pair.tokens(3), start, [second], [GREEDY])])
+
+
+# Networks other than a stack of blocks
+
+
+class Branching:
+    """One tensor feeds layers with other norms, a norm follows attention, and a layer adds to its input."""
+
+    def __init__(self, decoder):
+        self.decoder, self.vocab_size, self.kv_shape = decoder, decoder.vocab_size, decoder.kv_shape
+        [self.block] = decoder.blocks
+        self.output = replace(self.block.output, norm=self.block.gate_up.norm)
+
+    def forward(self, ops):
+        block, x = self.block, ops.embed(self.decoder.embedding)
+        mixed, gated = block.mix(ops, x), ops.linear(x, block.gate_up)
+        x = ops.linear(gated, block.down, residual=ops.linear(mixed, self.output, residual=x))
+        x = ops.keep_drawn(ops.linear(gated, block.output, residual=x))
+        return ops.linear(ops.linear(x, block.down, residual=x), self.decoder.head)
+
+
+@only_on("cuda", "mlx")
+def test_one_tensor_may_feed_several_layers(backend, twins):
+    pair = twins(Branching(one_layer(LAYOUTS["Q8_0"])))
+    pair.tolerance = tolerance(backend, LAYOUTS["Q8_0"])
+    for count, draws in (1, 1), (20, 3), (5, 5):
+        run_prompt(pair, count, draws)
+
+
+@only_on("cuda", "mlx")
+@pytest.mark.parametrize(
+    ("feature", "change"),
+    [
+        ("recurrent layers", lambda _: tiny_hybrid(block=0)),
+        ("gated attention", lambda _: tiny_hybrid(kinds="A", block=0)),
+        ("partial rope", lambda block: replace(block, mixer=replace(block.mixer, rope=Rope(np.ones(8))))),
+        ("rotated weights", lambda block: replace(block, down=Linear((rotated(*block.down.weights),)))),
+    ],
+)
+def test_what_a_gpu_has_no_kernel_for_is_refused_by_name(backend, feature, change):
+    network = one_layer(LAYOUTS["Q8_0"])
+    changed = change(*network.blocks)
+    network = replace(network, blocks=(changed,)) if isinstance(changed, Block) else changed
+    for refusing in backend.check, partial(backend.load, limits=LIMITS):
+        with pytest.raises(BackendError, match=f"cannot run this model, which has .*{feature}"):
+            refusing(network)
+
+
+def rotated(weight):
+    return replace(weight, rotation=Rotation(32, np.ones(weight.columns, np.float32)))
+
+
+@only_on("cuda", "mlx")
+def test_a_gpu_refuses_a_rotated_embedding_and_rotated_eager_layers(backend):
+    network = one_layer(LAYOUTS["Q8_0"], tied=False)
+    with pytest.raises(BackendError, match="rotated weights"):
+        backend.load(replace(network, embedding=rotated(network.embedding)), LIMITS)
+    with pytest.raises(BackendError, match="rotated weights"):
+        backend.load_layers([Linear((rotated(network.embedding),))])
+
+
+# Numbers that are not finite
+
+BAD_ROW = 9
+PLACES = {"q": ("qkv", 0), "k": ("qkv", 1), "v": ("qkv", 2), "output": ("output", 0)}
+PLACES |= {"gate": ("gate_up", 0), "up": ("gate_up", 1), "down": ("down", 0)}
+
+
+def spoilt(weight, number, row=BAD_ROW):
+    """With `number` as one scale, or as one weight if there are none."""
+
+    def read(start, stop):
+        blocks = weight.read(start, stop)
+        numbers = (
+            blocks.planes[0].view(FLOAT_TYPES[weight.layout.coding])
+            if blocks.scales is None
+            else blocks.scales
+        )
+        numbers = numbers.copy()
+        numbers[np.arange(start, stop) == row, -1] = number
+        return Blocks((numbers.view(np.uint8),)) if blocks.scales is None else blocks._replace(scales=numbers)
+
+    return replace(weight, read=read)
+
+
+def with_spoilt_matrix(network, matrix, number):
+    def spoil(layer, index):
+        weights = (
+            spoilt(each, number) if place == index else each for place, each in enumerate(layer.weights)
+        )
+        return replace(layer, weights=tuple(weights))
+
+    if matrix == "embedding":
+        return replace(network, embedding=spoilt(network.embedding, number))
+    if matrix == "head":
+        return replace(network, head=spoil(network.head, 0))
+    (first, *others), (name, index) = network.blocks, PLACES[matrix]
+    return replace(network, blocks=(replace(first, **{name: spoil(getattr(first, name), index)}), *others))
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("matrix", ["embedding", *PLACES, "head"])
+@on_each_backend("case", ["Q8_0 nan", "Q1_0 nan", "Q1_0 inf", "F32 inf", "BF16 -inf"], quick=["Q1_0 nan"])
+def test_one_scale_that_is_not_finite_gives_no_token(backend, case, matrix):
+    name, number = case.split()
+    network = with_spoilt_matrix(one_layer(LAYOUTS[name], tied=False), matrix, float(number))
+    elsewhere = np.array([1, 0], np.uint32)  # the logits count even where a mask rules them out
+    draws = [GREEDY, Draw(Sampler(1, top_k=5, top_p=0.9)), Draw(Sampler(1), mask=elsewhere)]
+    with closing(backend.load(network, LIMITS)) as executor:
+        assert executor.run([Span([BAD_ROW], 0, [0], [GREEDY])]) == [NO_TOKEN]
+        assert (
+            executor.run([Span([1, BAD_ROW, *range(10, 45)], 0, [0, network.kv_shape.page_bytes], draws)])
+            == [NO_TOKEN] * 3
+        )
+
+
+@pytest.mark.parametrize("number", [np.nan, np.inf, -np.inf])
+def test_one_logit_that_is_not_finite_gives_no_token(backend, narrow, number):
+    network = narrow(layers=1, vocab_size=VOCAB_SIZE)
+    for token in 0, VOCAB_SIZE - 1:
+        bias = np.zeros(VOCAB_SIZE, np.float32)
+        bias[token] = number
+        with closing(
+            backend.load(replace(network, head=replace(network.head, bias=bias)), LIMITS)
+        ) as executor:
+            draws = [GREEDY, Draw(Sampler(1, top_p=0.5), mask=mask_of([4000]))]
+            assert executor.run([Span([1, 2], 0, [0], draws)]) == [NO_TOKEN] * 2
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_a_ruined_sequence_harms_no_other(backend):
+    """Not in its step, nor in the step that a GPU has queued behind that, nor through its pages."""
+    network = tiny_decoder(LAYOUTS["Q1_0"], ffn=256, vocab_size=301, tied=False)
+    first, second = [0], [network.kv_shape.page_bytes]
+
+    def decode(network):
+        """Two go on with what they draw. One leaves after 12 steps, and its page is used again."""
+        with closing(backend.load(network, LIMITS)) as executor:
+            rows, logits = [[1, 2]], []
+            for start in range(14):
+                live = list(zip(rows[-1], (second, first), strict=False))[: 2 if start < 12 else 1]
+                rows.append(
+                    executor.run([Span([t], start, p, [Draw(Sampler(9, seed=p[0]))]) for t, p in live])
+                )
+                logits.append(executor.logits(0))
+            executor.run([Span([1, 2, 1], 0, first, [GREEDY])])
+            return rows, np.array([*logits, executor.logits(0)])
+
+    sound, expected = decode(network)
+    last = sound[11][1]
+    assert sum(row.count(last) for row in sound) == 1
+    ruined, logits = decode(replace(network, embedding=spoilt(network.embedding, np.nan, last)))
+    sound[12][1] = NO_TOKEN
+    assert ruined == sound
+    assert np.array_equal(logits, expected)
 
 
 # Limits

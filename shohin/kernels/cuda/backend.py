@@ -7,10 +7,11 @@ from shohin import host
 from shohin.errors import BackendError
 from shohin.kernels.backend import Network, Progress, no_progress
 from shohin.kernels.batch import Limits
-from shohin.kernels.cuda.device import Device
+from shohin.kernels.cuda import blueprint
+from shohin.kernels.cuda.device import CudaDevice
 from shohin.kernels.cuda.eager import CudaOps
 from shohin.kernels.cuda.executor import CudaExecutor
-from shohin.kernels.dense import dense_trace
+from shohin.kernels.dense import require_dense
 from shohin.kernels.layers import Linear
 
 _PROBE_COPIES = 8  # enough that starting and waiting hardly count
@@ -20,7 +21,7 @@ class CudaBackend:
     name = "cuda"
     step_tokens = 2048
 
-    def __init__(self, device: Device | None = None) -> None:
+    def __init__(self, device: CudaDevice | None = None) -> None:
         """Raises BackendError, with the reason, if there is no GPU to use."""
         self.device = device or _open_gpu()
         self.description = f"{self.device.name}, {self.device.multiprocessors} multiprocessors"
@@ -32,7 +33,7 @@ class CudaBackend:
         return spare * 4 // 5
 
     def check(self, network: Network) -> None:
-        dense_trace(network, "CUDA")
+        blueprint.check(network)
 
     def bandwidth(self) -> float:
         """Bytes read and written in a second by a copy within the device."""
@@ -52,10 +53,11 @@ class CudaBackend:
         return CudaExecutor(self.device, network, limits, progress)
 
     def load_layers(self, layers: Sequence[Linear], progress: Progress = no_progress) -> CudaOps:
+        require_dense(layers, "CUDA")
         return CudaOps(self.device, layers, progress)
 
 
-def _open_gpu() -> Device:
+def _open_gpu() -> CudaDevice:
     try:
         from shohin.kernels.cuda.gpu import Gpu
     except ImportError as error:

@@ -54,7 +54,7 @@ class ArrayQueue(Queue, Protocol):
         """Wait for the array, and copy it."""
 
 
-class Device(Protocol):
+class CudaDevice(Protocol):
     @property
     def name(self) -> str: ...
 

@@ -8,7 +8,7 @@ from shohin.errors import BackendError, ModelError
 from shohin.kernels.arrays import Array, ArrayOps
 from shohin.kernels.backend import Progress
 from shohin.kernels.cuda import tiling
-from shohin.kernels.cuda.device import Device
+from shohin.kernels.cuda.device import CudaDevice
 from shohin.kernels.cuda.kernels import Launch, record, round_up
 from shohin.kernels.cuda.parameters import Parameters, matrices
 from shohin.kernels.cuda.tiles import TILE_COLUMNS
@@ -22,7 +22,7 @@ _USUAL_ROWS = 1, 512, 4096  # whose kernels are compiled ahead of their use
 
 
 class CudaOps(ArrayOps):
-    def __init__(self, device: Device, layers: Sequence[Linear], progress: Progress) -> None:
+    def __init__(self, device: CudaDevice, layers: Sequence[Linear], progress: Progress) -> None:
         self._queue = device.open_array_queue()
         super().__init__(self._queue.xp)
         self._matrices = {layer: matrices(layer) for layer in layers}
@@ -87,11 +87,9 @@ class CudaOps(ArrayOps):
         peaks = xp.maximum(xp.abs(x).max(axis=1, keepdims=True), _SMALLEST_PEAK)
         squares = xp.zeros((padded, _SQUARE_PARTS), np.float32)
         squares[:rows, :1] = 1 / (peaks * peaks)
-        values, order = xp.ascontiguousarray(x / peaks, np.float32), xp.arange(rows, dtype=np.int32)
+        values = xp.ascontiguousarray(x / peaks, np.float32)
         operands = xp.zeros((padded, round_up(width, TILE_COLUMNS)), np.float16)
         output = record("Output")(operands=address(operands), width=width)
-        arguments = record("Gather")(
-            draws=address(count), rows=address(order), values=address(values), output=output
-        )
+        arguments = record("Gather")(count=address(count), values=address(values), output=output)
         self._queue.launch(Launch(tiling.GATHER, (rows, 1, 1), arguments))
         return operands, squares

@@ -12,8 +12,8 @@ from shohin.kernels.cuda import tiling
 from shohin.kernels.cuda.device import Queue
 from shohin.kernels.cuda.kernels import Launch, ceil_div, record
 from shohin.kernels.cuda.tiles import TILE_COLUMNS, TILE_ROWS, TileFormat, interleave, tile
-from shohin.kernels.cuda.trace import Node
 from shohin.kernels.layers import Linear, Norm, Rope
+from shohin.kernels.trace import Node
 from shohin.kernels.weights import Bytes, Floats, Weight
 
 # Operands are not yet normalised, so with gains of at most 1/8 a residual stream can reach half a million
@@ -45,12 +45,13 @@ class Matrix:
         return self.format.matrix_bytes(self.rows, self.columns)
 
     def tiles(self) -> Iterator[Bytes]:
+        weights = [weight.in_bit_planes() for weight in self.weights]
         if self.paired:
-            gate, up = self.weights
+            gate, up = weights
             for (_, gates), (_, ups) in zip(gate.pieces(TILE_ROWS), up.pieces(TILE_ROWS), strict=True):
                 yield tile(gate.layout, interleave(gates, ups), self.columns)
             return
-        for weight in self.weights:
+        for weight in weights:
             yield from (tile(weight.layout, blocks, self.columns) for _, blocks in weight.pieces(TILE_ROWS))
 
 

@@ -1,7 +1,6 @@
-"""The buffers that tensors pass through. They are allotted once, and serve steps of every shape."""
+"""The forms in which tensors pass between kernels, and their buffers, which serve steps of every shape."""
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from shohin.kernels.batch import Limits
@@ -9,8 +8,8 @@ from shohin.kernels.cuda.kernels import ceil_div, round_up
 from shohin.kernels.cuda.parameters import matrices
 from shohin.kernels.cuda.tiles import TILE_COLUMNS, TILE_ROWS
 from shohin.kernels.cuda.tiling import MAX_BLOCK_TOKENS
-from shohin.kernels.cuda.trace import Node
-from shohin.kernels.layers import Linear
+from shohin.kernels.layers import Attention, Linear, Norm
+from shohin.kernels.trace import Node
 
 
 class Buffer(NamedTuple):
@@ -19,7 +18,49 @@ class Buffer(NamedTuple):
     form: str  # "values", "operands" or "squares" as in activations.cuh, or "gates"
     width: int
     size: int
-    number: int = 0
+    number: int  # the trace's
+
+
+class Forms(NamedTuple):
+    """What is written of one tensor."""
+
+    buffers: dict[str, Buffer]
+    norm: Norm | None = None  # that its operands are made for
+
+
+def with_copies(nodes: list[Node]) -> list[Node]:
+    """The same trace, changed so that the kernel which writes a tensor can write all of its operands.
+
+    Where it cannot, a linear layer reads a copy, at the price of a launch. A decoder's blocks need none.
+    """
+    result, spare = [], 1 + max(node.buffer for node in nodes)
+    for node in nodes:
+        if (source := node.source) and _needs_copy(node, source):
+            node.source = copy = Node(None, source.width, source, None, source.drawn, [node], spare)
+            source.readers = [copy, *(each for each in source.readers if source in each.inputs)]
+            result.append(copy)
+        result.append(node)
+    return result
+
+
+def forms_of(node: Node, limits: Limits) -> Forms:
+    """The logits, which no node reads, get no buffer here: they outlive the step."""
+    rows = round_up(limits.draws if node.drawn else limits.tokens, MAX_BLOCK_TOKENS)
+    buffers = {}
+
+    def need(form: str, width: int, row_bytes: int) -> None:
+        buffers[form] = Buffer(form, width, rows * row_bytes, node.buffer)
+
+    if any(each.residual is node or not isinstance(each.layer, Linear) for each in node.readers):
+        need("values", node.width, 4 * node.width)
+    if isinstance(node.layer, Linear) and node.layer.gated and len(matrices(node.layer)) > 1:
+        need("gates", node.width, 4 * node.width)
+    if not (product := next(_products(node), None)):
+        return Forms(buffers)
+    need("operands", node.width, 2 * round_up(node.width, TILE_COLUMNS))
+    if product.norm:
+        need("squares", square_parts(node), 4 * round_up(square_parts(node), 4))
+    return Forms(buffers, product.norm)
 
 
 def square_parts(node: Node) -> int:
@@ -29,39 +70,15 @@ def square_parts(node: Node) -> int:
     return node.width // 32
 
 
-def allot(nodes: Sequence[Node], limits: Limits) -> dict[Node, dict[str, Buffer]]:
-    """The buffers of each node by form, reusing those that have been read for the last time.
-
-    The last node, the logits, gets none: they outlive the step.
-    """
-    last_reader = {read: node for node in nodes for read in (node.source, node.residual)}
-    free: defaultdict[Buffer, list[Buffer]] = defaultdict(list)
-    made: Counter[Buffer] = Counter()
-    allotted: dict[Node, dict[str, Buffer]] = {nodes[-1]: {}}
-    for node in nodes[:-1]:
-        allotted[node] = {}
-        for kind in _needs(node, round_up(limits.tokens, MAX_BLOCK_TOKENS)):
-            if not free[kind]:
-                free[kind].append(kind._replace(number=made[kind]))
-                made[kind] += 1
-            allotted[node][kind.form] = free[kind].pop()
-        for read in node.source, node.residual:
-            if read is not None and last_reader.get(read) is node:
-                del last_reader[read]
-                for buffer in allotted[read].values():
-                    free[buffer._replace(number=0)].append(buffer)
-    return allotted
+def _products(node: Node) -> Iterator[Linear]:
+    return (each.layer for each in node.readers if each.source is node and isinstance(each.layer, Linear))
 
 
-def _needs(node: Node, rows: int) -> list[Buffer]:
-    needs = []
-    if node.wants_values:
-        needs.append(Buffer("values", node.width, 4 * rows * node.width))
-    if isinstance(node.layer, Linear) and node.layer.gated and len(matrices(node.layer)) > 1:
-        needs.append(Buffer("gates", node.width, 4 * rows * node.width))
-    if node.reader is not None:
-        needs.append(Buffer("operands", node.width, 2 * rows * round_up(node.width, TILE_COLUMNS)))
-        if node.reader.norm is not None:
-            parts = square_parts(node)
-            needs.append(Buffer("squares", parts, 4 * rows * round_up(parts, 4)))
-    return needs
+def _needs_copy(node: Node, source: Node) -> bool:
+    if not isinstance(node.layer, Linear):
+        return False
+    return (
+        node.layer.norm is not next(_products(source)).norm  # operands carry the gains of one norm
+        or (node.layer.norm is not None and isinstance(source.layer, Attention))  # which sums no squares
+        or node.residual is source  # it would overwrite the operands that it reads
+    )

@@ -43,9 +43,8 @@ class TileFormat:
         if layout.block % _LANE_COLUMNS or layout.group not in (0, 16, 32) or layout.bits > 8:
             raise BackendError(f"the CUDA back end has no kernel for {layout}")
         scales = TILE_COLUMNS // math.gcd(layout.block, TILE_COLUMNS)
-        return cls(
-            layout.coding, layout.planes, layout.step, layout.zero, scales, layout.group, layout.has_offsets
-        )
+        coding = Coding.INTEGER if layout.coding is Coding.TRITS else layout.coding  # as `in_bit_planes` does
+        return cls(coding, layout.planes, layout.step, layout.zero, scales, layout.group, layout.has_offsets)
 
     @property
     def bits(self) -> int:
@@ -103,10 +102,11 @@ def interleave(first: Blocks, second: Blocks) -> Blocks:
 
 
 def _halves(numbers: NDArray[Any]) -> NDArray[np.float16]:
+    """A number that is not finite stays so, and ends the requests that meet it, as on any back end."""
     with np.errstate(over="ignore"):
         halves = np.ascontiguousarray(numbers.astype(np.float16, copy=False))
-    if (halves.view(np.uint16) & 0x7FFF).max() >= 0x7C00:
-        raise BackendError("a weight or scale is not finite in half precision, which the CUDA back end needs")
+    if (halves.view(np.uint16) & 0x7FFF).max() >= 0x7C00 and np.isfinite(numbers[np.isinf(halves)]).any():
+        raise BackendError("a weight or scale is too large for half precision, which the CUDA back end needs")
     return halves
 
 

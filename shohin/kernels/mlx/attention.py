@@ -12,7 +12,7 @@ import numpy as np
 
 from shohin.kernels.batch import Span
 from shohin.kernels.kv import PAGE_TOKENS, PRECISION_MASK, KvPrecision, KvShape, page_reference, pages_for
-from shohin.kernels.mlx.device import SIMD_LANES, Device, upload
+from shohin.kernels.mlx.device import SIMD_LANES, MlxDevice, upload
 from shohin.kernels.mlx.pool import History, KeysValues, Pool
 
 SHORT_SPAN = 16  # tokens that the kernel takes: decoding, with the longest draft
@@ -47,7 +47,7 @@ class GatheredAttention:
 
 
 class AttentionKernel:
-    def __init__(self, device: Device, shape: KvShape, heads: int) -> None:
+    def __init__(self, device: MlxDevice, shape: KvShape, heads: int) -> None:
         self.heads = heads
         constants = {
             "HEADS": heads,
@@ -59,7 +59,9 @@ class AttentionKernel:
         self.launch = device.kernel(["pages", "attend"], constants, _INPUTS, ["mixed", "log_totals"])
 
     @classmethod
-    def probed(cls, device: Device, shape: KvShape, heads: int, dtype: mx.Dtype) -> "AttentionKernel | None":
+    def probed(
+        cls, device: MlxDevice, shape: KvShape, heads: int, dtype: mx.Dtype
+    ) -> "AttentionKernel | None":
         name = f"attention kernel for {heads} on {shape.heads} heads of {shape.head_size} in {dtype}"
         compare = partial(_compare, device, KvShape(2, shape.heads, shape.head_size), heads, dtype)
         if device.custom_kernels and device.passes(name, compare, "stock operations"):
@@ -105,7 +107,7 @@ class PagedAttention:
 
 
 def _compare(
-    device: Device, shape: KvShape, heads: int, dtype: mx.Dtype
+    device: MlxDevice, shape: KvShape, heads: int, dtype: mx.Dtype
 ) -> Iterator[tuple[mx.array, mx.array]]:
     """Both ways, over pages of every precision, with and without splits and carried rows."""
     random, size = np.random.default_rng(0), shape.page_bytes

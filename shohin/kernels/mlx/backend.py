@@ -8,11 +8,12 @@ import mlx.core as mx
 from shohin import host
 from shohin.kernels.backend import Network, Progress, no_progress
 from shohin.kernels.batch import Limits
-from shohin.kernels.dense import dense_trace
+from shohin.kernels.dense import require_dense
 from shohin.kernels.layers import Linear
-from shohin.kernels.mlx.device import Device
+from shohin.kernels.mlx.device import MlxDevice
 from shohin.kernels.mlx.eager import MlxOps
 from shohin.kernels.mlx.executor import MlxExecutor
+from shohin.kernels.trace import trace
 
 _LARGEST_POOL = 32 << 30
 
@@ -21,7 +22,7 @@ class MlxBackend:
     name = "mlx"
     step_tokens = 2048
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: MlxDevice) -> None:
         self.device = device
         self.description = (
             f"{device.name}, MLX {version('mlx')} on {'Metal' if device.is_metal else 'the CPU'}"
@@ -35,7 +36,7 @@ class MlxBackend:
         return min(max(spare // 8, context_bytes), spare // 2, _LARGEST_POOL)
 
     def check(self, network: Network) -> None:
-        dense_trace(network, "MLX")
+        require_dense((node.layer for node in trace(network)), "MLX")
 
     def bandwidth(self) -> float:
         size = min(host.BANDWIDTH_PROBE_BYTES, self.free_memory() // 4)
@@ -49,5 +50,6 @@ class MlxBackend:
             return MlxExecutor(self.device, network, limits, progress)
 
     def load_layers(self, layers: Sequence[Linear], progress: Progress = no_progress) -> MlxOps:
+        require_dense(layers, "MLX")
         with self.device.loading():
             return MlxOps(self.device, layers, progress)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shohin.errors import BackendError
-from shohin.kernels.mlx.device import SIMD_LANES, Device, Kernel, unpack, upload
+from shohin.kernels.mlx.device import SIMD_LANES, Kernel, MlxDevice, unpack, upload
 from shohin.kernels.mlx.matrices import load_parts, words_of
 from shohin.kernels.weights import Blocks, Coding, Layout, Weight, dequantize, pack_codes
 
@@ -27,7 +27,7 @@ _SMALLEST_BUFFER = 8  # MLX passes a smaller array in an address space that the 
 
 
 class CodedMatrix:
-    def __init__(self, weights: Sequence[Weight], device: Device) -> None:
+    def __init__(self, weights: Sequence[Weight], device: MlxDevice) -> None:
         self._layout = layout = weights[0].layout
         if (layout.group or layout.block) % _RUN or layout.bits < 2 or layout.scale_type is not Coding.F16:
             raise BackendError(f"the MLX back end has no kernel for weights in {layout}")

@@ -37,7 +37,7 @@ class _ThreadCleanup:
             mx.clear_streams()
 
 
-class Device:
+class MlxDevice:
     """Metal, if its `metal_kernel` is given, and otherwise MLX's CPU build."""
 
     def __init__(self, notify: Callable[[str], None], metal_kernel: Callable[..., Any] | None) -> None:

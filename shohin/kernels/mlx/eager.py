@@ -9,13 +9,13 @@ from shohin.kernels.arrays import QUERY_TILE, ArrayOps
 from shohin.kernels.backend import Progress
 from shohin.kernels.eager import Heads, Indices
 from shohin.kernels.layers import Linear, Norm
-from shohin.kernels.mlx.device import Device, queue, upload
+from shohin.kernels.mlx.device import MlxDevice, queue, upload
 from shohin.kernels.mlx.linear import Linears
 from shohin.kernels.weights import Coding, Floats
 
 
 class MlxOps(ArrayOps):
-    def __init__(self, device: Device, layers: Sequence[Linear], progress: Progress) -> None:
+    def __init__(self, device: MlxDevice, layers: Sequence[Linear], progress: Progress) -> None:
         super().__init__(mx)
         self._device = device
         self._linears = Linears(device, Coding.F32)

@@ -2,54 +2,78 @@
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import mlx.core as mx
 import numpy as np
+from numpy.typing import NDArray
 
 from shohin.kernels.backend import Network, Progress
-from shohin.kernels.batch import Span
+from shohin.kernels.batch import NO_TOKEN, Span
 from shohin.kernels.layers import Attention, Linear, Norm
 from shohin.kernels.mlx.attention import SHORT_SPAN, AttentionKernel, GatheredAttention, PagedAttention
-from shohin.kernels.mlx.device import Device, upload
+from shohin.kernels.mlx.device import MlxDevice, upload
 from shohin.kernels.mlx.linear import Linears, activation_type
 from shohin.kernels.mlx.pool import KeysValues, Pool
 from shohin.kernels.mlx.sampling import Sampling
+from shohin.kernels.trace import trace
 from shohin.kernels.weights import Weight
 
 Attend = Callable[[int, mx.array, KeysValues, KeysValues | None], mx.array]
 
+_INFINITY_BITS = {mx.float16: 0x7C00, mx.bfloat16: 0x7F80, mx.float32: 0x7F800000}
 
-class Step(NamedTuple):
+
+class Computation(NamedTuple):
     """What a step gives, perhaps before it is computed."""
 
     order: list[int]  # of the spans in its rows
     layers: list[KeysValues]
     logits: mx.array
-    tokens: mx.array | None  # without draws, the logits are never computed
+    tokens: mx.array | None  # always in the vocabulary; without draws, the logits are never computed
 
-    def has_overflowed(self) -> bool:
-        """Of a finished step in float16. The next norm spreads an infinity over its token's whole row."""
-        latest = [layer.keys for layer in self.layers[-1:]] + ([] if self.tokens is None else [self.logits])
-        return not all(np.isfinite(np.array(each, copy=False)[..., 0]).all() for each in latest)
+    def drawn(self) -> list[int]:
+        """Wait for the tokens. The host reads the logits where they lie, which costs the device nothing."""
+        mx.eval(self.tokens, self.layers)
+        if self.tokens is None:
+            return []
+        drawn: list[int] = np.where(
+            _finite_rows(self.logits), np.array(self.tokens, np.int64), NO_TOKEN
+        ).tolist()
+        return drawn
+
+    def ruined_tokens(self) -> int:
+        """How many met a number that is not finite before the last layer. A norm spreads it over the row."""
+        return int(np.count_nonzero(~np.isfinite(np.array(self.layers[-1].keys, copy=False)[:, 0, 0])))
+
+
+def _finite_rows(x: mx.array) -> NDArray[np.bool_]:
+    """As integers, the infinities and NaNs of each sign lie above all its numbers."""
+    bits = np.frombuffer(cast(bytes, x), f"u{x.itemsize}").reshape(x.shape)
+    infinity, sign = _INFINITY_BITS[x.dtype], 1 << 8 * x.itemsize - 1
+    signed = bits.view(f"i{x.itemsize}")
+    return np.asarray((signed.max(axis=1) < infinity) & (bits.max(axis=1) < sign | infinity))
 
 
 class LoadedNetwork:
-    def __init__(self, device: Device, network: Network, kv_bytes: int, progress: Progress) -> None:
-        self._device, self._network = device, network
-        network.forward(census := _Census())
-        weights = census.tables + [weight for layer in census.linears for weight in layer.weights]
+    def __init__(self, device: MlxDevice, network: Network, kv_bytes: int, progress: Progress) -> None:
+        self._device, self._nodes = device, trace(network)
+        layers = [node.layer for node in self._nodes]
+        tables = [layer for layer in layers if isinstance(layer, Weight)]
+        linears = [layer for layer in layers if isinstance(layer, Linear)]
+        weights = tables + [weight for layer in linears for weight in layer.weights]
         self.linears = Linears(device, activation_type(device, weights))
-        self.linears.load(census.linears, progress)
-        for table in census.tables:
+        self.linears.load(linears, progress)
+        for table in tables:
             self.linears.matrix(table)
         self.linears.probe_kernels()
-        self.rotations = {layer: _Rotation(layer, self.linears) for layer in census.attentions}
+        self._rotors = {each: _Rotor(each, self.linears) for each in layers if isinstance(each, Attention)}
+        self._kv = network.kv_shape
         self._kernels = self._probed_kernels()
         self._sampling = Sampling(device, network.vocab_size)
         self.pool = Pool(device, network.kv_shape, kv_bytes)
 
-    def step(self, spans: Sequence[Span], running: Step | None = None) -> Step:
+    def step(self, spans: Sequence[Span], running: Computation | None = None) -> Computation:
         """After a step that is still `running`, each span's one token is the one that it draws."""
         order = sorted(range(len(spans)), key=lambda index: len(spans[index].tokens) > SHORT_SPAN)
         ordered = [spans[index] for index in order]
@@ -61,22 +85,54 @@ class LoadedNetwork:
             last = span.start + len(span.tokens)
             positions += range(last - len(span.draws) + 1, last + 1)
 
-        attends = {heads: self._attends(heads, ordered, running is not None) for heads in self._kernels}
-        ops = _StepOps(self, ordered, drawn_rows, attends, running)
-        logits = self._network.forward(ops)
+        logits, fresh = self._forward(ordered, drawn_rows, running)
         draws = [draw for span in spans for draw in span.draws]
         tokens = self._sampling.choose(logits, draws, positions) if draws else None
-        return Step(order, [ops.fresh[layer] for layer in sorted(ops.fresh)], logits, tokens)
+        return Computation(order, [fresh[layer] for layer in sorted(fresh)], logits, tokens)
 
-    def widen(self) -> None:
-        """Compute in float32 from now on. MLX converts the weights' scales as it meets them."""
-        self.linears.dtype = mx.float32
+    def compute_in(self, dtype: mx.Dtype) -> None:
+        """MLX converts the weights' scales to float32 as it meets them."""
+        self.linears.dtype = dtype
         self._kernels = self._probed_kernels()
+
+    def _forward(
+        self, spans: Sequence[Span], drawn_rows: list[int], running: Computation | None
+    ) -> tuple[mx.array, dict[int, KeysValues]]:
+        """The logits, and each layer's new keys and values."""
+        positions = mx.array([span.start + i for span in spans for i in range(len(span.tokens))], mx.int32)
+        attends = {heads: self._attends(heads, spans, running is not None) for heads in self._kernels}
+        buffers: dict[int, mx.array] = {}
+        fresh: dict[int, KeysValues] = {}
+        for node in self._nodes:
+            layer, source = node.layer, node.source
+            if source is None:
+                assert isinstance(layer, Weight)
+                y = self._embed(layer, spans, running)
+            elif isinstance(layer, Linear):
+                residual = buffers[node.buffer] if node.residual else None
+                y = self.linears.apply(buffers[source.buffer], layer, residual)
+            elif isinstance(layer, Attention):
+                index = layer.layer
+                queries, fresh[index] = self._rotors[layer](buffers[source.buffer], positions)
+                carried = running.layers[index] if running else None
+                y = mx.concatenate(
+                    [each(index, queries, fresh[index], carried) for each in attends[layer.heads]]
+                )
+            else:
+                y = _keep(buffers[source.buffer], drawn_rows)
+            buffers[node.buffer] = y
+        return buffers[self._nodes[-1].buffer], fresh
+
+    def _embed(self, table: Weight, spans: Sequence[Span], running: Computation | None) -> mx.array:
+        tokens = running.tokens if running else None
+        if tokens is None:
+            tokens = upload(np.concatenate([span.tokens for span in spans]).astype(np.uint32))
+        return self.linears.matrix(table).rows(tokens).astype(self.linears.dtype)
 
     def _probed_kernels(self) -> dict[int, AttentionKernel | None]:
         return {
-            heads: AttentionKernel.probed(self._device, self._network.kv_shape, heads, self.linears.dtype)
-            for heads in {layer.heads for layer in self.rotations}
+            heads: AttentionKernel.probed(self._device, self._kv, heads, self.linears.dtype)
+            for heads in {layer.heads for layer in self._rotors}
         }
 
     def _attends(self, heads: int, spans: Sequence[Span], carries: bool) -> list[Attend]:
@@ -93,28 +149,7 @@ class LoadedNetwork:
         return attends
 
 
-class _Census:
-    """Lists a network's layers."""
-
-    def __init__(self) -> None:
-        self.tables: list[Weight] = []
-        self.linears: list[Linear] = []
-        self.attentions: list[Attention] = []
-
-    def embed(self, table: Weight) -> None:
-        self.tables.append(table)
-
-    def linear(self, x: None, layer: Linear, residual: None = None) -> None:
-        self.linears.append(layer)
-
-    def attend(self, qkv: None, layer: Attention) -> None:
-        self.attentions.append(layer)
-
-    def keep_drawn(self, x: None) -> None:
-        return x
-
-
-class _Rotation:
+class _Rotor:
     """Normalises and rotates a layer's queries and keys. The rope's magnitude is folded into the gains."""
 
     def __init__(self, layer: Attention, linears: Linears) -> None:
@@ -124,7 +159,14 @@ class _Rotation:
         norms = filter(None, (layer.query_norm, layer.key_norm))
         self._gains = {norm: linears.vector(norm.gain * rope.magnitude) for norm in norms}
 
-    def __call__(self, qkv: mx.array, positions: mx.array) -> Sequence[mx.array]:
+    def __call__(self, qkv: mx.array, positions: mx.array) -> tuple[mx.array, KeysValues]:
+        queries, *sides = self._split(qkv, positions)
+        sides = [side.squeeze(2).astype(mx.float16) for side in sides]
+        if len(qkv) > 1:  # as views, they would keep every layer's whole product until the step ends
+            sides = [mx.contiguous(side) for side in sides]
+        return queries, KeysValues(*sides)
+
+    def _split(self, qkv: mx.array, positions: mx.array) -> Sequence[mx.array]:
         """Queries, keys and values as (token, head, 1, channel): to MLX's rope each token is a sequence."""
         layer, rotated = self._layer, self._layer.heads + self._layer.kv_heads
         heads = qkv.reshape(len(qkv), -1, 1, layer.head_size)
@@ -149,39 +191,6 @@ class _Rotation:
         )
 
 
-class _StepOps:
-    def __init__(
-        self,
-        loaded: LoadedNetwork,
-        spans: Sequence[Span],
-        drawn_rows: list[int],
-        attends: dict[int, list[Attend]],
-        running: Step | None,
-    ) -> None:
-        self._loaded, self._spans, self._drawn_rows = loaded, spans, drawn_rows
-        self._attends, self._running = attends, running
-        positions = [span.start + index for span in spans for index in range(len(span.tokens))]
-        self._positions = mx.array(positions, mx.int32)
-        self.fresh: dict[int, KeysValues] = {}
-        self.linear = loaded.linears.apply
-
-    def embed(self, table: Weight) -> mx.array:
-        tokens = self._running.tokens if self._running else None
-        if tokens is None:
-            tokens = upload(np.concatenate([span.tokens for span in self._spans]).astype(np.uint32))
-        linears = self._loaded.linears
-        return linears.matrix(table).rows(tokens).astype(linears.dtype)
-
-    def attend(self, qkv: mx.array, layer: Attention) -> mx.array:
-        queries, *sides = self._loaded.rotations[layer](qkv, self._positions)
-        sides = [side.squeeze(2).astype(mx.float16) for side in sides]
-        if len(qkv) > 1:  # as views, they would keep every layer's whole product until the step ends
-            sides = [mx.contiguous(side) for side in sides]
-        fresh = self.fresh[layer.layer] = KeysValues(*sides)
-        carried = self._running.layers[layer.layer] if self._running else None
-        attends = self._attends[layer.heads]
-        return mx.concatenate([attend(layer.layer, queries, fresh, carried) for attend in attends])
-
-    def keep_drawn(self, x: mx.array) -> mx.array:
-        rows = self._drawn_rows or [0]  # an empty array would not pass through every operation
-        return x if rows == list(range(len(x))) else x[mx.array(rows)]
+def _keep(x: mx.array, drawn_rows: list[int]) -> mx.array:
+    rows = drawn_rows or [0]  # an empty array would not pass through every operation
+    return x if rows == list(range(len(x))) else x[mx.array(rows)]

@@ -11,18 +11,18 @@ import numpy as np
 from shohin.kernels.backend import Progress
 from shohin.kernels.layers import Linear
 from shohin.kernels.mlx.coded import CodedMatrix
-from shohin.kernels.mlx.device import Device, upload
+from shohin.kernels.mlx.device import MlxDevice, upload
 from shohin.kernels.mlx.matrices import MLX_TYPES, AffineMatrix, DenseMatrix, Matrix, Packing
 from shohin.kernels.weights import Blocks, Coding, Floats, Layout, Weight
 
 
-def activation_type(device: Device, weights: Sequence[Weight]) -> Coding:
+def activation_type(device: MlxDevice, weights: Sequence[Weight]) -> Coding:
     """MLX multiplies in the type of a matrix's scales, and would convert them at every step to any other.
 
     So on Metal a network computes in its weights' type if they have but one. The CPU build is several times
     faster in float32.
     """
-    types = {_own_type(weight.layout) for weight in weights}
+    types = {_own_type(weight.in_bit_planes().layout) for weight in weights}
     return types.pop() if device.is_metal and len(types) == 1 else Coding.F32
 
 
@@ -35,7 +35,7 @@ def _own_type(layout: Layout) -> Coding:
 class Linears:
     """Some layers' weights. Those of a layer that share a layout are stacked, and multiplied at once."""
 
-    def __init__(self, device: Device, activations: Coding) -> None:
+    def __init__(self, device: MlxDevice, activations: Coding) -> None:
         self.dtype = MLX_TYPES[activations]
         self._device, self._activations = device, activations
         self._matrices: dict[tuple[Weight, ...], Matrix] = {}
@@ -63,7 +63,7 @@ class Linears:
     def matrix(self, *weights: Weight) -> Matrix:
         """It is loaded once, so an embedding table that is also the head is stored once."""
         if weights not in self._matrices:
-            self._matrices[weights] = self._load_matrix(weights)
+            self._matrices[weights] = self._load_matrix([weight.in_bit_planes() for weight in weights])
         return self._matrices[weights]
 
     def apply(self, x: mx.array, layer: Linear, residual: mx.array | None = None) -> mx.array:

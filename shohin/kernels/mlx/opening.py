@@ -41,6 +41,6 @@ def _open(notify: Callable[[str], None], needs_metal: bool) -> Backend:
         raise BackendError("MLX finds no Metal device")
 
     from shohin.kernels.mlx.backend import MlxBackend
-    from shohin.kernels.mlx.device import Device
+    from shohin.kernels.mlx.device import MlxDevice
 
-    return MlxBackend(Device(notify, mx.fast.metal_kernel if on_gpu else None))
+    return MlxBackend(MlxDevice(notify, mx.fast.metal_kernel if on_gpu else None))

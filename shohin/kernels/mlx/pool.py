@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from shohin.errors import BackendError
 from shohin.kernels.batch import Span
 from shohin.kernels.kv import PAGE_TOKENS, KvPrecision, KvShape, page_offset, page_precision, pages_for
-from shohin.kernels.mlx.device import Device, unpack, upload
+from shohin.kernels.mlx.device import MlxDevice, unpack, upload
 
 _ROW_WORDS = 16  # of 16 bits; every page, and every key of an F16 page, starts a row
 _ROW_BYTES = 2 * _ROW_WORDS
@@ -33,7 +33,7 @@ class KeysValues(NamedTuple):
 
 
 class Pool:
-    def __init__(self, device: Device, shape: KvShape, size: int) -> None:
+    def __init__(self, device: MlxDevice, shape: KvShape, size: int) -> None:
         if size > (largest := min(_LARGEST, device.largest_buffer)):
             raise BackendError(f"the KV cache cannot be larger than {largest >> 20:,} MiB on {device.name}")
         self.shape = shape

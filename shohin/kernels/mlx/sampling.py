@@ -7,13 +7,13 @@ import mlx.core as mx
 import numpy as np
 
 from shohin.kernels.batch import Draw, Sampler, mask_words
-from shohin.kernels.mlx.device import Device, unpack, upload
+from shohin.kernels.mlx.device import MlxDevice, unpack, upload
 
 _COLDEST, _HOTTEST = 1e-30, 1e30  # well within float32
 
 
 class Sampling:
-    def __init__(self, device: Device, vocab_size: int) -> None:
+    def __init__(self, device: MlxDevice, vocab_size: int) -> None:
         self._ids = upload(np.arange(vocab_size, dtype=np.uint32)[None])
         self._noise = device.fuse(_gumbel_noise)
 

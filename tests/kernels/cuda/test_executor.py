@@ -1,10 +1,12 @@
 from contextlib import closing
+from functools import partial
 
 import pytest
 
 from shohin.errors import BackendError
+from shohin.kernels.batch import Draw, Sampler, Span
 from shohin.kernels.cuda import CudaBackend
-from shohin.kernels.cuda.planner import Planner
+from shohin.kernels.cuda.blueprint import Blueprint
 from shohin.kernels.cuda.step import StepWriter
 from shohin.kernels.formats import FORMATS
 from tests.kernels.cuda.emulator import Emulator
@@ -15,7 +17,7 @@ pytestmark = pytest.mark.cuda
 
 
 @pytest.fixture
-def guessed_steps(monkeypatch):
+def early_steps(monkeypatch):
     """For each step sent to the device, whether it was sent before its tokens were known."""
     steps, send = [], StepWriter.send
 
@@ -27,33 +29,49 @@ def guessed_steps(monkeypatch):
     return steps
 
 
-def test_steady_decoding_runs_ahead_even_onto_new_pages(twins, guessed_steps):
+def test_steady_decoding_runs_ahead_even_onto_new_pages(twins, early_steps):
     Generation(twins(SMALL), 5, 12, 12).step(40)
-    assert len(guessed_steps) == 41
-    assert all(guessed_steps[12:])
+    assert len(early_steps) == 41
+    assert all(early_steps[12:])
 
 
-def test_more_new_pages_than_spares_only_pause_running_ahead(twins, guessed_steps):
+def test_more_new_pages_than_spares_only_pause_running_ahead(twins, early_steps):
     Generation(twins(SMALL), *[18] * 5).step(30)
-    assert guessed_steps[-1]
+    assert early_steps[-1]
 
 
 @pytest.mark.parametrize("change", SURPRISES)
-def test_a_wrong_guess_changes_nothing(twins, guessed_steps, change):
+def test_a_wrong_forecast_changes_nothing(twins, early_steps, change):
     generation = Generation(twins(SMALL), 30, 31)
     generation.step(12)
-    assert guessed_steps[-1]
+    assert early_steps[-1]
     change(generation)
     generation.step(3)
 
 
-def test_a_tied_embedding_is_stored_once_and_weights_stay_packed():
-    form = FORMATS["Q1_0"]
+@pytest.mark.parametrize(
+    ("tokens", "attention", "gathers"),
+    [(1, ["attend_short"], []), (40, ["store", "attend_long"], ["gather"] * 2)],
+)
+def test_the_launches_of_a_step(backend, monkeypatch, tokens, attention, gathers):
+    graphs = []
+    with closing(backend.load(SMALL, LIMITS)) as executor:
+        monkeypatch.setattr(executor._queue, "capture", lambda launches: partial(graphs.append, launches))
+        executor.run([Span([1] * tokens, 0, [0, SMALL.kv_shape.page_bytes], [Draw(Sampler())])])
+    mixing, updating = ["matmul", *attention], ["matmul"] * 3
+    layers = [*mixing, *updating, *mixing, *gathers, *updating]
+    [launches] = graphs
+    assert [launch.kernel.name for launch in launches] == ["embed", *layers, "matmul", "summarise", "choose"]
+
+
+@pytest.mark.parametrize(("name", "stored_as"), [("Q1_0", "Q1_0"), ("PTQ1_0", "TQ2_0_G128")])
+def test_a_tied_embedding_is_stored_once_and_weights_stay_packed(name, stored_as):
+    form = FORMATS[name]
     tied, untied = (
-        Planner(Emulator(), tiny_decoder(form.layout, vocab_size=320, tied=flag), LIMITS)
+        Blueprint(Emulator(), tiny_decoder(form.layout, vocab_size=320, tied=flag), LIMITS)
         for flag in (True, False)
     )
-    assert untied.weight_bytes - tied.weight_bytes == 320 * form.row_bytes(256)
+    assert untied.weight_bytes - tied.weight_bytes == 320 * FORMATS[stored_as].row_bytes(256)
 
 
 def test_a_model_that_does_not_fit_is_refused_with_the_sizes():

@@ -39,7 +39,7 @@ def backend(request):
 
 
 @pytest.fixture
-def guessed_steps(monkeypatch):
+def early_steps(monkeypatch):
     """For each step sent to the device, whether it was sent before its tokens were known."""
     steps, step = [], LoadedNetwork.step
 
@@ -58,22 +58,22 @@ def memory_in_use():
 
 
 @both_devices
-def test_steady_decoding_runs_ahead_even_onto_new_pages(twins, guessed_steps):
+def test_steady_decoding_runs_ahead_even_onto_new_pages(twins, early_steps):
     Generation(twins(SMALL), 21, 24, 24).step(14)
-    assert guessed_steps == [False] * 6 + [True] * 9
+    assert early_steps == [False] * 6 + [True] * 9
 
 
 @pytest.mark.parametrize("change", SURPRISES)
-def test_a_wrong_guess_changes_nothing(twins, guessed_steps, change):
+def test_a_wrong_forecast_changes_nothing(twins, early_steps, change):
     generation = Generation(twins(SMALL), 30, 31)
     generation.step(7)
-    assert guessed_steps[-1]
+    assert early_steps[-1]
     change(generation)
     generation.step(3)
 
 
 @both_devices
-def test_no_step_copies_the_pool(twins, guessed_steps):
+def test_no_step_copies_the_pool(twins, early_steps):
     """Through prefill, drafts, every kind of move and running ahead, there is never room for a copy."""
     pair = twins(SMALL)
     before = memory_in_use()
@@ -87,7 +87,7 @@ def test_no_step_copies_the_pool(twins, guessed_steps):
         span.pages[0] = moved
         span.tokens += pair.tokens(3)
         generation.step()
-    assert any(guessed_steps)
+    assert any(early_steps)
     assert mx.get_peak_memory() - before < LIMITS.kv_bytes // 8
 
 
@@ -137,6 +137,7 @@ def test_memory_that_is_refused_is_one_line(backend, monkeypatch):
     [
         *{"Q1_0": 1.25, "Q2_0": 2.5, "TQ1_0": 2.25, "Q4_0": 5, "Q5_1": 6, "Q8_0": 9, "MLX4": 4.5}.items(),
         *{"Q4_K": 6, "Q5_K": 7, "Q2_K": 3.125, "Q3_K": 3.5625, "Q6_K": 6.5625, "F8_E4M3": 8.5}.items(),
+        ("PTQ1_0", 2.25),
     ],
 )
 def test_weights_stay_packed_and_lose_nothing(name, bits):

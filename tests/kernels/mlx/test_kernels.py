@@ -11,7 +11,7 @@ from shohin.errors import BackendError
 from shohin.kernels.batch import Draw, Sampler, Span
 from shohin.kernels.mlx import coded
 from shohin.kernels.mlx.backend import MlxBackend
-from shohin.kernels.mlx.device import Device
+from shohin.kernels.mlx.device import MlxDevice
 from shohin.kernels.mlx.forward import LoadedNetwork
 from shohin.kernels.mlx.sampling import Sampling
 from shohin.kernels.weights import Blocks, Coding, Layout, Weight
@@ -55,7 +55,7 @@ def metal():
 
 @pytest.fixture
 def backend(metal):
-    return MlxBackend(Device(metal.notices.append, metal))
+    return MlxBackend(MlxDevice(metal.notices.append, metal))
 
 
 def kernels_used(metal, pair):
@@ -142,7 +142,7 @@ def test_a_model_that_overflows_float16_goes_on_in_float32(twins, metal, loud_la
 
 
 def test_compiled_noise_serves_more_draws_than_it_was_traced_with(backend):
-    compiled, plain = (Sampling(device, 500) for device in (backend.device, Device(pytest.fail, None)))
+    compiled, plain = (Sampling(device, 500) for device in (backend.device, MlxDevice(pytest.fail, None)))
     for count in 1, 5:
         draws = [Draw(Sampler(1, seed=seed)) for seed in range(count)]
         arguments = mx.zeros((count, 500)), draws, range(count)

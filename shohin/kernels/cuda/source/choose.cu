@@ -121,6 +121,9 @@ struct Scores {
     }
 };
 
+// It outbids every score. Its value is NaN, so no filter looks further, and its token is NO_TOKEN.
+constexpr u64 RUINED_BID = ~u64(0) << 32 | ~u32(NO_TOKEN);
+
 KERNEL(THREADS, 1) choose(const Sample p) {
     if (blockIdx.x >= *p.count) return;
     const Draw draw = p.draws[blockIdx.x];
@@ -130,12 +133,12 @@ KERNEL(THREADS, 1) choose(const Sample p) {
 
     u64 best = 0;
     for (int i = threadIdx.x; i < count; i += THREADS)
-        best = max(best, bid_of(chunks[i].top, chunks[i].token));
+        best = max(best, chunks[i].token == NO_TOKEN ? RUINED_BID : bid_of(chunks[i].top, chunks[i].token));
     best = block_max(best);
     float top = value_of(best >> 32);
     int token = ~u32(best);
     if (draw.temperature > 0 && fabsf(top) < -minus_infinity())
         token =
             Scores{draw, p.scores + u64(blockIdx.x) * count * CHUNK, chunks, count, top}.filtered_winner();
-    if (threadIdx.x == 0) p.drawn[blockIdx.x] = p.drawn_on_host[blockIdx.x] = token;
+    if (threadIdx.x == 0) p.drawn_on_host[blockIdx.x] = token, p.drawn[blockIdx.x] = max(token, 0);
 }

@@ -1,9 +1,9 @@
-// The rows of the tokens that have a draw. A block takes a draw, and a warp 32 columns at a time.
+// Some rows of a tensor, in the forms that are wanted. A block takes a row, and a warp 32 columns at a time.
 #include "activations.cuh"
 
 struct Gather {
-    const int* draws;
-    const int* rows;
+    const int* count;
+    const int* rows;  // null takes them in order
     const float* values;
     Output output;
 };
@@ -11,12 +11,13 @@ struct Gather {
 KERNEL(THREADS, 1) gather(const Gather p) {
     let_next_kernel_start();
     wait_for_earlier_kernels();
-    int draw = blockIdx.x, width = p.output.width;
-    if (draw >= *p.draws) return;
+    int row = blockIdx.x, width = p.output.width;
+    if (row >= *p.count) return;
+    int source = p.rows ? p.rows[row] : row;
     for (int column = threadIdx.x; column < width; column += THREADS) {
-        float value = p.values[p.rows[draw] * width + column];
-        emit(p.output, draw, column, value, gain_of(p.output, column));
+        float value = p.values[source * width + column];
+        emit(p.output, row, column, value, gain_of(p.output, column));
         float squares = warp_sum(value * value);
-        if (p.output.squares && lane() == 0) p.output.squares[draw * p.output.parts + column / 32] = squares;
+        if (p.output.squares && lane() == 0) p.output.squares[row * p.output.parts + column / 32] = squares;
     }
 }

@@ -4,6 +4,7 @@
 // draw, and goes back to a chunk's scores only where a filter cuts through it.
 #include "common.cuh"
 
+constexpr int NO_TOKEN = -1;
 constexpr int CHUNK = 256;
 constexpr int PER_LANE = CHUNK / 32;
 constexpr int WARPS = THREADS / 32;
@@ -23,7 +24,7 @@ struct Chunk {
     float top;  // the highest score, to which the next two are relative
     float mass;
     float noisy;  // the highest scaled score plus noise,
-    int token;    // who has it,
+    int token;    // who has it (NO_TOKEN if a logit nearby is not finite),
     float score;  // and that token's own score
 };
 
@@ -34,7 +35,7 @@ struct Sample {
     float* scores;  // after adjustments and mask: [draw][chunk][CHUNK]
     Chunk* chunks;
     int vocab_size;
-    int* drawn;
+    int* drawn;  // for a step that runs ahead, so always in the vocabulary
     int* drawn_on_host;
 };
 

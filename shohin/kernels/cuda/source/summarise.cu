@@ -9,12 +9,15 @@ KERNEL(THREADS, 1) summarise(const Sample p) {
     int first = blockIdx.x * WARPS * CHUNK, chunks = ceil_div(p.vocab_size, CHUNK);
     wait_for_earlier_kernels();
 
+    float zeros = 0;  // unless a logit is not finite
     UNROLL for (int j = 0; j < PER_LANE; j++) {
         int i = j * THREADS + threadIdx.x, token = first + i;
         bool allowed = token < p.vocab_size && (!draw.mask || draw.mask[token / 32] >> token % 32 & 1);
-        staged[i] = allowed ? p.logits[u64(blockIdx.y) * p.vocab_size + token] : minus_infinity();
+        float logit = token < p.vocab_size ? p.logits[u64(blockIdx.y) * p.vocab_size + token] : 0;
+        staged[i] = allowed ? logit : minus_infinity();
+        zeros += logit * 0;
     }
-    __syncthreads();
+    bool ruined = __syncthreads_or(zeros != 0);
     const float* divisors = (const float*)draw.adjusted + draw.adjustments;
     for (int j = threadIdx.x; j < draw.adjustments; j += THREADS) {
         u32 i = draw.adjusted[j] - first;
@@ -46,6 +49,6 @@ KERNEL(THREADS, 1) summarise(const Sample p) {
     best = warp_max(best), mass = warp_sum(mass);
     int token = ~u32(best);
     if (lane() == 0)
-        p.chunks[index] = {top, mass, value_of(best >> 32), token,
+        p.chunks[index] = {top, mass, value_of(best >> 32), ruined ? NO_TOKEN : token,
                            fmaxf(staged[token - first], minus_infinity())};
 }

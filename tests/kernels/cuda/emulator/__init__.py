@@ -1,4 +1,4 @@
-"""A `Device` that runs the CUDA kernels' own source on the CPU, built by g++.
+"""A `CudaDevice` that runs the CUDA kernels' own source on the CPU, built by g++.
 
 Memory that was not asked for zeroed is full of NaN, and every allocation ends at an unreadable page, so a
 stray read changes the result or crashes. Misaligned vector accesses trap, as they do on a GPU.

@@ -77,6 +77,16 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
     return result;
 }
 
+inline int __syncthreads_or(int vote) {
+    static int any;
+    __syncthreads();
+    any = 0;
+    __syncthreads();
+    any |= vote;
+    __syncthreads();
+    return any;
+}
+
 inline void __syncwarp() { __ballot_sync(0, true); }
 
 inline unsigned half_bits(_Float16 value) { return __builtin_bit_cast(unsigned short, value); }

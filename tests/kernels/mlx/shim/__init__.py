@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from shohin.kernels.mlx.backend import MlxBackend
-from shohin.kernels.mlx.device import Device
+from shohin.kernels.mlx.device import MlxDevice
 from tests.kernels.cuda import emulator
 
 _ATTRIBUTES = {
@@ -36,7 +36,7 @@ _PARAMETER = re.compile(r"^  (.+) (\w+) \[\[(\w+)(?:\((\d+)\))?\]\]", re.MULTILI
 
 def open_metal():
     """The back end as it is on a Mac, with half precision and custom kernels: on Metal, if there is one."""
-    return MlxBackend(Device(pytest.fail, METAL_KERNEL))
+    return MlxBackend(MlxDevice(pytest.fail, METAL_KERNEL))
 
 
 def _emulated_kernel(**definition):

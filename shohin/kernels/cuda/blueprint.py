@@ -9,14 +9,15 @@ from shohin.errors import BackendError
 from shohin.kernels.backend import Network, Progress
 from shohin.kernels.batch import Limits
 from shohin.kernels.cuda import tiling
-from shohin.kernels.cuda.device import Device, Queue
+from shohin.kernels.cuda.device import CudaDevice, Queue
 from shohin.kernels.cuda.kernels import Launch, ceil_div, record, round_up
 from shohin.kernels.cuda.parameters import Matrix, Parameters, all_matrices, matrices
-from shohin.kernels.cuda.scratch import allot, square_parts
+from shohin.kernels.cuda.scratch import forms_of, square_parts, with_copies
 from shohin.kernels.cuda.step import Shape, StepWriter, sections
 from shohin.kernels.cuda.tiles import TILE_ROWS
-from shohin.kernels.cuda.trace import Node, trace
+from shohin.kernels.dense import require_dense
 from shohin.kernels.layers import Attention, Linear
+from shohin.kernels.trace import Node, trace
 from shohin.kernels.weights import Weight
 
 _ATTENTION_BLOCKS = 4  # for each multiprocessor, beyond which contexts are not split further
@@ -30,21 +31,26 @@ class Results(NamedTuple):
     tokens: int  # in shared memory
 
 
-class Planner:
+def check(network: Network) -> None:
+    nodes = trace(network)
+    require_dense((node.layer for node in nodes), "CUDA")
+    if len({node.layer.heads for node in nodes if isinstance(node.layer, Attention)}) != 1:
+        raise BackendError("the CUDA back end needs the same number of heads in every layer")
+
+
+class Blueprint:
     """Knows what memory a network needs. Once `load` has filled it, it can lay out a step of any shape."""
 
-    def __init__(self, device: Device, network: Network, limits: Limits) -> None:
+    def __init__(self, device: CudaDevice, network: Network, limits: Limits) -> None:
         self._device = device
         self._limits = limits
         self._vocab_size = network.vocab_size
-        self._traces = {flag: trace(network, all_drawn=flag) for flag in (False, True)}
-        self._buffers = allot(self._traces[False], limits) | allot(self._traces[True], limits)
-        heads = {node.layer.heads for node in self._traces[True] if isinstance(node.layer, Attention)}
-        if len(heads) != 1:
-            raise BackendError("the CUDA back end needs the same number of heads in every layer")
+        self._traces = {flag: with_copies(trace(network, all_drawn=flag)) for flag in (False, True)}
+        self._forms = {node: forms_of(node, limits) for nodes in self._traces.values() for node in nodes}
+        heads = next(node.layer.heads for node in self._traces[True] if isinstance(node.layer, Attention))
         self._kv = kv = network.kv_shape
-        self.sharing = min(heads) // kv.heads
-        self._attend_short, self._store, self._attend_long = tiling.attention_kernels(kv, min(heads))
+        self.sharing = heads // kv.heads
+        self._attend_short, self._store, self._attend_long = tiling.attention_kernels(kv, heads)
 
         chunks = limits.draws * ceil_div(network.vocab_size, tiling.CHUNK)
         teams = _ATTENTION_BLOCKS * device.multiprocessors
@@ -55,7 +61,9 @@ class Planner:
             "partials": 4 * teams * tiling.SHORT_PIECE_ROWS * (kv.head_size + 2),
             "arrivals": 4 * teams,
         }
-        self._sizes.update((each, each.size) for forms in self._buffers.values() for each in forms.values())
+        self._sizes.update(
+            (each, each.size) for forms in self._forms.values() for each in forms.buffers.values()
+        )
 
     @property
     def weight_bytes(self) -> int:
@@ -94,12 +102,13 @@ class Planner:
         return self._step + 4 * Shape._fields.index(name)
 
     def _buffer(self, node: Node | None, form: str) -> int:
-        return self._addresses[self._buffers[node][form]] if node and form in self._buffers[node] else 0
+        buffer = self._forms[node].buffers.get(form) if node else None
+        return self._addresses[buffer] if buffer else 0
 
     def _output(self, node: Node, results: Results) -> ctypes.Structure:
-        if not self._buffers[node]:
+        if node is self._traces[False][-1] or node is self._traces[True][-1]:
             return record("Output")(values=results.logits, width=node.width)
-        norm = node.reader.norm if node.reader else None
+        norm = self._forms[node].norm
         return record("Output")(
             **{form: self._buffer(node, form) for form in ("values", "operands", "squares")},
             gain=self._parameters.operand_gain(norm) if norm else 0,
@@ -180,13 +189,16 @@ class Planner:
             yield Launch(self._attend_short, grid, arguments("short_pieces"))
 
     def _gather(self, node: Node, output: ctypes.Structure, shape: Shape) -> Launch:
+        """Pick out the drawn rows, or copy them all."""
+        assert node.source is not None
+        count = "draws" if node.drawn else "tokens"
         arguments = record("Gather")(
-            draws=self._count("draws"),
-            rows=self._step + sections(shape).drawn_rows,
+            count=self._count(count),
+            rows=0 if node.drawn == node.source.drawn else self._step + sections(shape).drawn_rows,
             values=self._buffer(node.source, "values"),
             output=output,
         )
-        return Launch(tiling.GATHER, (shape.draws, 1, 1), arguments)
+        return Launch(tiling.GATHER, (getattr(shape, count), 1, 1), arguments)
 
     def _sample(self, shape: Shape, results: Results) -> Iterator[Launch]:
         arguments = record("Sample")(
