@@ -39,6 +39,7 @@ __all__ = [
     "BackendError",
     "Choice",
     "Delta",
+    "Device",
     "Engine",
     "EngineError",
     "EngineSettings",
@@ -74,7 +75,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from shohin.api.engine import Engine, Stream
+    from shohin.api.engine import Device, Engine, Stream
     from shohin.api.images import ImageSession, RenderOutcome, StageTimings
     from shohin.grammar import (
         AllowListConstraint,
@@ -85,7 +86,7 @@ if TYPE_CHECKING:
         TokenConstraint,
     )
 else:
-    _HOMES = dict.fromkeys(("Engine", "Stream"), "shohin.api.engine")
+    _HOMES = dict.fromkeys(("Device", "Engine", "Stream"), "shohin.api.engine")
     _HOMES |= dict.fromkeys(("ImageSession", "RenderOutcome", "StageTimings"), "shohin.api.images")
 
     def __getattr__(name):

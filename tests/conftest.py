@@ -24,7 +24,7 @@ def anyio_backend(request):
 def toy(monkeypatch):
     """Engines opened in this test run the toy model on the back end that is returned."""
     backend = ToyBackend()
-    monkeypatch.setattr("shohin.actors.device.open_backend", lambda *_: backend)
-    monkeypatch.setattr("shohin.actors.device.load_model", lambda *_, **__: toy_model())
+    monkeypatch.setattr("shohin.kernels.resources.open_backend", lambda *_: backend)
+    monkeypatch.setattr("shohin.actors.tenant.load_model", lambda *_, **__: toy_model())
     monkeypatch.setattr(DEVICE_CLOCK, backend.clock)
     return backend

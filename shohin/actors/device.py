@@ -1,92 +1,142 @@
-"""The device thread. Loading, every step and unloading all happen on it, as some back ends require."""
+"""The one owner of a device: one thread, one team of workers and one memory budget, for every model on it."""
 
+import threading
+from collections import deque
 from collections.abc import Callable
-from functools import partial
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import Context, copy_context
 from time import perf_counter
 
-from shohin import host
-from shohin.actors.messages import Stage, Step
-from shohin.actors.stages import DeviceStages
 from shohin.actors.worker import Worker
-from shohin.errors import EngineError
-from shohin.kernels.backend import Progress
-from shohin.kernels.registry import open_backend
-from shohin.models import load_model
-from shohin.runtime.language import Language
-from shohin.runtime.logs import get_log, log_notice
-from shohin.runtime.settings import EngineSettings
-from shohin.runtime.sizing import Capacity, choose_capacity
-from shohin.runtime.speculation.vocabulary import check_vocabulary
+from shohin.errors import SettingsError
+from shohin.kernels.resources import Resources
+from shohin.kernels.turns import Value
 
-Notify = Callable[[str], None]
-
-_log = get_log("shohin.engine")
+_TURN_SECONDS = 0.03  # for which steps follow one another before a task goes on
+_LINGER_SECONDS = 0.005  # for a stream's next step, which is planned only once the last has returned
 
 
-class Device:
-    def __init__(self) -> None:
-        self.worker = Worker("shohin-device")
-        self._stages: DeviceStages | None = None
-        self._closing = False
+class Device(Resources):
+    """Hand one to several engines and image sessions, as `device=`, and they share it.
 
-    async def load(
-        self, settings: EngineSettings, progress: Progress, notify: Notify | None
-    ) -> tuple[Language, Capacity]:
-        def report(task: str, done: int, total: int) -> None:
-            if self._closing:  # so that cancelling does not wait for a whole download
-                raise EngineError("the engine was closed while it was loading")
-            progress(task, done, total)
+    `threads` bounds the CPU kernels of them all. It needs no closing: its thread lives while any is open.
 
-        return await self.worker.run(self._load, settings, report, notify or log_notice)
+    That thread does two kinds of work. A step is short. A task, such as a load or a render, is long, so it
+    gives way to steps as it goes, for half of the time. Tasks run one at a time, in the order asked.
+    """
 
-    def stage(self, next_stage: Stage) -> Stage:
-        """The device's part of the ring. Its actors call one another, and return to the loop only once."""
-        back_on_loop = partial(self.worker.call_on_loop, next_stage)
+    def __init__(self, threads: int | None = None) -> None:
+        if threads is not None and not (isinstance(threads, int) and threads >= 1):
+            raise SettingsError(f"threads: {threads!r} is not a whole number of 1 or more")
+        super().__init__(threads)
+        self._leasing = threading.RLock()  # the collector may end a lease at any moment
+        self._leases: set[Lease] = set()
+        self._worker: Worker | None = None
+        self._helper: threading.Thread | None = None
+        self._tasks: deque[Callable[[], None]] = deque()  # the first is running
+        self._task_turn_ends = 0.0
 
-        def compute(step: Step) -> None:
-            assert self._stages is not None
-            self._stages.compute(step, back_on_loop)
+    @classmethod
+    def for_model(cls, given: "Device | None", threads: int | None) -> "Device":
+        """The device that a model was handed, or else one of its own."""
+        if given is None:
+            return cls(threads)
+        if threads not in (None, given.threads):
+            raise SettingsError("threads: a model on a shared device has the device's; give it to Device()")
+        return given
 
-        return partial(self.worker.submit, compute)
+    @property
+    def is_shared(self) -> bool:
+        return len(self._leases) > 1
 
-    async def close(self) -> None:
-        self._closing = True
-        await self.worker.close(self._unload)
+    @property
+    def is_calling(self) -> bool:
+        """Whether this is a callback from the device, where to wait for it would be to wait for ever."""
+        return self._own_worker() is not None or threading.current_thread() is self._helper
 
-    def _load(
-        self, settings: EngineSettings, progress: Progress, notify: Notify
-    ) -> tuple[Language, Capacity]:
-        started = perf_counter()
-        backend = open_backend(settings.backend, settings.threads, notify)
-        model = load_model(
-            settings.model,
-            tokenizer=settings.tokenizer,
-            quantize=settings.quantize,
-            progress=progress,
-            notify=notify,
-        )
-        draft = None
-        if settings.draft is not None and settings.speculation != "off":
-            draft = load_model(settings.draft, quantize=settings.quantize, progress=progress, notify=notify)
-            check_vocabulary(draft, model)
-        capacity = choose_capacity(settings, model, backend, draft)
-        if capacity.context < (settings.context_length or model.context_length):
-            notify(f"The KV cache limits the context to {capacity.context} of {model.context_length} tokens.")
-        self._stages = DeviceStages(model, draft, backend, capacity, settings, progress, perf_counter)
-        _log.info(
-            "engine ready",
-            model=model.name,
-            draft=draft and draft.name,
-            backend=backend.name,
-            device=backend.description,
-            threads=settings.threads or host.usable_cores(),
-            kv_bytes=capacity.kv_bytes,
-            context_length=capacity.context,
-            load_seconds=round(perf_counter() - started, 3),
-        )
-        return Language.of(model), capacity
+    def lease(self) -> "Lease":
+        with self._leasing:
+            if self._worker is None or not self._leases:
+                self._worker = Worker("shohin-device", after=self._worker)
+            self._leases.add(lease := Lease(self, self._worker))
+            return lease
 
-    def _unload(self) -> None:
-        stages, self._stages = self._stages, None
-        if stages:
-            stages.close()
+    def give_way(self) -> None:
+        began, worker = perf_counter(), self._own_worker()
+        if worker is None or len(worker) == 0 or began < self._task_turn_ends:
+            return
+        # The empty context keeps a render's request id out of the steps' log lines.
+        while Context().run(worker.run_next, _LINGER_SECONDS) and perf_counter() < began + _TURN_SECONDS:
+            pass
+        self._task_turn_ends = 2 * perf_counter() - began
+
+    def aside(self, work: Callable[[], Value]) -> Value:
+        worker = self._own_worker()
+        if worker is None or not self.is_shared:
+            return work()
+
+        def help_() -> Value:
+            self._helper = threading.current_thread()
+            return work()
+
+        with ThreadPoolExecutor(1, "shohin-aside") as pool:
+            future = pool.submit(copy_context().run, help_)
+            future.add_done_callback(lambda _: worker.submit(lambda: None))
+            while not future.done():
+                Context().run(worker.run_next)
+        return future.result()
+
+    def _own_worker(self) -> Worker | None:
+        return self._worker if self._worker is not None and self._worker.is_current else None
+
+    def _run_in_turn(self, task: Callable[[], None]) -> None:
+        self._tasks.append(task)
+        if len(self._tasks) > 1:  # an earlier one is giving way
+            return
+        while self._tasks:
+            self.give_way()
+            self._tasks[0]()
+            self._tasks.popleft()
+
+    def _end(self, lease: "Lease") -> bool:
+        """Whether it was the last."""
+        with self._leasing:
+            self._leases.remove(lease)
+            if not self._leases:
+                lease.worker.stop()
+            return not self._leases
+
+
+class Lease:
+    """One model's hold on a device. Its steps go straight to `worker`."""
+
+    def __init__(self, device: Device, worker: Worker) -> None:
+        self.worker = worker
+        self._device = device
+        self._was_last: bool | None = None
+
+    def start(self, task: Callable[[], Value]) -> Future[Value]:
+        """The task runs in the caller's context, so its log lines keep the caller's ids."""
+        future: Future[Value] = Future()
+        context = copy_context()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(context.run(task))
+                except BaseException as error:  # a panic in native code is not an Exception
+                    future.set_exception(error)
+
+        self.worker.submit(self._device._run_in_turn, run)
+        return future
+
+    def end(self) -> None:
+        """What has been asked for is still done."""
+        if self._was_last is None:
+            self._was_last = self._device._end(self)
+
+    def close(self) -> None:
+        """End it and, if it was the last, wait for the thread."""
+        self.end()
+        if self._was_last and not self._device.is_calling:
+            self.worker.join()

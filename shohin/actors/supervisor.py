@@ -7,7 +7,7 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup
 
-from shohin.actors.device import Device, Notify
+from shohin.actors.device import Device
 from shohin.actors.intake import Intake
 from shohin.actors.mailbox import Reply
 from shohin.actors.messages import Ended, Outcome, Submit
@@ -15,6 +15,7 @@ from shohin.actors.metrics import Metrics
 from shohin.actors.outbox import Outbox
 from shohin.actors.pressure import Pressure
 from shohin.actors.scheduler import Scheduler
+from shohin.actors.tenant import Notify, Tenant
 from shohin.actors.worker import Worker
 from shohin.errors import EngineError, OverloadedError, RequestError
 from shohin.kernels.backend import Progress
@@ -48,7 +49,7 @@ class Supervisor:
         settings: EngineSettings,
         language: Language,
         capacity: Capacity,
-        device: Device,
+        tenant: Tenant,
         reader: Worker,
         compilers: Sequence[Worker],
     ) -> None:
@@ -74,9 +75,9 @@ class Supervisor:
             "intake": self._intake.mailbox,
             "constrained_intake": self._constrained_intake.mailbox,
             "scheduler": self._scheduler.mailbox,
-            "target": device.worker,
+            "target": tenant.worker,
         }
-        self._first_stage = device.stage(self._scheduler.take_back)  # the ring, built from its end
+        self._first_stage = tenant.stage(self._scheduler.take_back)  # the ring, built from its end
 
     def start(self, tasks: TaskGroup) -> None:
         bodies: dict[str, Callable[[], Awaitable[None]]] = {
@@ -144,16 +145,16 @@ class Supervisor:
 
 @asynccontextmanager
 async def open_supervisor(
-    settings: EngineSettings, progress: Progress, notify: Notify | None
+    settings: EngineSettings, device: Device, progress: Progress, notify: Notify | None
 ) -> AsyncIterator[Supervisor]:
     async with AsyncExitStack() as stack:
-        device, reader = Device(), Worker("shohin-intake")
+        tenant, reader = Tenant(device), Worker("shohin-intake")
         compilers = [Worker("shohin-compiler") for _ in range(_COMPILERS)]
-        stack.push_async_callback(device.close)
+        stack.push_async_callback(tenant.close)
         for worker in (reader, *compilers):
             stack.push_async_callback(worker.close)
-        language, capacity = await device.load(settings, progress, notify)
-        supervisor = Supervisor(settings, language, capacity, device, reader, compilers)
+        language, capacity = await tenant.load(settings, progress, notify)
+        supervisor = Supervisor(settings, language, capacity, tenant, reader, compilers)
         tasks = await anyio.create_task_group().__aenter__()
         # The group is not shown the caller's exception, which it would wrap in an ExceptionGroup.
         stack.push_async_callback(tasks.__aexit__, None, None, None)

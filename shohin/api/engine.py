@@ -9,6 +9,7 @@ from uuid import UUID
 from prometheus_client import CollectorRegistry
 from structlog.contextvars import get_contextvars
 
+from shohin.actors.device import Device
 from shohin.actors.supervisor import Supervisor, open_supervisor
 from shohin.actors.worker import Worker
 from shohin.api.stream import Stream
@@ -26,7 +27,7 @@ from shohin.runtime.results import Result, WorkloadStats
 from shohin.runtime.settings import EngineSettings
 from shohin.runtime.typed import OutputType, Value
 
-__all__ = ["Engine", "Stream"]
+__all__ = ["Device", "Engine", "Stream"]
 
 _log = get_log("shohin.request")
 _NOT_OPEN = "the engine is not open; use it inside `async with`"
@@ -37,6 +38,7 @@ class Engine:
 
     `settings` are the fields of `EngineSettings`. While the model loads, `progress(task, done, total)` and
     `notify(line)` are called from another thread. Use an engine from the event loop that opened it.
+    It has a `device` of its own, unless it is handed one to share.
 
     Each request takes the fields of `GenerationOptions` by name, any `constraints` of the caller's own, and
     a `request_id` and a W3C `traceparent` for its logs. It raises RequestError if it is invalid,
@@ -47,6 +49,7 @@ class Engine:
         self,
         model: str | os.PathLike[str] | None = None,
         *,
+        device: Device | None = None,
         progress: Progress = no_progress,
         notify: Callable[[str], None] | None = None,
         **settings: Any,
@@ -58,6 +61,7 @@ class Engine:
                 for name, value in values.items()
             }
         )
+        self._device = Device.for_model(device, self.settings.threads)
         self._progress = progress
         self._notify = notify
         self._exit: AsyncExitStack | None = None
@@ -69,7 +73,7 @@ class Engine:
             raise EngineError("the engine is already open")
         self._exit = AsyncExitStack()
         try:
-            opening = open_supervisor(self.settings, self._progress, self._notify)
+            opening = open_supervisor(self.settings, self._device, self._progress, self._notify)
             supervisor = await self._exit.enter_async_context(opening)
             self._dialect = await _learn_dialect(supervisor.language)
             self._supervisor = supervisor

@@ -3,15 +3,16 @@
 import os
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from contextvars import copy_context
-from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import anyio
 
+from shohin.actors.device import Device, Lease
+from shohin.actors.worker import until_done
 from shohin.errors import EngineError, RequestError, SettingsError
 from shohin.image.outcome import RenderOutcome, StageTimings
 from shohin.image.settings import ImageSettings, RenderOptions
@@ -33,14 +34,15 @@ class ImageSession:
     """`with ImageSession(model, **settings)`, or `async with`, loads the model, and leaving releases it.
 
     Outside such a block, the first render loads the model, and `close` releases it. `settings` are the fields
-    of `ImageSettings`. The work is done on the session's own thread, one render at a time in the order asked,
-    so any thread or task may ask. That thread calls `progress(task, done, total)` and `notify(warning)`.
+    of `ImageSettings`. The work is done on the thread of its `device`, one render at a time in the order
+    asked, so any thread or task may ask. `progress(task, done, total)` and `notify(warning)` come from there.
     """
 
     def __init__(
         self,
         model: str | os.PathLike[str] | None = None,
         *,
+        device: Device | None = None,
         progress: Progress = no_progress,
         notify: Callable[[str], None] = warnings.warn,
         **settings: Any,
@@ -53,8 +55,8 @@ class ImageSession:
         self._progress = progress
         self._notify = notify
         self._pipeline: Pipeline | None = None
-        self._thread = ThreadPoolExecutor(1, "shohin-image")
-        self._working: threading.Thread | None = None
+        self._device = Device.for_model(device, self.settings.threads)
+        self._lease: Lease | None = None
         self._submitting = threading.Lock()
         self._closing: Future[None] | None = None
 
@@ -97,9 +99,9 @@ class ImageSession:
     def close(self) -> None:
         """End any render at its next block, and release the model."""
         closing = self._begin_closing()
-        if not self._is_in_callback():
+        if not self._device.is_calling:
             closing.result()
-            self._thread.shutdown()
+            self._leased().close()
 
     async def aclose(self) -> None:
         """As `close`, even if the caller is cancelled."""
@@ -107,12 +109,14 @@ class ImageSession:
         with anyio.CancelScope(shield=True):
             await anyio.to_thread.run_sync(self.close)
 
-    def _is_in_callback(self) -> bool:
-        """There, to wait for the session's thread would be to wait for ever."""
-        return threading.current_thread() is self._working
+    def _leased(self) -> Lease:
+        if self._lease is None:
+            self._lease = self._device.lease()
+            weakref.finalize(self, self._lease.close)  # for one that is never closed, or not waited for
+        return self._lease
 
     def _rendering(self, prompt: str, values: Mapping[str, object]) -> Job[RenderOutcome]:
-        if self._is_in_callback():
+        if self._device.is_calling:
             raise EngineError("a render cannot be asked for from the session's own progress or notify")
         check_prompt(prompt)
         options = parse_render_options(values)
@@ -122,7 +126,7 @@ class ImageSession:
         if self._pipeline is None:
             from shohin.image.pipeline import Pipeline  # slow, and bad input should not wait for it
 
-            self._pipeline = Pipeline(self.settings, progress=progress, notify=self._notify)
+            self._pipeline = Pipeline(self.settings, self._device, progress=progress, notify=self._notify)
         return self._pipeline
 
     def _unload(self) -> None:
@@ -138,9 +142,7 @@ class ImageSession:
 
     async def _run_async(self, job: Job[Value], progress: Progress) -> Value:
         with self._submitted(job, progress) as future:
-            # A limiter of its own, so that waiting renders cannot use up the host's worker threads.
-            limiter = anyio.CapacityLimiter(1)
-            await anyio.to_thread.run_sync(partial(wait, [future]), abandon_on_cancel=True, limiter=limiter)
+            await until_done(future)
             return future.result()
 
     @contextmanager
@@ -157,16 +159,16 @@ class ImageSession:
         def report(task: str, done: int, total: int) -> None:
             check()
             progress(task, done, total)
+            self._device.give_way()
 
         def start() -> Value:
-            self._working = threading.current_thread()
             check()
             return job(report)
 
         try:
             with self._submitting:
                 check()
-                future = self._thread.submit(copy_context().run, start)  # log lines keep the caller's ids
+                future = self._leased().start(start)
             yield future
         finally:
             wanted = False
@@ -182,8 +184,8 @@ class ImageSession:
     def _begin_closing(self) -> Future[None]:
         with self._submitting:
             if self._closing is None:
-                self._closing = self._thread.submit(self._unload)
-                self._thread.shutdown(wait=False)
+                self._closing = self._leased().start(self._unload)
+                self._leased().end()
             return self._closing
 
 

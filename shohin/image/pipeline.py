@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -23,31 +23,28 @@ from shohin.image.settings import PATCH, ImageSettings, RenderOptions
 from shohin.kernels.backend import Backend, Progress, no_progress
 from shohin.kernels.eager import EagerOps
 from shohin.kernels.layers import Linear
-from shohin.kernels.registry import open_backend
-from shohin.kernels.weights import Floats
+from shohin.kernels.resources import Resources
+from shohin.kernels.weights import Floats, Weight
 from shohin.models.checkpoint import Notify
+
+_BESIDE_OTHERS = " beside the other models; a smaller kv_memory leaves more"
 
 
 class _Stage:
     """One part's weights on its back end, and the seconds for which they were last in use."""
 
     def __init__(self, part: parts.Part, layers: Sequence[Linear], backend: Backend) -> None:
-        self._title, self._layers, self._backend = part.title, layers, backend
+        self._title, self._layers, self.backend = part.title, layers, backend
+        self.weight_bytes = sum(_bytes_of(weight) for layer in layers for weight in layer.weights)
         self._ops: EagerOps[Any] | None = None
-        self._most_free = 0
         self.seconds = 0.0
-
-    def room(self) -> int:
-        """The most memory that has been free, since a GPU's pool keeps for reuse what earlier work took."""
-        self._most_free = max(self._most_free, self._backend.free_memory())
-        return self._most_free
 
     def load(self, progress: Progress) -> EagerOps[Any]:
         def report(task: str, done: int, total: int) -> None:
             progress(f"{task} ({self._title})", done, total)
 
         if self._ops is None:
-            self._ops = self._backend.load_layers(self._layers, report)
+            self._ops = self.backend.load_layers(self._layers, report)
         return self._ops
 
     @contextmanager
@@ -70,12 +67,17 @@ class Pipeline:
     """
 
     def __init__(
-        self, settings: ImageSettings, *, progress: Progress = no_progress, notify: Notify = warnings.warn
+        self,
+        settings: ImageSettings,
+        resources: Resources | None = None,
+        *,
+        progress: Progress = no_progress,
+        notify: Notify = warnings.warn,
     ) -> None:
-        opened = cache(lambda name: open_backend(name, settings.threads, notify))
+        self._resources = resources = resources or Resources(settings.threads)
         names = settings.text_encoder_backend, settings.dit_backend, settings.vae_backend
-        backends = [opened(name or settings.backend) for name in names]
-        self._model = model = read_image_model(settings, progress, notify)
+        backends = [resources.backend(name or settings.backend, notify) for name in names]
+        self._model = model = resources.aside(partial(read_image_model, settings, progress, notify))
         self._encoder, self._dit, self._vae = self._stages = (
             _Stage(parts.TEXT_ENCODER, model.text_encoder.layers, backends[0]),
             _Stage(parts.DIT, model.dit.layers, backends[1]),
@@ -85,6 +87,7 @@ class Pipeline:
         self._resident, self._notify, self._closed = settings.resident, notify, False
         self._last_encoded: tuple[PromptTokens, Floats] | None = None
         try:
+            self._claim_memory()
             for stage in self._stages if settings.resident else ():
                 stage.load(progress)
         except BaseException:
@@ -114,13 +117,32 @@ class Pipeline:
         self._closed, self._last_encoded = True, None
         for stage in self._stages:
             stage.release()
+        self._resources.release(self)
+
+    def _claim_memory(self) -> None:
+        """The weights, and room for a picture of the usual size, so that no later model takes that."""
+        resources, vae = self._resources, self._vae.backend
+        for stage in self._stages:
+            if resources.is_shared and stage.weight_bytes > (free := resources.unclaimed(stage.backend)):
+                amounts = f"{_mib(stage.weight_bytes)} more, and {_mib(free)} is free"
+                raise BackendError(f"{self.name} needs at least {amounts}{_BESIDE_OTHERS}")
+            resources.claim(self, stage.backend, stage.weight_bytes)
+        self._room = min(self._decoding_bytes(RenderOptions()), resources.unclaimed(vae))
+        resources.claim(self, vae, self._room)
+        if not self._resident and self._encoder.backend.in_main_memory == vae.in_main_memory:
+            self._room += self._encoder.weight_bytes  # it has gone by then
+
+    def _decoding_bytes(self, options: RenderOptions) -> int:
+        return self._model.vae.least_bytes(options.height // PATCH, options.width // PATCH)
 
     def _check_memory(self, options: RenderOptions) -> None:
         """Decoding needs the most and comes last, when the system would end the process without a word."""
-        needed = self._model.vae.least_bytes(options.height // PATCH, options.width // PATCH)
-        if needed > (free := self._vae.room()):
-            amounts = f"decoding needs {needed / 2**20:,.0f} MiB, and {free / 2**20:,.0f} MiB is free"
-            raise BackendError(f"{_too_large(options)}: {amounts}")
+        needed = self._decoding_bytes(options)
+        if needed > (free := self._room + self._resources.unclaimed(self._vae.backend)):
+            amounts = f"decoding needs {_mib(needed)}, and {_mib(free)} is free"
+            raise BackendError(
+                f"{_too_large(options)}: {amounts}{_BESIDE_OTHERS * self._resources.is_shared}"
+            )
 
     def _encode(self, tokens: PromptTokens, progress: Progress) -> Floats:
         if self._last_encoded and self._last_encoded[0] == tokens:
@@ -141,6 +163,15 @@ class Pipeline:
             noise = starting_latents(seed, height, width, dit.head.rows)
             *_, latents = dit.denoise(ops, text, noise, noise_levels(options.steps, height * width), progress)
         return latents
+
+
+def _bytes_of(weight: Weight) -> int:
+    planes, *factors = weight.read(0, 1)
+    return weight.rows * sum(part.nbytes for part in (*planes, *factors) if part is not None)
+
+
+def _mib(size: int) -> str:
+    return f"{size / 2**20:,.0f} MiB"
 
 
 def _too_large(options: RenderOptions) -> str:

@@ -83,6 +83,10 @@ class Backend(Protocol):
     def step_tokens(self) -> int:
         """How many tokens make a good step: enough to fill the device, and soon over."""
 
+    @property
+    def in_main_memory(self) -> bool:
+        """Whether its memory is the processor's too."""
+
     def free_memory(self) -> int:
         """Bytes available for weights and KV pages."""
 
@@ -106,6 +110,7 @@ class HostBackend:
     """What is true of any back end that computes on the processor, in main memory."""
 
     step_tokens = 256
+    in_main_memory = True
 
     def free_memory(self) -> int:
         return host.free_memory()

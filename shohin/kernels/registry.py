@@ -13,18 +13,24 @@ from shohin.kernels.formats import FORMATS
 from shohin.kernels.mlx import open_mlx
 from shohin.kernels.probe import QUICK_STEPS, probe
 from shohin.kernels.reference import ReferenceBackend
+from shohin.kernels.turns import Turns
 
 BACKEND_NAMES = ("auto", "cpu", "cuda", "mlx", "reference")
 
 
 def open_backend(
-    name: str = "auto", threads: int | None = None, notify: Callable[[str], None] = warnings.warn
+    name: str = "auto",
+    threads: int | None = None,
+    notify: Callable[[str], None] = warnings.warn,
+    turns: Turns | None = None,
 ) -> Backend:
     """`threads` bounds the CPU back end, and defaults to the cores that this process may use.
 
     A GPU must first pass a quick probe. "auto" tries Metal on Apple Silicon, and CUDA wherever CuPy is
     installed. If that fails, it tells `notify` why and takes the CPU.
     """
+    if name in ("cuda", "mlx"):
+        return _probed(open_unchecked(name, threads, notify))
     if name == "auto":
         try:
             if is_apple_silicon():
@@ -33,9 +39,7 @@ def open_backend(
                 return _probed(CudaBackend())
         except BackendError as error:
             notify(f"Using the CPU, because {error}.")
-        return CpuBackend(threads)
-    backend = open_unchecked(name, threads, notify)
-    return _probed(backend) if name in ("cuda", "mlx") else backend
+    return CpuBackend(threads, turns=turns) if name in ("auto", "cpu") else open_unchecked(name)
 
 
 def open_unchecked(

@@ -41,7 +41,7 @@ async def test_closing_frees_the_model_without_waiting_for_the_collector(toy, mo
         return model
 
     tokenizers = []
-    monkeypatch.setattr("shohin.actors.device.load_model", load_model)
+    monkeypatch.setattr("shohin.actors.tenant.load_model", load_model)
     gc.disable()
     try:
         async with Engine() as engine:
@@ -118,7 +118,7 @@ async def test_cancelling_stops_a_load_at_its_next_report(toy, monkeypatch):
             pass
 
     started = threading.Event()
-    monkeypatch.setattr("shohin.actors.device.load_model", endless_download)
+    monkeypatch.setattr("shohin.actors.tenant.load_model", endless_download)
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(open_engine)
         await until(started.is_set)

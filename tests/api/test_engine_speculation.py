@@ -43,7 +43,7 @@ def clocked(monkeypatch):
         return backend
 
     monkeypatch.setattr(DEVICE_CLOCK, clock := Clock())
-    monkeypatch.setattr("shohin.actors.device.open_backend", open_clocked)
+    monkeypatch.setattr("shohin.kernels.resources.open_backend", open_clocked)
 
 
 @pytest.fixture(scope="module")

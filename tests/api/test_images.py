@@ -24,7 +24,7 @@ pytestmark = pytest.mark.image
 
 
 def session_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("shohin-image")]
+    return [thread for thread in threading.enumerate() if thread.name.startswith("shohin-device")]
 
 
 def test_callers_on_any_thread_share_the_sessions_own(pack, expected, gate):

@@ -96,7 +96,7 @@ def test_the_vae_in_several_bands(backend, pack, golden, monkeypatch):
 
 @pytest.mark.parametrize("variant", cases.VARIANTS)
 def test_a_whole_render(backend, packs, variant, golden, monkeypatch):
-    monkeypatch.setattr("shohin.image.pipeline.open_backend", lambda *_: backend)
+    monkeypatch.setattr("shohin.kernels.resources.open_backend", lambda *_: backend)
     options = RenderOptions(seed=cases.SEED, steps=cases.STEPS, width=cases.WIDTH, height=cases.HEIGHT)
     with closing(Pipeline(ImageSettings(model=str(packs[variant])))) as pipeline:
         pixels = np.asarray(pipeline.render(cases.PROMPT, options).image)

@@ -38,7 +38,7 @@ class Watched(CpuBackend):
 @pytest.fixture
 def events(monkeypatch):
     log = []
-    monkeypatch.setattr("shohin.image.pipeline.open_backend", lambda name, *_: Watched(name, log))
+    monkeypatch.setattr("shohin.kernels.resources.open_backend", lambda name, *_: Watched(name, log))
     return log
 
 
@@ -158,9 +158,9 @@ def test_corrupt_weights_give_an_error_and_not_a_black_picture(open_pipeline, tm
 
 
 def test_a_size_that_cannot_be_decoded_is_refused_before_any_work(open_pipeline, monkeypatch):
-    monkeypatch.setattr(CpuBackend, "free_memory", lambda _: 1 << 30)
+    monkeypatch.setattr(CpuBackend, "free_memory", lambda _: 1 << 30)  # of which the weights take 3 MiB
     pipeline = open_pipeline(backend="cpu")
-    with pytest.raises(BackendError, match="for 2048x2048: decoding needs 1,280 MiB, and 1,024 MiB is free"):
+    with pytest.raises(BackendError, match="for 2048x2048: decoding needs 1,280 MiB, and 1,021 MiB is free"):
         pipeline.render("a pine", RenderOptions(width=2048, height=2048), lambda *_: pytest.fail("it began"))
     monkeypatch.setattr(CpuBackend, "free_memory", lambda _: 0)  # as when a GPU's pool has kept it all
     assert pipeline.render("a pine", SMALL).image.size == (32, 16)

@@ -1,6 +1,6 @@
 """Speculation drafts by what steps cost. On this clock that is the same in every run, and drafts pay."""
 
-DEVICE_CLOCK = "shohin.actors.device.perf_counter"
+DEVICE_CLOCK = "shohin.actors.tenant.perf_counter"
 
 
 class Clock:

@@ -11,7 +11,7 @@ import typer
 
 from shohin.api.cli.flags import SERVING_ONLY, Omit
 from shohin.api.cli.info import AsJson
-from shohin.api.cli.terminal import say, show, show_table
+from shohin.api.cli.terminal import show, show_table
 from shohin.errors import SettingsError
 from shohin.runtime.settings import EngineSettings
 
@@ -43,7 +43,7 @@ def bench(
 ) -> None:
     """Measure prefill, decode, and decode's share of the memory bandwidth."""
     from shohin.api.cli.session import open_engine, run_session
-    from shohin.kernels.registry import open_backend
+    from shohin.kernels.resources import Resources
     from shohin.models import load_model
 
     async def measure() -> Speeds:
@@ -55,7 +55,8 @@ def bench(
             prompt = random.Random(0).choices(range(model.network.vocab_size), k=prompt_tokens)
             _warm_up, *runs = [await _time(engine, prompt, decode_tokens) for _ in range(1 + repeats)]
         prefill, decode = map(median, zip(*runs, strict=True))
-        backend = open_backend(settings.backend, settings.threads, say)
+        # The engine has said already why it took the back end that it did.
+        backend = Resources(settings.threads).backend(settings.backend, lambda _: None, [model.network])
         bandwidth = backend.bandwidth()
         sizes, read = (prompt_tokens, decode_tokens), _bytes_per_token(model)
         return Speeds(

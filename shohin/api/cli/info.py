@@ -21,7 +21,7 @@ def info(
 ) -> None:
     """Describe a model, how it would be sampled, and the back end that would run it."""
     from shohin.api.cli.progress import show_progress
-    from shohin.kernels.registry import open_backend
+    from shohin.kernels.resources import Resources
     from shohin.models import load_model
 
     with show_progress(say) as progress:
@@ -32,7 +32,7 @@ def info(
             progress=progress,
             notify=say,
         )
-    backend = open_backend(settings.backend, settings.threads, say)
+    backend = Resources(settings.threads).backend(settings.backend, say, [model.network])
     sampling = _sampling(model.profiles, asked)
     facts = {**model.describe(), **sampling, "backend": backend.name, "device": backend.description}
     if as_json:

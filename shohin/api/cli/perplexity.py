@@ -30,12 +30,13 @@ def perplexity(
 ) -> None:
     """Score a text file, by the method of llama.cpp's llama-perplexity."""
     from shohin.api.cli.progress import show_progress
-    from shohin.kernels.registry import open_backend
+    from shohin.kernels.resources import Resources
     from shohin.models import load_model
     from shohin.models.perplexity import cut_into_chunks, predict, summarise
 
     text = _read(file)
-    backend = open_backend(settings.backend, settings.threads, say)
+    resources = Resources(settings.threads)
+    resources.backend(settings.backend, say)  # one that is missing is refused before any download
     with show_progress(say) as progress:
         model = load_model(
             settings.model,
@@ -44,6 +45,7 @@ def perplexity(
             progress=progress,
             notify=say,
         )
+        backend = resources.backend(settings.backend, say, [model.network])
         scored = cut_into_chunks(model, text, chunk_tokens)[:chunks]
         score = summarise(predict(model, backend, scored, progress))
     if as_json:

@@ -57,7 +57,7 @@ class Renderer:
                 begun.add(task)
                 log.info(task)
 
-        values = {
+        values: dict[str, Any] = {
             name: getattr(settings if hasattr(settings, name) else engine.settings, name)
             for name in ImageSettings.__struct_fields__
         } | {"model": settings.image_model}

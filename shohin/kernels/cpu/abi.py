@@ -47,6 +47,14 @@ class Operation(NamedTuple):
     upcoming_bytes: int
 
 
+class Part(NamedTuple):
+    """Some of a kernel's items, from `first` on."""
+
+    kernel: Address
+    arguments: Address
+    first: int
+
+
 class Team(NamedTuple):
     """The first cache line of a team's shared memory. `TEAM_*` below lay out the rest."""
 

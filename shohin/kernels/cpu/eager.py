@@ -1,7 +1,10 @@
 """The CPU's `EagerOps`. Each operation checks its shapes, since kernels take raw addresses."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
 from typing import Any, Protocol
 
 import numpy as np
@@ -25,9 +28,12 @@ from shohin.kernels.cpu.team import HELP, LEAD, Team
 from shohin.kernels.cpu.tiling import CACHE_LINE, row_stride
 from shohin.kernels.eager import GroupNorm, Heads, Indices
 from shohin.kernels.layers import Linear, Norm
+from shohin.kernels.turns import Turns
 from shohin.kernels.weights import Bytes, Floats
 
-_ATTEND = Kernel("flash.make_attend")
+_PART_SECONDS = 0.02  # for which a step of another model may have to wait
+_MOST_GROWTH = 4  # from one part to the next, since the first items may be the cheapest
+_ATTEND, _PART = Kernel("flash.make_attend"), Kernel("team.make_part")
 _BANDED = [Kernel(f"bands.make_{name}") for name in ("take", "scale", "modulate", "moments", "rotate")]
 _TAKE, _SCALE, _MODULATE, _MOMENTS, _ROTATE = _BANDED
 
@@ -37,6 +43,7 @@ class Host(Protocol):
 
     isa: Isa
     threads: int
+    turns: Turns
 
     def join_team(self) -> Team: ...
 
@@ -61,8 +68,9 @@ class CpuOps:
         products = [
             each for weight, tiling in tilings.items() for each in linear_kernels(tiling, weight.rotation)
         ]
-        self._code = load_kernels([_ATTEND, *products, *_BANDED, LEAD, HELP], host.isa, progress)
-        parameters.pack(host.threads, progress)
+        kernels = [_ATTEND, *products, *_BANDED, _PART, LEAD, HELP]
+        self._code = host.turns.aside(partial(load_kernels, kernels, host.isa, progress))
+        host.turns.aside(partial(parameters.pack, host.threads, progress))
         self._parameters: Parameters | None = parameters
         self._layers, self._pool = set(layers), Pool()
         self._spare_columns = max([abi.ROW_LANES, *(tiling.shape.lanes for tiling in tilings.values())])
@@ -195,7 +203,22 @@ class CpuOps:
 
     def _run(self, kernel: Kernel, arguments: tuple[Any, ...], items: int) -> None:
         self._open()
-        self._team.call(self._code[kernel], arguments, items)
+        if self._host.turns.is_shared:
+            self._run_in_parts(kernel, arguments, items)
+        else:
+            self._team.call(self._code[kernel], arguments, items)
+
+    def _run_in_parts(self, kernel: Kernel, arguments: tuple[Any, ...], items: int) -> None:
+        """One product can take seconds, so steps get the team in between its parts."""
+        packed, first, each = array("q", abi.pack(arguments)), 0, 1.0
+        while first < items:
+            began, count = perf_counter(), min(items - first, round(each) * self._host.threads)
+            self._team.call(
+                self._code[_PART], abi.Part(self._code[kernel], packed.buffer_info()[0], first), count
+            )
+            seconds = max(perf_counter() - began, _PART_SECONDS / _MOST_GROWTH)
+            first, each = first + count, max(1, each * _PART_SECONDS / seconds)
+            self._host.turns.give_way()
 
     def _by_bands(self, kernel: Kernel, arguments: Any) -> None:
         self._run(kernel, arguments, -(-arguments.row_count // abi.BAND_ROWS))

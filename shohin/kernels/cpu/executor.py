@@ -21,6 +21,7 @@ from shohin.kernels.cpu.team import HELP, LEAD, Team
 from shohin.kernels.kv import KvPrecision, page_offset, page_precision
 from shohin.kernels.layers import Linear
 from shohin.kernels.trace import trace
+from shohin.kernels.turns import Turns
 from shohin.kernels.weights import Floats
 
 _SCAN = Kernel("team.make_scan")
@@ -30,9 +31,12 @@ _SCAN_ROW_BYTES = 1 << 20
 class CpuBackend(HostBackend):
     name = "cpu"
 
-    def __init__(self, threads: int | None = None, isa: Isa | None = None) -> None:
+    def __init__(
+        self, threads: int | None = None, isa: Isa | None = None, turns: Turns | None = None
+    ) -> None:
         self.threads = threads or host.usable_cores()
         self.isa = isa or choose_isa()
+        self.turns = turns or Turns()
         self._team: Team | None = None
         self._users = 0
 

@@ -20,6 +20,7 @@ _PROBE_COPIES = 8  # enough that starting and waiting hardly count
 class CudaBackend:
     name = "cuda"
     step_tokens = 2048
+    in_main_memory = False
 
     def __init__(self, device: CudaDevice | None = None) -> None:
         """Raises BackendError, with the reason, if there is no GPU to use."""

@@ -21,6 +21,7 @@ _LARGEST_POOL = 32 << 30
 class MlxBackend:
     name = "mlx"
     step_tokens = 2048
+    in_main_memory = True
 
     def __init__(self, device: MlxDevice) -> None:
         self.device = device

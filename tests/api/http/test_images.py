@@ -167,7 +167,7 @@ def test_a_drain_waits_for_a_render_until_a_second_signal(start_studio, gate, si
 
 
 def test_a_signal_stops_the_loading_of_the_image_model(start_studio, gate, monkeypatch):
-    def load_for_ever(_pipeline, _settings, *, progress, notify):
+    def load_for_ever(*_, progress, notify):
         gate.begun.append("loading")
         eventually(lambda: progress("Loading", 0, 1))
 

@@ -103,7 +103,7 @@ def test_a_step_whose_kernel_fails_later_is_run_again_without(twins, metal, kern
 def test_kernels_are_not_blamed_for_a_step_that_fails_without_them_too(twins, metal, monkeypatch):
     pair = twins(CODED)
     with monkeypatch.context() as patch:
-        patch.setattr(LoadedNetwork, "step", lambda _, spans: crash(spans))
+        patch.setattr(LoadedNetwork, "step", lambda _, spans, after: crash(spans))
         with pytest.raises(RuntimeError, match="Unable"):
             kernels_used(metal, pair)
     assert (kernels_used(metal, pair), metal.notices) == (set(KERNELS), [])

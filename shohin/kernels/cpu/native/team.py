@@ -14,6 +14,7 @@ from shohin.kernels.cpu.abi import (
     TEAM_SLOTS,
     Address,
     Operation,
+    Part,
     Rows,
     Team,
     packer,
@@ -157,6 +158,14 @@ def _wait(team: Address, operation: Operation, thread: int, spins: int) -> int:
     else:
         _call(shared.yield_function)
     return spins + 1
+
+
+def make_part() -> Function:
+    def part(address: Address, item: int, thread: int) -> None:
+        whole = record(Part, address, 0)
+        _call(whole.kernel, whole.arguments, whole.first + item, thread)
+
+    return part
 
 
 def make_scan() -> Function:

@@ -1,0 +1,115 @@
+"""An engine's models on a device. They load, step and unload on its thread, as some back ends require."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from time import perf_counter
+
+import anyio
+
+from shohin import host
+from shohin.actors.device import Device
+from shohin.actors.messages import Stage, Step
+from shohin.actors.stages import DeviceStages
+from shohin.actors.worker import until_done, way_back
+from shohin.errors import EngineError
+from shohin.kernels.backend import Progress
+from shohin.models import load_model
+from shohin.runtime.language import Language
+from shohin.runtime.logs import get_log, log_notice
+from shohin.runtime.settings import EngineSettings
+from shohin.runtime.sizing import Capacity, choose_capacity
+from shohin.runtime.speculation.vocabulary import check_vocabulary
+
+Notify = Callable[[str], None]
+
+_log = get_log("shohin.engine")
+
+
+class Tenant:
+    def __init__(self, device: Device) -> None:
+        self._device, self._lease = device, device.lease()
+        self.worker = self._lease.worker
+        self._loading: Future[tuple[Language, Capacity]] | None = None
+        self._stages: DeviceStages | None = None
+        self._closing = False
+
+    async def load(
+        self, settings: EngineSettings, progress: Progress, notify: Notify | None
+    ) -> tuple[Language, Capacity]:
+        def report(task: str, done: int, total: int) -> None:
+            if self._closing:  # so that cancelling does not wait for a whole download
+                raise EngineError("the engine was closed while it was loading")
+            progress(task, done, total)
+            self._device.give_way()
+
+        self._loading = self._lease.start(partial(self._load, settings, report, notify or log_notice))
+        await until_done(self._loading)
+        return self._loading.result()
+
+    def stage(self, next_stage: Stage) -> Stage:
+        """The device's part of the ring. Its actors call one another, and return to the loop only once."""
+        back_on_loop = partial(way_back(), next_stage)
+
+        def compute(step: Step) -> None:
+            assert self._stages is not None
+            self._stages.compute(step, back_on_loop)
+
+        return partial(self.worker.submit, compute)
+
+    async def close(self) -> None:
+        """Unloading goes in among the steps, so it does not wait for another model's render."""
+        self._closing, loading, self._loading = True, self._loading, None
+        try:
+            with anyio.CancelScope(shield=True):
+                if loading and not loading.cancel():
+                    await until_done(loading)
+                await self.worker.run(self._unload)
+        finally:
+            self._lease.end()
+        self._lease.close()
+
+    def _load(
+        self, settings: EngineSettings, progress: Progress, notify: Notify
+    ) -> tuple[Language, Capacity]:
+        started, device = perf_counter(), self._device
+        device.backend(settings.backend, notify)  # one that is missing is refused before any download
+        model = load_model(
+            settings.model,
+            tokenizer=settings.tokenizer,
+            quantize=settings.quantize,
+            progress=progress,
+            notify=notify,
+        )
+        draft = None
+        if settings.draft is not None and settings.speculation != "off":
+            draft = load_model(settings.draft, quantize=settings.quantize, progress=progress, notify=notify)
+            check_vocabulary(draft, model)
+        models = [model, draft] if draft else [model]
+        backend = device.backend(settings.backend, notify, [each.network for each in models])
+        promised = max(0, backend.free_memory() - device.unclaimed(backend))
+        capacity = choose_capacity(settings, model, backend, draft, promised)
+        pools = [capacity, capacity.for_draft(draft)] if draft else [capacity]
+        sizes = [each.weight_bytes for each in models] + [each.limits.kv_bytes for each in pools]
+        device.claim(self, backend, sum(sizes))
+        if capacity.context < (settings.context_length or model.context_length):
+            notify(f"The KV cache limits the context to {capacity.context} of {model.context_length} tokens.")
+        self._stages = DeviceStages(model, draft, backend, capacity, settings, progress, perf_counter)
+        _log.info(
+            "engine ready",
+            model=model.name,
+            draft=draft and draft.name,
+            backend=backend.name,
+            device=backend.description,
+            threads=device.threads or host.usable_cores(),
+            kv_bytes=capacity.kv_bytes,
+            context_length=capacity.context,
+            load_seconds=round(perf_counter() - started, 3),
+        )
+        return Language.of(model), capacity
+
+    def _unload(self) -> None:
+        stages, self._stages = self._stages, None
+        self._device.release(self)
+        if stages:
+            stages.close()

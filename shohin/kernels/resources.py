@@ -1,0 +1,50 @@
+"""What the models on a device draw on: its back ends, each opened once, and one budget for each memory."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from shohin.errors import BackendError
+from shohin.kernels.backend import Backend, Network
+from shohin.kernels.registry import open_backend
+from shohin.kernels.turns import Turns
+
+
+class Resources(Turns):
+    """A KV pool takes its memory only as it fills, so what is free says too little. Models claim theirs."""
+
+    def __init__(self, threads: int | None = None) -> None:
+        self.threads = threads
+        self._backends: dict[str, Backend] = {}
+        self._budgets: Counter[bool] = Counter()  # the most that has been free, by `in_main_memory`
+        self._claims: dict[object, Counter[bool]] = {}
+
+    def backend(self, name: str, notify: Callable[[str], None], networks: Iterable[Network] = ()) -> Backend:
+        """The one of this name, which must run all of `networks`. If "auto" cannot, it takes the CPU."""
+        if name not in self._backends:
+            opened = open_backend(name, self.threads, notify, self)
+            self._backends[name] = self._backends.setdefault(opened.name, opened)
+        try:
+            for network in networks:
+                self._backends[name].check(network)
+        except BackendError as error:
+            if name != "auto":
+                raise
+            notify(f"Using the CPU, because {error}.")
+            return self.backend("cpu", notify)
+        return self._backends[name]
+
+    def unclaimed(self, backend: Backend) -> int:
+        """What no model has claimed of the memory that `backend` uses."""
+        memory = backend.in_main_memory
+        self._budgets[memory] = max(self._budgets[memory], backend.free_memory())
+        return max(0, self._budgets[memory] - sum(claim[memory] for claim in self._claims.values()))
+
+    def claim(self, claimant: object, backend: Backend, size: int) -> None:
+        """Call it before any of that memory is taken. It is for the claimant to check that there is room."""
+        self.unclaimed(backend)
+        self._claims.setdefault(claimant, Counter())[backend.in_main_memory] += size
+
+    def release(self, claimant: object) -> None:
+        self._claims.pop(claimant, None)
+        if not self._claims:
+            self._budgets.clear()  # other programs may have come or gone
