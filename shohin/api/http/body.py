@@ -16,6 +16,9 @@ from shohin.errors import RequestError
 from shohin.runtime.fields import parse_fields
 
 MAX_NESTING = 64
+# Routes read these on the event loop, where millions would stall every stream.
+MAX_FIELDS = 1000
+MAX_CONTAINERS = 100_000
 UPLOAD_SECONDS = 60
 
 _INLINE_BYTES = 64 << 10  # a larger body is examined off the event loop
@@ -84,9 +87,14 @@ def _decode(body: bytes) -> Fields:
         raise RequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise RequestError("the body must be a JSON object")
+    if len(fields) > MAX_FIELDS:
+        raise RequestError(f"the body has more than {MAX_FIELDS:,} fields")
     level: list[Any] = [fields]
+    containers = 0
     for _ in range(MAX_NESTING):
         members = (m for node in level for m in (node.values() if isinstance(node, dict) else node))
         if not (level := [member for member in members if isinstance(member, dict | list)]):
             return {name: value for name, value in fields.items() if value is not None}
+        if (containers := containers + len(level)) > MAX_CONTAINERS:
+            raise RequestError(f"the body has more than {MAX_CONTAINERS:,} objects and arrays")
     raise too_deep

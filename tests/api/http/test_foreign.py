@@ -25,7 +25,7 @@ def test_a_flood_of_names_fills_neither_the_header_nor_the_log(start, caplog, mo
     monkeypatch.setattr("shohin.api.http.foreign._MOST_LOGGED", 20)
     server = start()
     for batch in "ab":
-        flood = {f"{batch}{number}" + "é" * 99: 1 for number in range(999)}
+        flood = {f"{batch}{number}" + "é" * 99: 1 for number in range(99)}
         reply = server.http.post(COMPLETIONS, json={"prompt": "a", "max_tokens": 1, **flood})
         assert len(reply.headers["x-shohin-ignored"]) < 1100
     assert caplog.text.count("ignoring") == 20
@@ -75,6 +75,16 @@ def test_other_switches_end_thinking(agent, off):
     }
     assert agent.chat(extra_body=eager).choices[0].message.content == ""
     assert agent.chat(extra_body=eager | off).choices[0].message.content == "aaa"
+
+
+def test_a_body_of_countless_parts_is_refused(agent):
+    members = [{"name": f"f{number}"} for number in range(129)]
+    for body, cause in (
+        (dict.fromkeys(map(str, range(1000)), 1), "1,000 fields"),
+        ({"metadata": {"a": [{}] * 100_000}}, "100,000 objects"),
+        ({"tools": [{"type": "namespace", "name": "a", "tools": members}]}, "more than 128"),
+    ):
+        assert cause in agent.http.post(RESPONSES, json={"input": "a", **body}).json()["error"]["message"]
 
 
 def test_names_that_disagree_are_refused(agent):

@@ -38,11 +38,9 @@ class ResponseGeneration(ItemGeneration[ResponseRequest]):
         self.id = store.new_id()
         history = store.history(request.previous_response_id)
         self._items = list(store.resolve(request.items))
+        check_counts({"input": history + self._items}, "input", service.settings)
         self._transcript = Transcript(request.instructions, history, self._items)
-        self._tools = Tools(request.tools + self._transcript.tools)
-        check_counts(
-            {"input": history + self._items, "tools": self._tools.functions}, "input", service.settings
-        )
+        self._tools = Tools(request.tools + self._transcript.tools, service.settings.max_tools)
         service.sieve.ignore(dict.fromkeys(self._tools.left_out + self._transcript.left_out))
         response = Response(
             id=self.id,

@@ -1,9 +1,10 @@
 """This protocol's kinds of tool, each as the function that the model is shown."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
@@ -43,12 +44,13 @@ class _Tool(msgspec.Struct):
 
 
 class _Allowed(msgspec.Struct):
-    tools: list[Json]
+    tools: Annotated[list[Json], msgspec.Meta(max_length=1024)]
     mode: str = "auto"
 
 
 class Tools:
-    def __init__(self, declared: list[Json]) -> None:
+    def __init__(self, declared: list[Json], most: int) -> None:
+        self._most, self._counted = most, itertools.count(1)
         self.functions: list[Json] = []  # shaped as in a chat
         self.callees: dict[str, Callee] = {}  # by the function's name
         self.left_out: list[str] = []
@@ -89,6 +91,8 @@ class Tools:
         return ({"type": "function", "function": {"name": each}} for each in names)
 
     def _add(self, given: Json, place: str, namespace: str | None = None, preface: str | None = None) -> None:
+        if next(self._counted) > self._most:
+            raise RequestError(f"tools: there are more than {self._most}", param="tools")
         kind: _Kind = convert(given, _Kind, "tools", place)
         if kind.type not in _CALLABLE:
             self.left_out.append(f"tools.{kind.type}")
