@@ -6,7 +6,7 @@ import threading
 from PIL import Image
 
 from shohin.image.pipeline import Pipeline
-from tests.support.server import PATIENCE, eventually
+from tests.support.server import eventually
 
 PROMPT = "a red fox"
 OPTIONS = {"seed": 7, "steps": 1, "width": 48, "height": 32}
@@ -19,7 +19,7 @@ def pixels_of(png):
 
 
 class Gate:
-    """Holds each render at its first report of progress, until it is opened."""
+    """Holds each render at its first report of progress, until it is opened. Steps go on meanwhile."""
 
     def __init__(self):
         self.begun, self.finished, self.abandoned = [], [], []  # prompts
@@ -34,7 +34,7 @@ class Gate:
 
     def render(self, pipeline, prompt, options, progress):
         def held(*report):
-            assert self._opened.wait(PATIENCE)
+            eventually(lambda: self._opened.is_set() or pipeline._resources.give_way())
             progress(*report)
 
         self.threads.add(threading.current_thread())

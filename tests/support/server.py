@@ -9,6 +9,7 @@ import warnings
 from collections import deque
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice, zip_longest
 from unittest import mock
 
@@ -167,15 +168,16 @@ class LiveServer:
 def live_server(model_path, loop="asyncio", *, loaded=True, defaults=None, **settings):
     """`settings` are the server's and the engine's. Unless `loaded`, loading waits for `device.allow()`."""
     own = {name: settings.pop(name) for name in ServerSettings.__struct_fields__ if name in settings}
-    engine = Engine(model_path, backend="reference", **{"kv_memory": "16MiB", **settings})
+    engine = partial(Engine, model_path, backend="reference", **{"kv_memory": "16MiB", **settings})
     own = ServerSettings(port=0, loop=loop, **own)
     device = Device()
     device.allow(0)
     with anyio.from_thread.start_blocking_portal(loop) as portal:
-        server = portal.call(Server, own, defaults or {}, engine.settings.reader_timeout)
+        server = portal.call(Server, own, defaults or {}, engine().settings)
         with mock.patch.object(ReferenceBackend, "load", device.load), mock.patch(DEVICE_CLOCK, device.clock):
-            outcome = portal.start_task_soon(server.run, engine)
-            eventually(lambda: device.waiting or (outcome.done() and outcome.result()))
+            outcome = portal.start_task_soon(server.run, lambda shared: engine(device=shared))
+            if loaded or not own.image_model:  # which loads first
+                eventually(lambda: device.waiting or (outcome.done() and outcome.result()))
         live = LiveServer(server.url, model_path, device, outcome, lambda: portal.call(server.stop))
         try:
             if loaded:

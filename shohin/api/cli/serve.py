@@ -44,20 +44,20 @@ def serve(
 async def _serve(engine: EngineSettings, settings: ServerSettings, defaults: GenerationOptions) -> None:
     from shohin.api.cli.session import open_engine
     from shohin.api.cli.signals import on_signals
-    from shohin.api.engine import Engine
+    from shohin.api.engine import Device, Engine
     from shohin.api.http.server import Server, log
 
     @asynccontextmanager
-    async def opening() -> AsyncIterator[Engine]:
-        async with open_engine(engine, say=log.info, bars=settings.log_format == "console") as opened:
+    async def opening(device: Device) -> AsyncIterator[Engine]:
+        async with open_engine(engine, device, say=log.info, bars=settings.log_format == "console") as opened:
             # What loading left behind stays for good; a collection that walked it would stall every stream.
             gc.freeze()
             gc.enable()
             yield opened
 
-    server = Server(settings, msgspec.structs.asdict(defaults), engine.reader_timeout)
+    server = Server(settings, msgspec.structs.asdict(defaults), engine)
     with on_signals(server.stop, signal.SIGINT, signal.SIGTERM):
-        await server.run(opening())
+        await server.run(opening)
 
 
 async def _serve_replicas(

@@ -13,7 +13,7 @@ from shohin.api.cli.logs import configure_logging
 from shohin.api.cli.progress import show_progress
 from shohin.api.cli.signals import on_signals
 from shohin.api.cli.terminal import say
-from shohin.api.engine import Engine
+from shohin.api.engine import Device, Engine
 from shohin.runtime.settings import EngineSettings
 
 INTERRUPTED = 130
@@ -28,7 +28,11 @@ def run_session(session: Callable[[], Coroutine[Any, Any, Outcome]]) -> Outcome:
 
 @asynccontextmanager
 async def open_engine(
-    settings: EngineSettings, *, say: Callable[[str], None] = say, bars: bool = True
+    settings: EngineSettings,
+    device: Device | None = None,
+    *,
+    say: Callable[[str], None] = say,
+    bars: bool = True,
 ) -> AsyncIterator[Engine]:
     """Load with progress in view."""
     async with AsyncExitStack() as running:
@@ -42,5 +46,7 @@ async def open_engine(
             progress = loading.enter_context(show_progress(say, bars=bars))
             loading.enter_context(on_signals(abandon, signal.SIGINT, signal.SIGTERM))
             values: dict[str, Any] = msgspec.structs.asdict(settings)
-            engine = await running.enter_async_context(Engine(progress=progress, notify=say, **values))
+            engine = await running.enter_async_context(
+                Engine(device=device, progress=progress, notify=say, **values)
+            )
         yield engine

@@ -2,27 +2,44 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any
 
 import anyio
 import msgspec
 from prometheus_client import Counter, Gauge, Histogram
 
-from shohin.api.engine import Engine
+from shohin.api.engine import Device, Engine
 from shohin.api.http.settings import ServerSettings
 from shohin.api.images import ImageSession, RenderOutcome
 from shohin.errors import BackendError, EngineError, ModelError, OverloadedError
 from shohin.image.settings import ImageSettings, RenderOptions
 from shohin.kernels.backend import no_progress
 from shohin.runtime.logs import get_log
+from shohin.runtime.settings import EngineSettings
 
 log = get_log(__name__)
 
 _STAGE_BUCKETS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
 
+async def open_images(settings: ServerSettings, engine: EngineSettings, device: Device) -> ImageSession:
+    """The settings that the server lacks, the back end and the threads, are the engine's."""
+    begun: set[str] = set()
+
+    def announce(task: str, done: int, total: int) -> None:
+        if task not in begun:
+            begun.add(task)
+            log.info(task)
+
+    values: dict[str, Any] = {
+        name: getattr(settings if hasattr(settings, name) else engine, name)
+        for name in ImageSettings.__struct_fields__
+    } | {"model": settings.image_model}
+    return await ImageSession(device=device, progress=announce, notify=log.warning, **values).__aenter__()
+
+
 class Renderer:
-    """Pictures take turns, one at a time, on the session's thread. The event loop and the engine run on."""
+    """Pictures take turns, one at a time. On the device's thread, they give way to the engine's steps."""
 
     def __init__(self, session: ImageSession, engine: Engine, most_waiting: int) -> None:
         self.session = session
@@ -46,23 +63,6 @@ class Renderer:
             buckets=_STAGE_BUCKETS,
             **where,
         )
-
-    @classmethod
-    async def open(cls, settings: ServerSettings, engine: Engine) -> Self:
-        """The settings that the server lacks, the back end and the threads, are the engine's."""
-        begun: set[str] = set()
-
-        def announce(task: str, done: int, total: int) -> None:
-            if task not in begun:
-                begun.add(task)
-                log.info(task)
-
-        values: dict[str, Any] = {
-            name: getattr(settings if hasattr(settings, name) else engine.settings, name)
-            for name in ImageSettings.__struct_fields__
-        } | {"model": settings.image_model}
-        session = await ImageSession(progress=announce, notify=log.warning, **values).__aenter__()
-        return cls(session, engine, settings.max_queued_images)
 
     @contextmanager
     def admit(self) -> Iterator[None]:

@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Any
 
 import anyio
 from hypercorn.config import Config
 
-from shohin.api.engine import Engine
+from shohin.api.engine import Device, Engine
 from shohin.api.http.access import is_loopback
 from shohin.api.http.app import create_app
 from shohin.api.http.connections import release_connections_promptly
@@ -17,6 +17,7 @@ from shohin.api.http.service import Service
 from shohin.api.http.settings import ServerSettings
 from shohin.errors import EngineError, ShohinError
 from shohin.runtime.logs import get_log
+from shohin.runtime.settings import EngineSettings
 
 log = get_log(__name__)
 
@@ -96,9 +97,10 @@ class Server(BaseServer):
     """One engine, in this process."""
 
     def __init__(
-        self, settings: ServerSettings, defaults: Mapping[str, object], reader_timeout: float
+        self, settings: ServerSettings, defaults: Mapping[str, object], engine: EngineSettings
     ) -> None:
-        super().__init__(Service(settings, defaults), reader_timeout)
+        super().__init__(Service(settings, defaults), engine.reader_timeout)
+        self._engine_settings = engine
         self._loading_images = anyio.CancelScope()
 
     def stop(self) -> None:
@@ -106,23 +108,25 @@ class Server(BaseServer):
         if self.service.settings.image_model:
             self._loading_images.cancel()
 
-    async def run(self, opening: AbstractAsyncContextManager[Engine]) -> None:
+    async def run(self, open_engine: Callable[[Device], AbstractAsyncContextManager[Engine]]) -> None:
         """Serve the engine until `stop`. Raise if it cannot be loaded, or dies."""
 
         async def life() -> None:
-            async with opening as engine:
+            device = Device(self._engine_settings.threads)
+            with self._loading_images:
+                await self.service.load_images(self._engine_settings, device)
+            if self._loading_images.cancelled_caught:
+                return
+            async with AsyncExitStack() as stack:
                 try:
-                    await self._serve(engine)
+                    await self._serve(await stack.enter_async_context(open_engine(device)))
                 finally:
                     await self.service.close()
 
         await self.answer_during(life)
 
     async def _serve(self, engine: Engine) -> None:
-        with self._loading_images:
-            await self.service.open(engine)
-        if self._loading_images.cancelled_caught:
-            return
+        self.service.open(engine)
         log.info("ready", url=self.url, model=engine.model_name, context_length=engine.context_length)
         while engine.healthy and not await self.stops_within(_HEALTH_POLL_SECONDS):
             self.service.tidy_if_idle()

@@ -8,12 +8,14 @@ from typing import Literal
 import anyio
 
 from shohin import host
-from shohin.api.engine import Engine
+from shohin.api.engine import Device, Engine
 from shohin.api.http.errors import HttpError, unavailable
 from shohin.api.http.foreign import Sieve
-from shohin.api.http.renderer import Renderer
+from shohin.api.http.renderer import Renderer, open_images
 from shohin.api.http.settings import ServerSettings
 from shohin.api.http.store import Store
+from shohin.api.images import ImageSession
+from shohin.runtime.settings import EngineSettings
 
 Status = Literal["loading", "ok", "draining", "failed"]
 
@@ -33,6 +35,7 @@ class Service:
         self.store = Store(name or secrets.token_hex(4), settings.max_stored_bytes)
         self.tokenizing = anyio.CapacityLimiter(1)  # so that /tokenize cannot take the model's cores
         self.renderer: Renderer | None = None
+        self._images: ImageSession | None = None
         self._engine: Engine | None = None
         self._draining = self._closed = False
         self._was_used = self._is_untidy = False
@@ -56,17 +59,22 @@ class Service:
             raise self.refusal()
         return self._engine
 
-    async def open(self, engine: Engine) -> None:
-        """Become ready, once any image model has loaded too."""
+    async def load_images(self, engine: EngineSettings, device: Device) -> None:
+        """Any image model loads before the engine, whose KV pool takes a share of the memory that is left."""
         if self.settings.image_model:
-            self.renderer = await Renderer.open(self.settings, engine)
+            self._images = await open_images(self.settings, engine, device)
+
+    def open(self, engine: Engine) -> None:
+        """Become ready."""
+        if self._images:
+            self.renderer = Renderer(self._images, engine, self.settings.max_queued_images)
         self._engine = engine
 
     async def close(self) -> None:
-        """Release what `open` loaded. The engine is its caller's to close."""
+        """Release the image model. The engine is its caller's to close."""
         self._closed = True
-        if self.renderer:
-            await self.renderer.session.aclose()
+        if self._images:
+            await self._images.aclose()
 
     @contextmanager
     def admit(self) -> Iterator[Engine]:

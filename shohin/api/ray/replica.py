@@ -17,7 +17,7 @@ from ray import serve
 
 from shohin.api.cli.logs import configure_logging
 from shohin.api.cli.progress import show_progress
-from shohin.api.engine import Engine
+from shohin.api.engine import Device, Engine
 from shohin.api.http import exchange
 from shohin.api.http.app import create_app
 from shohin.api.http.service import Service, Status
@@ -92,10 +92,13 @@ class Replica:
         return self._name, self._service.engine.workload_stats()
 
     async def _live(self, settings: EngineSettings) -> None:
+        device = Device(settings.threads)
+        await self._service.load_images(settings, device)
         values: dict[str, Any] = msgspec.structs.asdict(settings)
+        values["kv_memory"] = settings.kv_memory or _kv_share(settings)
         with show_progress(log.info, bars=False) as progress:
-            async with Engine(progress=progress, notify=log.info, **values) as engine:
-                await self._service.open(engine)
+            async with Engine(device=device, progress=progress, notify=log.info, **values) as engine:
+                self._service.open(engine)
                 gc.freeze()  # a collection that walked what loading left behind would stall every stream
                 log.info("replica ready", model=engine.model_name, threads=settings.threads, pid=os.getpid())
                 self._opened.set()
@@ -104,17 +107,23 @@ class Replica:
 
 
 def _within_reservation(settings: EngineSettings) -> EngineSettings:
-    context = ray.get_runtime_context()
-    reserved = context.get_assigned_resources()
-    cpus, kv_memory = reserved.get("CPU", 0), settings.kv_memory
+    reserved = ray.get_runtime_context().get_assigned_resources()
     if not reserved.get("GPU"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        # A CPU's pool is taken as it is used, so neighbours would all count the same memory as free.
-        on_metal = settings.backend == "mlx" or (settings.backend == "auto" and is_apple_silicon())
-        if kv_memory is None and not on_metal:
-            [node] = [each["Resources"] for each in ray.nodes() if each["NodeID"] == context.get_node_id()]
-            replicas = serve.get_replica_context().world_size or 1
-            if share := kv_share(free_memory(), replicas, node.get("CPU", 0), cpus):
-                kv_memory = str(share)
-    threads = settings.threads or max(1, int(cpus))
-    return msgspec.structs.replace(settings, threads=threads, kv_memory=kv_memory)
+    return msgspec.structs.replace(settings, threads=settings.threads or max(1, int(reserved.get("CPU", 0))))
+
+
+def _kv_share(settings: EngineSettings) -> str | None:
+    """A CPU's pool is taken as it is used, so neighbours would all count the same memory as free."""
+    context = ray.get_runtime_context()
+    reserved = context.get_assigned_resources()
+    if (
+        reserved.get("GPU")
+        or settings.backend == "mlx"
+        or (settings.backend == "auto" and is_apple_silicon())
+    ):
+        return None
+    [node] = [each["Resources"] for each in ray.nodes() if each["NodeID"] == context.get_node_id()]
+    replicas = serve.get_replica_context().world_size or 1
+    share = kv_share(free_memory(), replicas, node.get("CPU", 0), reserved.get("CPU", 0))
+    return str(share) if share else None

@@ -67,7 +67,7 @@ def test_the_deadline_or_a_second_signal_ends_the_rest_with_an_error(start, drai
 async def test_a_request_that_arrives_once_the_engine_has_closed_is_a_503(toy):
     service = Service(ServerSettings(), {})
     async with Engine() as engine:
-        await service.open(engine)
+        service.open(engine)
         await service.drain()
     with pytest.raises(HttpError, match="shutting down") as caught:
         ChatGeneration({"messages": HELLO}, service)
@@ -128,7 +128,7 @@ async def test_freed_memory_is_returned_once_after_each_busy_spell(monkeypatch):
 async def test_a_closed_service_refuses_instead_of_lending_its_engine(tmp_path):
     service = Service(ServerSettings(), {})
     async with Engine(write_tiny_model(tmp_path / "tiny.gguf"), backend="reference") as engine:
-        await service.open(engine)
+        service.open(engine)
         await service.drain()
         await service.close()
     with pytest.raises(HttpError, match="shutting down"):
