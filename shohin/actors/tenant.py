@@ -77,6 +77,7 @@ class Tenant:
         model = load_model(
             settings.model,
             tokenizer=settings.tokenizer,
+            chat_template=settings.chat_template,
             quantize=settings.quantize,
             progress=progress,
             notify=notify,

@@ -1,9 +1,7 @@
 """How hard a model is asked to think. `runtime/thinking.py` tells what it thought from what it answers."""
 
 from collections.abc import Sequence
-from typing import Literal, get_args
-
-from shohin.chat.tools.toolbox import Json
+from typing import Any, Literal, get_args
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -12,7 +10,9 @@ THINKING_BUDGETS: dict[Effort | None, int] = {"none": 0, "minimal": 256, "low": 
 _RANKS = {effort: rank for rank, effort in enumerate(get_args(Effort))}
 
 
-def effort_variables(effort: Effort | None, given: Json, accepted: Sequence[Effort]) -> Json:
+def effort_variables(
+    effort: Effort | None, given: dict[str, Any], accepted: Sequence[Effort]
+) -> dict[str, Any]:
     """A template's variables: those `given`, and an effort in the nearest of the names that it accepts."""
     variables = given if effort is None else {"enable_thinking": effort != "none"} | given
     wanted = given.get("reasoning_effort", effort)

@@ -13,9 +13,9 @@ from shohin.kernels.formats import FORMATS, Format
 from shohin.models.architectures import assemble
 from shohin.models.checkpoint import Checkpoint, Notify, stays_in_floats
 from shohin.models.contents import Contents, read_contents
-from shohin.models.files import reading
+from shohin.models.files import read_text, reading
 from shohin.models.sources import Source, find_model, find_tokenizer, model_name
-from shohin.models.template import ChatTemplate
+from shohin.models.template import ChatTemplate, compiled
 from shohin.models.tokenizer import Tokenizer
 from shohin.models.vocabulary import Vocabulary
 from shohin.sampling import Profiles
@@ -81,6 +81,7 @@ def load_model(
     source: Source | None,
     *,
     tokenizer: Source | None = None,
+    chat_template: Source | None = None,
     quantize: str | None = None,
     progress: Progress = no_progress,
     notify: Notify = _tell_stderr,
@@ -92,6 +93,7 @@ def load_model(
     """
     if quantize is not None and quantize.lower() not in _QUANTIZERS:
         raise SettingsError(f"cannot quantize to {quantize!r} at load; choose from {', '.join(_QUANTIZERS)}")
+    replacement = None if chat_template is None else _read_template(Path(chat_template).expanduser())
     if source is None:
         source, path = _find_default(progress, notify)
         quantize = "q8_0" if source == FALLBACK_MODEL else quantize
@@ -103,7 +105,7 @@ def load_model(
         form = _QUANTIZERS[quantize.lower()]
         contents = contents._replace(checkpoint=_quantized(contents.checkpoint, form, notify))
     with reading(path):
-        model = _build(model_name(source, path), path, contents, notify)
+        model = _build(model_name(source, path), path, contents, replacement, notify)
     del contents
     _release_freed_memory()
     return model
@@ -132,13 +134,17 @@ def _quantized(checkpoint: Checkpoint, form: Format, notify: Notify) -> Checkpoi
     return replace(checkpoint, tensors=checkpoint.tensors | changed)
 
 
-def _build(name: str, path: Path, contents: Contents, notify: Notify) -> Model:
+def _build(name: str, path: Path, contents: Contents, replacement: str | None, notify: Notify) -> Model:
     checkpoint, vocabulary = contents.checkpoint, contents.vocabulary
     network = assemble(checkpoint)
     tokenizer = Tokenizer(vocabulary, network.vocab_size)
-    template = _chat_template(vocabulary, tokenizer, notify)
+    own = template = _chat_template(
+        vocabulary, tokenizer, notify if replacement is None else lambda line: None
+    )
+    if replacement is not None:
+        template = ChatTemplate({"default": replacement}, tokenizer, vocabulary.named_tokens)
     endings = [tokenizer.added_tokens[text].id for text in _ENDINGS if text in tokenizer.added_tokens]
-    stops = {*vocabulary.stop_tokens, *endings, template.end_of_turn() if template else None}
+    stops = {*vocabulary.stop_tokens, *endings, *(each.end_of_turn() for each in {own, template} if each)}
     context, window = checkpoint.config.context_length, checkpoint.config.sliding_window
     if window is not None and window < context:  # within its window, such attention is the ordinary kind
         notify(f"The context is held to {window} tokens, the model's sliding attention window")
@@ -155,6 +161,16 @@ def _build(name: str, path: Path, contents: Contents, notify: Notify) -> Model:
         profiles=contents.profiles(name),
         weight_bytes=sum(tensor.nbytes for tensor in checkpoint.tensors.values()),
     )
+
+
+def _read_template(path: Path) -> str:
+    """It is checked first, so that a mistake in it does not wait for a download."""
+    source = read_text(path)
+    with reading(path):
+        if "messages" not in source or path.suffix.lower() == ".json":
+            raise ModelError("this is not a chat template, which is Jinja text that renders `messages`")
+        compiled(source)
+    return source
 
 
 def _chat_template(vocabulary: Vocabulary, tokenizer: Tokenizer, notify: Notify) -> ChatTemplate | None:

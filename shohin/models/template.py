@@ -23,10 +23,7 @@ class ChatTemplate:
         self, sources: Mapping[str, str], tokenizer: Tokenizer, named_tokens: Mapping[str, str]
     ) -> None:
         """`sources` has a "default" template, and perhaps a "tool_use" one."""
-        try:
-            self._templates = {name: compile_template(source) for name, source in sources.items()}
-        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
-            raise ModelError(f"the chat template is invalid: {_one_line(error)}") from error
+        self._templates = {name: compiled(source) for name, source in sources.items()}
         self.source = sources["default"]
         self._tokenizer = tokenizer
         self.named_tokens = named_tokens
@@ -88,6 +85,13 @@ class ChatTemplate:
     def _quote(self, message: Message) -> dict[str, Any]:
         quoted = self._quoted_reply if message["role"] == "assistant" else self._quoted
         return {key: (quoted if key == "content" else self._quoted)(value) for key, value in message.items()}
+
+
+def compiled(source: str) -> jinja2.Template:
+    try:
+        return compile_template(source)
+    except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+        raise ModelError(f"the chat template is invalid: {_one_line(error)}") from error
 
 
 class _Quoter:

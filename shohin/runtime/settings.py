@@ -27,6 +27,9 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer: Annotated[str | None, Meta(description="A tokenizer to use in place of the model's own.")] = (
         None
     )
+    chat_template: Annotated[
+        str | None, Meta(description="A Jinja file to use in place of the model's chat template.")
+    ] = None
     quantize: Annotated[
         str | None, Meta(description="Quantize 16-bit weights at load, to a format such as q8_0.")
     ] = None

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from shohin import Engine, RequestError
+from shohin import Engine, ModelError, RequestError
 from shohin.kernels.reference import ReferenceBackend
 from tests.support.messages import PARTICULAR_TEMPLATE, chat, result, said
 from tests.support.model_files import CHATML, IM_END, TAGS, write_tiny_model
@@ -152,3 +152,31 @@ async def test_a_refusal_names_the_option(scripted, options):
         with pytest.raises(RequestError) as refusal:
             await engine.chat(HELLO, **options)
     assert refusal.value.param == next(iter(options))
+
+
+async def test_a_template_file_replaces_the_template_and_nothing_else(scripted, tmp_path):
+    path = tmp_path / "chat.jinja"
+    source = "{% for m in messages %}\n{{ m.role }}: {{ m.content }}{{ eos_token }}\n{% endfor %}\n"
+    path.write_text(source, "utf-8-sig", newline="\r\n")
+    ends_its_own_way = "{% for m in messages %}{{ m.content }}<|im_start|>{% endfor %}"
+    async with scripted(ends_its_own_way) as engine:
+        stops = engine.language.stop_tokens
+    async with scripted(ends_its_own_way, chat_template=path) as engine:
+        assert engine.language.spell(engine.tokenize_chat(HELLO)) == "user: Hello<|im_end|>\n"
+        assert engine.language.stop_tokens == stops
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("chatml", None, "No such file"),
+        ("a.jinja", "{% for m in messages %}", "invalid"),
+        ("a.jinja", "", "not a chat template"),
+        ("tokenizer_config.json", '{"chat_template": "{{ messages }}"}', "not a chat template"),
+    ],
+)
+async def test_a_bad_template_file_is_refused_by_name(scripted, tmp_path, name, text, cause):
+    if text is not None:
+        (tmp_path / name).write_text(text)
+    with pytest.raises(ModelError, match=f"{name}: .*{cause}"):
+        await scripted(CHATML, chat_template=tmp_path / name).__aenter__()

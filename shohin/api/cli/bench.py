@@ -35,7 +35,7 @@ class Speeds(msgspec.Struct):
 
 
 def bench(
-    settings: Annotated[EngineSettings, Omit(SERVING_ONLY | _SHORTCUTS)],
+    settings: Annotated[EngineSettings, Omit(SERVING_ONLY | _SHORTCUTS | {"chat_template"})],
     prompt_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The prompt's length.")] = 256,
     decode_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="Tokens after the first.")] = 128,
     repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Runs to take the median of.")] = 3,

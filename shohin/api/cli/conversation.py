@@ -3,9 +3,9 @@
 import signal
 import sys
 from collections.abc import AsyncIterator
+from typing import Any
 
 import anyio
-import msgspec
 from prompt_toolkit import PromptSession
 
 from shohin.api.cli.answer import CutAnswerError, report_cut, show_answer
@@ -14,12 +14,11 @@ from shohin.api.cli.signals import on_signals
 from shohin.api.cli.terminal import say, show
 from shohin.api.engine import Engine
 from shohin.errors import RequestError, ShohinError
-from shohin.runtime.options import GenerationOptions
 from shohin.runtime.results import Delta
 
 
 class Conversation:
-    def __init__(self, engine: Engine, options: GenerationOptions, opening: list[dict[str, str]]) -> None:
+    def __init__(self, engine: Engine, options: dict[str, Any], opening: list[dict[str, str]]) -> None:
         self._engine = engine
         self._options = options
         self._opening = opening
@@ -49,9 +48,8 @@ class Conversation:
         """What was said before a Ctrl-C stays in the conversation."""
         turns = [*self._turns, {"role": "user", "content": line}]
         said: list[Delta] = []
-        values = msgspec.structs.asdict(self._options)
         with anyio.CancelScope() as scope, on_signals(scope.cancel, signal.SIGINT):
-            async with self._engine.stream_chat([*self._opening, *turns], **values) as stream:
+            async with self._engine.stream_chat([*self._opening, *turns], **self._options) as stream:
                 await show_answer(stream, said)
         show("\n\n")
         if said:

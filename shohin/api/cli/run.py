@@ -1,13 +1,14 @@
 """`shohin run`."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, get_args
 
 import msgspec
 import typer
 
 from shohin.api.cli.flags import SoloOptions, SoloSettings
 from shohin.api.cli.terminal import show
+from shohin.chat.reasoning import Effort
 from shohin.errors import SettingsError
 from shohin.runtime.results import Delta
 
@@ -18,19 +19,33 @@ _PROMPT_HELP = (
 System = Annotated[str | None, typer.Option("--system", metavar="TEXT", help="A system message.")]
 
 
+def _known_effort(text: str) -> str:
+    if text.lower() not in get_args(Effort):
+        raise typer.BadParameter("choose from " + ", ".join(get_args(Effort)))
+    return text.lower()
+
+
+_EFFORT_HELP = "How hard a thinking model thinks: " + ", ".join(get_args(Effort)) + ". Default: its own."
+ReasoningEffort = Annotated[
+    str | None, typer.Option("--reasoning-effort", metavar="LEVEL", parser=_known_effort, help=_EFFORT_HELP)
+]
+
+
 def run(
     settings: SoloSettings,
     options: SoloOptions,
     prompt: Annotated[str | None, typer.Option("--prompt", "-p", metavar="TEXT", help=_PROMPT_HELP)] = None,
     system: System = None,
+    reasoning_effort: ReasoningEffort = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt, with no chat template.")] = False,
 ) -> None:
     """Print a model's answer to one prompt."""
     at_terminal = sys.stdin is not None and sys.stdin.isatty()
     if prompt is None and at_terminal:
         raise typer.BadParameter("give it, or pipe some text in", param_hint="--prompt")
-    if raw and system is not None:
-        raise SettingsError("--system needs the chat template, which --raw leaves out")
+    for flag, value in ("--system", system), ("--reasoning-effort", reasoning_effort):
+        if raw and value is not None:
+            raise SettingsError(f"{flag} needs the chat template, which --raw leaves out")
 
     from shohin.api.cli.answer import report_cut, show_answer
     from shohin.api.cli.piped import PipedText
@@ -49,9 +64,8 @@ def run(
                 opening = engine.stream_complete(before + question, **values)
             else:
                 text = f"{before.rstrip()}\n\n{question}" if before.strip() else question
-                opening = engine.stream_chat(
-                    [*opening_messages(system), {"role": "user", "content": text}], **values
-                )
+                messages = [*opening_messages(system), {"role": "user", "content": text}]
+                opening = engine.stream_chat(messages, reasoning_effort=reasoning_effort, **values)
             said: list[Delta] = []
             async with opening as stream:
                 await show_answer(stream, said)

@@ -11,6 +11,7 @@ from shohin.api.cli import main
 from shohin.api.cli.progress import show_progress
 from shohin.api.engine import Engine
 from shohin.models import Model, load_model
+from tests.support.messages import PARTICULAR_TEMPLATE
 from tests.support.model_files import CHATML, write_tiny_model
 
 
@@ -160,6 +161,17 @@ def test_thinking_stays_out_of_the_answer(shohin, saying, tmp_path):
     flags = ["-m", model, "--backend", "reference", *saying("z"), "--max-tokens", 9, "--thinking-budget", 3]
     status, out, err = shohin("run", "-p", "a", *flags, "--choice", "yes")
     assert (status, out) == (0, "yes\n") and err.endswith("zzz\n\n")
+
+
+def test_a_template_of_ones_own_gets_the_effort(shohin, on_tiny_model, saying, tmp_path):
+    forgetful = "messages | length > 1 and messages[1].reasoning_content != 'zz'"
+    rule = "{% if " + forgetful + " %}{{ raise_exception('the thinking was lost') }}{% endif %}"
+    (tmp_path / "own.jinja").write_text(rule + PARTICULAR_TEMPLATE)
+    flags = [*on_tiny_model, *saying("z"), "--chat-template", tmp_path / "own.jinja", "--reasoning-effort"]
+    assert shohin("run", "-p", "a", *flags, "None")[:2] == (0, "zz\n")
+    assert shohin("run", "-p", "a", *flags, "high")[:2] == (0, "\n")
+    assert shohin("run", "-p", "a", *flags, "great")[0] == 2
+    assert shohin("chat", *flags, "high", stdin=b"a\nb\n")[0] == 0
 
 
 @pytest.mark.parametrize(("terminal", "expected"), [(True, "\\x1b\\x1b\n"), (False, "\x1b\x1b\n")])
