@@ -24,7 +24,7 @@ _GGUF_KEYS = {  # llama.cpp reads all but the last two
     "frequency_penalty": "general.sampling.penalty_freq",
 }
 
-_BONSAI_NAME = re.compile(r"bonsai(?:[-_ ](2(?:\.5)?)(?![a-z\d.]))?", re.IGNORECASE)
+_BONSAI_NAME = re.compile(r"bonsai(?:[-_ ]?(2(?:\.5)?)(?![a-z\d.]))?", re.IGNORECASE)
 _BONSAI_VOCAB_SIZES = {"qwen3": 151669, "qwen35": 248320}
 _LAYERS_OF_27B = 64
 _DENSE = {"temperature": 0.5, "top_k": 20, "top_p": 0.85}
@@ -54,10 +54,9 @@ def profile_metadata(profile: Profile) -> dict[str, Any]:
 def choose_profiles(own: Profile, checkpoint: Checkpoint, names: Iterable[str]) -> Profiles:
     """`own` is what the model's files say, and `names` are all that it goes by."""
     published = _published(checkpoint, names)
-    # A file has room for one profile. Where it repeats the one for thinking, it says nothing of the other.
-    is_for_thinking = all(own[name] == published.thinking[name] for name in own.keys() & published.thinking)
-    otherwise = {**own, **published.otherwise} if is_for_thinking else {**published.otherwise, **own}
-    return Profiles({**published.thinking, **own}, otherwise)
+    # A file has room for one profile. What only repeats the one for thinking says nothing of the other.
+    changes = {name: value for name, value in own.items() if value != published.thinking.get(name)}
+    return Profiles({**published.thinking, **changes}, {**published.otherwise, **changes})
 
 
 def _checked(values: Mapping[str, Any], notify: Notify) -> Profile:
@@ -71,16 +70,17 @@ def _checked(values: Mapping[str, Any], notify: Notify) -> Profile:
 
 
 def _published(checkpoint: Checkpoint, names: Iterable[str]) -> Profiles:
-    """A Bonsai model is known by a name, or else by its vocabulary's size and its 1- or 2-bit embedding."""
+    """A Bonsai model is known by a name, or else by an embedding of its size, low-bit or rotated."""
     config, embedding = checkpoint.config, checkpoint.tensors["token_embd.weight"].weight
     generations = [match[1] or "1" for name in names for match in _BONSAI_NAME.finditer(name)]
     is_low_bit = embedding.layout.bits <= 2 and not embedding.layout.has_offsets
     vocab_size = _BONSAI_VOCAB_SIZES.get(config.architecture)
-    if vocab_size is None or not (generations or (is_low_bit and embedding.rows == vocab_size)):
+    has_the_shape = embedding.rows == vocab_size and (is_low_bit or checkpoint.is_rotated)
+    if vocab_size is None or not (generations or has_the_shape):
         return Profiles()
     if config.architecture == "qwen3":
         return Profiles(_DENSE, _DENSE)
-    generation = max(generations, default="1")
+    generation = max([*generations, "2" if checkpoint.is_rotated else "1"])
     if config.layers < _LAYERS_OF_27B:
         return Profiles(_THINKING | {"presence_penalty": 1.0, "repeat_last_n": 64}, _NOT_THINKING)
     if generation == "1":

@@ -247,3 +247,43 @@ def test_token_ids_survive(tmp_path, convert, family):
 def test_a_tokenizer_that_gguf_cannot_describe_is_refused(tmp_path, convert, parts, cause):
     with pytest.raises(ModelError, match=cause):
         convert(replace_tokenizer(write_tiny_folder(tmp_path / "in"), **parts), "f16")
+
+
+@pytest.mark.parametrize("scheme", ["first", "always"])
+def test_white_space_beside_control_tokens_survives(tmp_path, convert, scheme):
+    golden = TOKENS["sentencepiece"]
+    keys = {
+        "model": "llama",
+        "scores": golden["scores"],
+        "token_type": golden["types"],
+        "tokens": golden["tokens"],
+    }
+    pipeline = gguf_vocabulary(
+        {f"tokenizer.ggml.{key}": value for key, value in keys.items()}, print
+    ).pipeline
+    folder = replace_tokenizer(
+        write_tiny_folder(tmp_path / "in", vocab_size=520, layers=1),
+        model=json.loads(pipeline)["model"],
+        pre_tokenizer={"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False},
+        decoder={"type": "ByteFallback"},
+        added_tokens=[
+            {"id": 1, "content": "<s>", "special": True},
+            {"id": 2, "content": "</s>", "special": True, "rstrip": True},
+        ],
+    )
+    text = " Hello<s>world<s> pay</s>\n return"
+    expected = load_model(folder).tokenizer.encode(text, parse_control=True)
+    assert convert(folder, "f16").tokenizer.encode(text, parse_control=True) == expected
+
+
+def test_every_end_token_survives(tmp_path, convert):
+    folder = write_tiny_folder(tmp_path / "in", layers=1)
+    (folder / "generation_config.json").write_text('{"eos_token_id": [1, 2, 3, 4]}')
+    assert convert(folder, "f16").stop_tokens == load_model(folder).stop_tokens > {1, 2, 3, 4}
+
+
+def test_an_unusual_yarn_magnitude_is_written_for_llama_cpp_too(tmp_path, convert):
+    config = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "attention_factor": 2.0}}
+    model = convert(write_tiny_folder(tmp_path / "in", layers=1, config=config), "f16")
+    assert model.checkpoint.config.rope.attention_factor == 2
+    assert read_metadata(model.path)["qwen3.rope.scaling.attn_factor"] == pytest.approx(2 / 1.138629)

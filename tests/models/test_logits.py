@@ -39,3 +39,14 @@ def test_quantizing_at_load_stays_close(tmp_path, backend):
 def test_smollm2_agrees_with_transformers(backend):
     logits = logits_of(load_model(cases.SMOLLM2), backend)[:, :: cases.SMOLLM2_STRIDE]
     assert relative_error(logits, GOLDEN["transformers smollm2"]) < HALF_PRECISION_KV
+
+
+def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(tmp_path, backend):
+    def with_copy(tensors):
+        return tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]}
+
+    tied = load_model(write_tiny_folder(tmp_path / "same", tied=True, edit=with_copy))
+    assert tied.describe()["tied_head"]
+    options = cases.FOLDERS["qwen3"] | {"config": {"tie_word_embeddings": True}}
+    model = load_model(write_tiny_folder(tmp_path / "other", **options))
+    assert relative_error(logits_of(model, backend), GOLDEN["transformers qwen3"]) < HALF_PRECISION_KV

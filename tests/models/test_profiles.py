@@ -25,10 +25,10 @@ def sampling_of(source, **asked):
     return settled(load_model(source, notify=pytest.fail).profiles, **asked)[1]
 
 
-def shaped_like(architecture, layers, form="F16", rows=273):
+def shaped_like(architecture, layers, form="F16", rows=273, is_rotated=False):
     embedding = SimpleNamespace(weight=SimpleNamespace(layout=FORMATS[form].layout, rows=rows))
     config = SimpleNamespace(architecture=architecture, layers=layers)
-    return SimpleNamespace(config=config, tensors={"token_embd.weight": embedding})
+    return SimpleNamespace(config=config, tensors={"token_embd.weight": embedding}, is_rotated=is_rotated)
 
 
 def folder_asking(folder, **values):
@@ -85,6 +85,11 @@ def test_converting_keeps_the_sampling_under_llama_cpps_keys(tmp_path):
         ("bonsai-2.5:27b", shaped_like("qwen35", 64), (Sampling(1, 20, 0.95), NOT_THINKING)),
         ("Ternary-Bonsai-2-2B-PTQ1_0", shaped_like("qwen35", 24), (SMALL_THINKING, NOT_THINKING)),
         ("renamed", shaped_like("qwen35", 32, "Q2_0", 248320), (SMALL_THINKING, NOT_THINKING)),
+        (
+            "renamed",
+            shaped_like("qwen35", 64, "F16", 248320, True),
+            (Sampling(1, 20, 0.95, 0.05), NOT_THINKING),
+        ),
         ("Qwen3.5-9B", shaped_like("qwen35", 32, "Q2_K", 248320), (Sampling(), Sampling())),
     ],
 )

@@ -12,7 +12,7 @@ import anyio
 
 from shohin import Engine
 from shohin.models.export import convert_model
-from tests.support.model_files import write_tiny_folder
+from tests.support.model_files import tiny_tokenizer, write_tiny_folder
 
 SMALL = {"layers": 1, "inner": 128, "heads": 4, "kv_heads": 1, "tied": True, "context_length": 256}
 NARROW = SMALL | {"hidden": 32, "inner": 32, "heads": 2, "head_size": 16}
@@ -39,15 +39,26 @@ async def behaviour_of(path):
         return {"context_length": engine.context_length, "prompt": prompt, "logprobs": logprobs}
 
 
+def store(source, path, quant):
+    convert_model(source, path, quant, force=True, notify=print)
+    path.with_suffix(".json").write_text(json.dumps(anyio.run(behaviour_of, path)) + "\n")
+
+
+def with_stripping_tokens(source):
+    """GGUF has no key for these, so they go under one of Shohin's own."""
+    pipeline = tiny_tokenizer()
+    pipeline["added_tokens"] = [token | {"rstrip": True} for token in pipeline["added_tokens"]]
+    (source / "tokenizer.json").write_text(json.dumps(pipeline))
+    return source
+
+
 def main(folder):
     folder.mkdir()
-    for quant, shape in MODELS.items():
-        path = folder / f"{quant}.gguf"
-        with tempfile.TemporaryDirectory() as scratch:
-            convert_model(
-                write_tiny_folder(Path(scratch, "tiny"), **shape), path, quant, force=True, notify=print
-            )
-        path.with_suffix(".json").write_text(json.dumps(anyio.run(behaviour_of, path)) + "\n")
+    with tempfile.TemporaryDirectory() as scratch:
+        for quant, shape in MODELS.items():
+            store(write_tiny_folder(Path(scratch, quant, "tiny"), **shape), folder / f"{quant}.gguf", quant)
+        source = with_stripping_tokens(write_tiny_folder(Path(scratch, "tiny"), **NARROW))
+        store(source, folder / "stripping.gguf", "q8_0")
 
 
 if __name__ == "__main__":

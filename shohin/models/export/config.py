@@ -10,6 +10,7 @@ from shohin.kernels.formats import FORMATS
 from shohin.models.checkpoint import Checkpoint, Config, Recurrence
 from shohin.models.gguf.rotation import rotation_metadata
 from shohin.models.gguf.writer import TensorSource
+from shohin.models.rope import RopeConfig
 
 
 def config_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -71,11 +72,15 @@ def _scaling(config: Config) -> dict[str, Any]:
         return {}
     if not rope.truncate:
         raise ModelError("GGUF cannot describe YaRN with truncate set to false")
+    magnitude = rope.build(config.rope_size).magnitude
+    usual = RopeConfig(rope.original_max_position_embeddings, "yarn", factor=rope.factor)
+    ratio = magnitude / usual.build(config.rope_size).magnitude
     return {
         "type": "yarn",
         "factor": rope.factor,
         "original_context_length": int(rope.original_max_position_embeddings),
-        "yarn_attn_factor": rope.build(config.rope_size).magnitude,
+        "yarn_attn_factor": magnitude,
+        "attn_factor": None if ratio == 1 else ratio,  # the same, in the one key that llama.cpp obeys
         "yarn_beta_fast": rope.beta_fast,
         "yarn_beta_slow": rope.beta_slow,
     }

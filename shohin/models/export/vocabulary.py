@@ -7,10 +7,12 @@ import numpy as np
 
 from shohin.errors import ModelError
 from shohin.models.gguf.vocabulary import (
+    FINE_POINTS_KEY,
     GPT2_WORDS,
     PREFIX,
     SPLITTERS,
     TEMPLATE_KEYS,
+    FinePoints,
     TokenType,
     gguf_vocabulary,
     has_vocabulary,
@@ -36,7 +38,7 @@ class _Pipeline(msgspec.Struct):
 
 def vocabulary_metadata(vocabulary: Vocabulary, vocab_size: int, old: dict[str, Any]) -> dict[str, Any]:
     """If `vocabulary` was read from the metadata `old`, its keys are kept as they are."""
-    expected = Tokenizer(vocabulary, vocab_size).encode(_PROBE)
+    original = Tokenizer(vocabulary, vocab_size)
     if has_vocabulary(old):
         metadata = {key: value for key, value in old.items() if key.startswith("tokenizer.")}
         if metadata[PREFIX + "model"] == "gpt2" and metadata.get(PREFIX + "pre") not in SPLITTERS:
@@ -45,9 +47,21 @@ def vocabulary_metadata(vocabulary: Vocabulary, vocab_size: int, old: dict[str, 
         metadata = _describe(vocabulary, vocab_size)
     templates = vocabulary.templates
     metadata |= {key: templates[name] for name, key in TEMPLATE_KEYS.items() if name in templates}
-    if Tokenizer(gguf_vocabulary(metadata, lambda line: None), vocab_size).encode(_PROBE) != expected:
+    written = Tokenizer(gguf_vocabulary(metadata, lambda line: None), vocab_size)
+    if written.encode(_PROBE) != original.encode(_PROBE):
         raise ModelError("GGUF cannot describe its tokenizer: the same text would give other tokens")
+    spaced = " a" + "".join(f" {token.content} b{token.content}c" for token in vocabulary.added)
+    if written.encode(spaced, parse_control=True) != original.encode(spaced, parse_control=True):
+        metadata[FINE_POINTS_KEY] = msgspec.json.encode(_fine_points(vocabulary)).decode()
     return metadata
+
+
+def _fine_points(vocabulary: Vocabulary) -> FinePoints:
+    pipeline, stripping = (
+        _pipeline(vocabulary),
+        [each for each in vocabulary.added if each.lstrip or each.rstrip],
+    )
+    return FinePoints(pipeline.normalizer, pipeline.pre_tokenizer, vocabulary.pads_first_word, stripping)
 
 
 def _pipeline(vocabulary: Vocabulary) -> _Pipeline:
@@ -65,13 +79,16 @@ def _describe(vocabulary: Vocabulary, vocab_size: int) -> dict[str, Any]:
     else:
         keys = {"model": "gpt2", "pre": _splitter_name(pipeline.pre_tokenizer), "merges": merges}
     ids = {token: index for index, token in enumerate(tokens)}
+    stops = sorted(token for token in vocabulary.stop_tokens if 0 <= token < vocab_size)
     special = {
         "bos": vocabulary.bos,
         "eos": vocabulary.eos,
         "unknown": ids.get(vocabulary.named_tokens.get("unk_token", "")),
         "padding": ids.get(vocabulary.named_tokens.get("pad_token", "")),
-        **dict(zip(("eot", "eom"), sorted(vocabulary.stop_tokens - {vocabulary.eos}), strict=False)),
+        **dict(zip(("eot", "eom"), [stop for stop in stops if stop != vocabulary.eos], strict=False)),
     }
+    if not set(stops) <= {special.get(name) for name in ("eos", "eot", "eom")}:
+        keys["eos_token_ids"] = np.array(stops, np.int32)
     keys |= {"tokens": tokens, "token_type": kinds, "add_bos_token": vocabulary.wants_bos}
     keys |= {
         f"{name}_token_id": token

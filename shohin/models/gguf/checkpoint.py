@@ -97,6 +97,8 @@ def _config(gguf: Gguf) -> tuple[Config, range]:
         for key, value in gguf.metadata.items()
         if key.startswith(prefix)
     }
+    if "rope.scaling.yarn_attn_factor" in values:  # the whole magnitude, of which the other is a factor
+        values.pop("rope.scaling.attn_factor", None)
     for key, neutral in _NEUTRAL_VALUES.items():
         if not np.array_equal(values.get(key, neutral), neutral):
             raise ModelError(f"{architecture}.{key} is set, which is not supported")

@@ -1,5 +1,6 @@
 """The tokenizer that a GGUF file's metadata describes."""
 
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from shohin.models.vocabulary import SPACE_MARK, AddedToken, Vocabulary, spell_o
 
 PREFIX = "tokenizer.ggml."
 TEMPLATE_KEYS = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+FINE_POINTS_KEY = "tokenizer.shohin.v1"
 _MAX_PIECE_LENGTH = 256  # of a SentencePiece token that merges can reach
 
 
@@ -22,6 +24,15 @@ class TokenType(IntEnum):
     USER_DEFINED = 4
     UNUSED = 5
     BYTE = 6
+
+
+class FinePoints(msgspec.Struct):
+    """What a tokenizer.json says of white space, where GGUF's keys cannot. It is stored as JSON."""
+
+    normalizer: Any
+    pre_tokenizer: Any
+    pads_first_word: bool
+    stripping: list[AddedToken]
 
 
 class _Splitter(NamedTuple):
@@ -64,6 +75,7 @@ class _Keys(msgspec.Struct):
     eos_token_id: int | None = None
     eot_token_id: int | None = None
     eom_token_id: int | None = None
+    eos_token_ids: list[int] = []  # Ollama's key, for more than those three
     unknown_token_id: int | None = None
     padding_token_id: int | None = None
     add_bos_token: bool | None = None
@@ -99,8 +111,8 @@ def gguf_vocabulary(metadata: dict[str, Any], notify: Notify) -> Vocabulary:
     bos, eos = keys.known(keys.bos_token_id), keys.known(keys.eos_token_id)
     unknown, padding = keys.known(keys.unknown_token_id), keys.known(keys.padding_token_id)
     named = {"bos_token": bos, "eos_token": eos, "unk_token": unknown, "pad_token": padding}
-    stops = (eos, keys.known(keys.eot_token_id), keys.known(keys.eom_token_id))
-    return Vocabulary(
+    stops = (eos, *map(keys.known, (keys.eot_token_id, keys.eom_token_id, *keys.eos_token_ids)))
+    vocabulary = Vocabulary(
         pipeline=pipeline,
         token_bytes=token_bytes,
         added=added,
@@ -110,6 +122,20 @@ def gguf_vocabulary(metadata: dict[str, Any], notify: Notify) -> Vocabulary:
         stop_tokens=frozenset(token for token in stops if token is not None),
         templates={name: str(metadata[key]) for name, key in TEMPLATE_KEYS.items() if key in metadata},
         named_tokens={name: keys.tokens[token] for name, token in named.items() if token is not None},
+    )
+    if (text := metadata.get(FINE_POINTS_KEY)) is None:
+        return vocabulary
+    return _refined(vocabulary, msgspec.json.decode(str(text), type=FinePoints))
+
+
+def _refined(vocabulary: Vocabulary, points: FinePoints) -> Vocabulary:
+    model = msgspec.json.decode(vocabulary.pipeline, type=dict[str, msgspec.Raw])["model"]
+    stripping = {(token.id, token.content): token for token in points.stripping}
+    return replace(
+        vocabulary,
+        pipeline=write_pipeline(model, points.normalizer, points.pre_tokenizer),
+        added=[stripping.get((token.id, token.content), token) for token in vocabulary.added],
+        pads_first_word=points.pads_first_word,
     )
 
 

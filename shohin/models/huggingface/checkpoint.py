@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 
 from shohin.errors import ModelError
 from shohin.kernels.backend import Progress
+from shohin.kernels.weights import Weight, dequantize
 from shohin.models.architectures import check_architecture
 from shohin.models.checkpoint import (
     Checkpoint,
@@ -15,6 +17,7 @@ from shohin.models.checkpoint import (
     Count,
     Epsilon,
     Notify,
+    Tensor,
     report_skipped,
 )
 from shohin.models.files import read_json, reading, without_nulls
@@ -117,14 +120,28 @@ def folder_checkpoint(folder: Path, progress: Progress, notify: Notify) -> Check
             raise ModelError("two tensors have names that mean the same")
         if config.recurrence:
             tensors = qwen35.as_in_gguf(tensors)
-        # The two flags of a hybrid may disagree, so a head that it has is used.
-        if fields.tie_word_embeddings and not (config.recurrence and "output.weight" in tensors):
-            head = tensors.pop("output.weight", None)
-            if head is not None:
-                tensors.setdefault("token_embd.weight", head)
+        if fields.tie_word_embeddings:
+            _tie(tensors)
         elif "output.weight" not in tensors:
             raise ModelError("tensor 'lm_head.weight' is missing, and tie_word_embeddings is not set")
     return Checkpoint(config, repack_low_bit(tensors, progress))
+
+
+def _tie(tensors: dict[str, Tensor]) -> None:
+    """As in transformers, a head that is stored too is dropped only if it equals the embedding."""
+    if head := tensors.get("output.weight"):
+        embedding = tensors.setdefault("token_embd.weight", head)
+        if embedding is head or _are_equal(embedding.weight, head.weight):
+            del tensors["output.weight"]
+
+
+def _are_equal(first: Weight, second: Weight) -> bool:
+    if (first.layout, first.rows, first.columns) != (second.layout, second.rows, second.columns):
+        return False
+    pairs = zip(first.pieces(), second.pieces(), strict=True)
+    return all(
+        np.array_equal(dequantize(first.layout, a), dequantize(first.layout, b)) for (_, a), (_, b) in pairs
+    )
 
 
 def gguf_name(name: str) -> str:
