@@ -9,6 +9,7 @@ from shohin.models.export import convert_model
 from shohin.models.gguf.reader import read_metadata
 from shohin.models.profiles import choose_profiles
 from shohin.sampling import Sampling, SamplingOptions
+from tests.support.hybrid_files import write_tiny_hybrid
 from tests.support.model_files import write_tiny_folder, write_tiny_model
 
 DENSE = Sampling(0.5, 20, 0.85)
@@ -95,6 +96,12 @@ def test_converting_keeps_the_sampling_under_llama_cpps_keys(tmp_path):
 )
 def test_the_published_profiles(name, checkpoint, expected):
     assert settled(choose_profiles({}, checkpoint, [name])) == expected
+
+
+def test_a_hybrid_file_has_both_profiles(tmp_path):
+    model = load_model(write_tiny_hybrid(tmp_path / "Ternary-Bonsai-2-2B.gguf", kinds="DADA", block=64))
+    assert (model.describe()["rotated"], model.describe()["recurrent_layers"]) == (True, 2)
+    assert settled(model.profiles) == (SMALL_THINKING, NOT_THINKING)
 
 
 def test_a_file_that_repeats_the_profile_for_thinking_leaves_the_other_alone():
