@@ -12,24 +12,6 @@ from shohin.errors import (
     SettingsError,
     ShohinError,
 )
-from shohin.runtime.kv_policy import KvCacheLevel, KvCachePolicy
-from shohin.runtime.options import GenerationOptions
-from shohin.runtime.rates import AggregateRates, RequestRateAggregator, RequestRates, RequestRateTracker
-from shohin.runtime.request_id import RequestId
-from shohin.runtime.results import (
-    Choice,
-    Delta,
-    GenerationMetrics,
-    KvCacheStats,
-    Result,
-    TokenLogprob,
-    ToolCall,
-    Usage,
-    WorkloadStats,
-)
-from shohin.runtime.settings import EngineSettings
-from shohin.runtime.speculation.lookahead import AdaptiveLookahead, AdaptiveLookaheadConfig
-from shohin.runtime.typed import OutputError
 
 __all__ = [
     "AdaptiveLookahead",
@@ -85,12 +67,45 @@ if TYPE_CHECKING:
         SequenceConstraint,
         TokenConstraint,
     )
+    from shohin.runtime.kv_policy import KvCacheLevel, KvCachePolicy
+    from shohin.runtime.options import GenerationOptions
+    from shohin.runtime.rates import AggregateRates, RequestRateAggregator, RequestRates, RequestRateTracker
+    from shohin.runtime.request_id import RequestId
+    from shohin.runtime.results import (
+        Choice,
+        Delta,
+        GenerationMetrics,
+        KvCacheStats,
+        Result,
+        TokenLogprob,
+        ToolCall,
+        Usage,
+        WorkloadStats,
+    )
+    from shohin.runtime.settings import EngineSettings
+    from shohin.runtime.speculation.lookahead import AdaptiveLookahead, AdaptiveLookaheadConfig
+    from shohin.runtime.typed import OutputError
 else:
-    _HOMES = dict.fromkeys(("Device", "Engine", "Stream"), "shohin.api.engine")
-    _HOMES |= dict.fromkeys(("ImageSession", "RenderOutcome", "StageTimings"), "shohin.api.images")
+    _HOMES = dict.fromkeys(("Device", "Engine", "Stream"), ("api.engine",))
+    _HOMES |= dict.fromkeys(("ImageSession", "RenderOutcome", "StageTimings"), ("api.images",))
+    _RUNTIME = (
+        "kv_policy",
+        "request_id",
+        "rates",
+        "results",
+        "options",
+        "settings",
+        "speculation.lookahead",
+        "typed",
+    )
+    _OTHER_HOMES = (*(f"runtime.{module}" for module in _RUNTIME), "grammar")
 
     def __getattr__(name):
-        # These bring in whole layers and their libraries, which importing another layer should not do.
-        if name in __all__:
-            return getattr(import_module(_HOMES.get(name, "shohin.grammar")), name)
-        raise AttributeError(f"module 'shohin' has no attribute {name!r}")
+        # Importing one layer should not bring in the others, and the command must start at once.
+        if name not in __all__:
+            raise AttributeError(f"module 'shohin' has no attribute {name!r}")
+        homes = (import_module(f"shohin.{home}") for home in _HOMES.get(name, _OTHER_HOMES))
+        return next(getattr(home, name) for home in homes if hasattr(home, name))
+
+    def __dir__():
+        return [*globals(), *__all__]

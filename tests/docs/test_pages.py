@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 import typer
 
-from shohin.api.cli import app
+from shohin.api.cli.commands import app
 from shohin.api.cli.config import read_config
 from tests.docs.pages import NOT_RUN, PAGES, ROOT, examples_of, spans_of, tokens_of
 

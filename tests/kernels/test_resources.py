@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from shohin import BackendError, Engine
-from shohin.api.cli import app
+from shohin.api.cli.commands import app
 from shohin.kernels import registry
 from shohin.kernels.cuda import CudaBackend
 from shohin.kernels.reference import ReferenceBackend

@@ -1,33 +1,44 @@
-"""The `shohin` command. Each subcommand has a file, and imports what is slow only when it runs."""
+"""The `shohin` command. Until `main` has taken over Ctrl-C, an import here would only widen the gap."""
 
+import os
+import signal
 import sys
-from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
 
-import typer
-
-from shohin.api.cli import bench, chat, convert, doctor, image, info, perplexity, run, serve, validate
-from shohin.api.cli.flags import with_settings_flags
-from shohin.api.cli.terminal import say
 from shohin.errors import ShohinError
 
-app = typer.Typer(
-    help="Run and serve language and image models.",
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
-_COMMANDS: list[Callable[..., None]] = [serve.serve, run.run, chat.chat, info.info, bench.bench]
-_COMMANDS += [image.image, image.repl, convert.convert, validate.validate, perplexity.perplexity]
-for command in _COMMANDS:
-    app.command()(with_settings_flags(command))
-app.command()(doctor.doctor)
+INTERRUPTED = 128 + signal.SIGINT
 
 
 def main() -> None:
+    previous = signal.getsignal(signal.SIGINT)
+    if previous != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, _interrupt)
+    from shohin.api.cli.commands import app
+    from shohin.api.cli.terminal import say
+
     try:
         app(prog_name="shohin")
     except ShohinError as error:
         say(f"shohin: error: {error}")
         sys.exit(1)
+    except OSError as error:  # the machine's trouble and not ours, such as a full disk
+        where = f"{error.filename}: " if error.filename else ""
+        say(f"shohin: error: {where}{error.strerror or error}")
+        with suppress(OSError):
+            sys.stdout.close()  # or Python would try to write it again, and complain
+        sys.exit(1)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def _interrupt(_: int, frame: FrameType | None) -> None:
+    """An import may swallow KeyboardInterrupt, or turn it into a long ImportError, so there we just leave."""
+    while frame:
+        if frame.f_code.co_filename.startswith("<frozen importlib"):
+            with suppress(OSError):
+                os.write(2, b"shohin: interrupted\n")
+            os._exit(INTERRUPTED)
+        frame = frame.f_back
+    raise KeyboardInterrupt

@@ -4,7 +4,7 @@ import gc
 import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 
@@ -14,6 +14,9 @@ from shohin.api.http.settings import ServerSettings
 from shohin.api.ray.settings import ReplicaSettings
 from shohin.runtime.options import GenerationOptions
 from shohin.runtime.settings import EngineSettings
+
+if TYPE_CHECKING:
+    from prometheus_client import Counter
 
 # --max-tokens is the engine's ceiling here, and a default constraint would clash with a request's own.
 NO_DEFAULT = PER_REQUEST | {"max_tokens", "regex", "choice", "grammar", "json_schema", "json_object"}
@@ -31,17 +34,24 @@ def serve(
     """
     gc.disable()  # until the model is loaded: importing and loading make many objects, and little garbage
     import anyio
+    from prometheus_client import Counter
 
     from shohin.api.cli.logs import configure_logging
+    from shohin.api.cli.stderr import unblock_stderr
 
+    meaning = "Log lines that stderr had no room for."
+    dropped = Counter("dropped_log_lines", meaning, namespace=engine.metrics_prefix, registry=None)
+    unblock_stderr(dropped.inc)
     configure_logging(server.log_level, server.log_format)
     if scale.replicas or scale.ray_address:
         anyio.run(_serve_replicas, scale, engine, server, defaults)
     else:
-        anyio.run(_serve, engine, server, defaults, backend=server.loop)
+        anyio.run(_serve, engine, server, defaults, dropped, backend=server.loop)
 
 
-async def _serve(engine: EngineSettings, settings: ServerSettings, defaults: GenerationOptions) -> None:
+async def _serve(
+    engine: EngineSettings, settings: ServerSettings, defaults: GenerationOptions, dropped: "Counter"
+) -> None:
     from shohin.api.cli.session import open_engine
     from shohin.api.cli.signals import on_signals
     from shohin.api.engine import Device, Engine
@@ -50,6 +60,7 @@ async def _serve(engine: EngineSettings, settings: ServerSettings, defaults: Gen
     @asynccontextmanager
     async def opening(device: Device) -> AsyncIterator[Engine]:
         async with open_engine(engine, device, say=log.info, bars=settings.log_format == "console") as opened:
+            opened.metrics_registry.register(dropped)
             # What loading left behind stays for good; a collection that walked it would stall every stream.
             gc.freeze()
             gc.enable()

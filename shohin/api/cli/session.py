@@ -9,20 +9,22 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from shohin.api.cli import INTERRUPTED
 from shohin.api.cli.logs import configure_logging
 from shohin.api.cli.progress import show_progress
 from shohin.api.cli.signals import on_signals
+from shohin.api.cli.stderr import drain_stderr
 from shohin.api.cli.terminal import say
 from shohin.api.engine import Device, Engine
 from shohin.runtime.settings import EngineSettings
-
-INTERRUPTED = 130
 
 Outcome = TypeVar("Outcome")
 
 
 def run_session(session: Callable[[], Coroutine[Any, Any, Outcome]]) -> Outcome:
     configure_logging()
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # asyncio takes over from no other
     return asyncio.run(session())
 
 
@@ -41,6 +43,7 @@ async def open_engine(
             def abandon() -> None:
                 # A download or a compiler cannot be interrupted, and there is nothing yet to save.
                 loading.close()
+                drain_stderr()
                 os._exit(INTERRUPTED)
 
             progress = loading.enter_context(show_progress(say, bars=bars))

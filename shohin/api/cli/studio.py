@@ -1,7 +1,6 @@
 """What `shohin image` and `shohin repl` do with a prompt: render it, save the picture and show it."""
 
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -13,6 +12,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from shohin.api.cli import INTERRUPTED
 from shohin.api.cli.destination import Destination
 from shohin.api.cli.detection import detect_graphics, measure_window
 from shohin.api.cli.graphics import Graphics, Protocol
@@ -39,7 +39,8 @@ class Studio:
             try:
                 self.latest = destination.save(png, prompt, seed)
             except SettingsError as error:
-                self.latest = Destination(tempfile.gettempdir()).save(png, prompt, seed)
+                private = tempfile.mkdtemp(prefix="shohin-")  # the file and its name both hold the prompt
+                self.latest = Destination(private).save(png, prompt, seed)
                 raise SettingsError(f"{error}; the picture is in {self.latest} instead") from None
         if self._graphics:
             _write_raw(self._graphics.draw(png, outcome.image.size, measure_window()))
@@ -63,7 +64,7 @@ def open_studio(
             yield Studio(session, graphics)
         except KeyboardInterrupt:
             # A download or a compiler cannot be interrupted, and no file is half written.
-            os._exit(128 + signal.SIGINT)
+            os._exit(INTERRUPTED)
 
 
 def open_viewer(path: Path) -> None:

@@ -14,7 +14,7 @@ from llvmlite import binding
 from numba import cfunc, config, types
 
 from shohin.kernels.cpu.abi import Kernel
-from shohin.kernels.cpu.library import target_machine, write_object
+from shohin.kernels.cpu.library import COMPILED, target_machine, write_object
 from shohin.kernels.cpu.native.language import ISA, OPTIONS
 
 
@@ -62,8 +62,12 @@ def main() -> None:
         except EOFError:
             return
         path = Path(name)
-        write_object(path, target_machine(ISA).emit_object(optimised_module(kernel, path.stem)))
-        print(flush=True)
+        code = target_machine(ISA).emit_object(optimised_module(kernel, path.stem))
+        try:
+            write_object(path, code)
+        except OSError as error:
+            sys.exit(f"cannot write to {path.parent}: {error.strerror}")
+        print(f"\n{COMPILED}", flush=True)
 
 
 if __name__ == "__main__":

@@ -24,8 +24,10 @@ from shohin.kernels.backend import Progress
 from shohin.kernels.cpu.abi import Address, Kernel
 from shohin.kernels.cpu.isa import VARIABLE, Isa
 from shohin.kernels.cpu.pruning import prune_beside
+from shohin.saving import partial_path
 
 CACHE_VARIABLE = "SHOHIN_CACHE_DIR"
+COMPILED = "compiled"  # the line with which a compiler ends each job; any other is a complaint
 _PACKAGE = Path(__file__).parent
 _MOST_COMPILERS = 8
 _TASK = "Compiling kernels, once for this machine"
@@ -57,9 +59,9 @@ def load_kernels(kernels: Iterable[Kernel], isa: Isa, progress: Progress) -> dic
 
 def write_object(path: Path, code: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)  # it may have been pruned while a server ran for months
-    partial = path.with_suffix(f".{os.getpid()}")
-    partial.write_bytes(_digest(code).encode() + b"\n" + code)
-    partial.replace(path)
+    with partial_path(path.parent) as partial:
+        partial.write_bytes(_digest(code).encode() + b"\n" + code)
+        partial.replace(path)
 
 
 def _read_object(path: Path) -> bytes | None:
@@ -89,8 +91,12 @@ def _folder() -> Path:
         probe = folder / f"probe.{os.getpid()}"
         probe.touch()
         probe.unlink(missing_ok=True)
-    except OSError:  # a read-only home: use what was compiled there, and compile the rest at each start
-        fallback = Path(tempfile.mkdtemp(prefix="shohin-"))
+    except OSError as error:  # a read-only home: use what was compiled there, and compile the rest each time
+        try:
+            fallback = Path(tempfile.mkdtemp(prefix="shohin-"))
+        except OSError:
+            places = f"{root} ({error.strerror}) or in a temporary folder"
+            raise BackendError(f"cannot keep kernels in {places}; set {CACHE_VARIABLE}") from None
         atexit.register(shutil.rmtree, fallback, ignore_errors=True)
         for path in folder.glob("*.o"):
             shutil.copy(path, fallback)
@@ -143,20 +149,22 @@ def _run_compiler(jobs: Iterator[tuple[Kernel, Path]], isa: Isa) -> Iterator[Pat
     }
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
     command = [sys.executable, "-P", "-m", "shohin.kernels.cpu.compiler"]
-    pipe = subprocess.PIPE
-    with (
-        tempfile.TemporaryFile() as log,
-        subprocess.Popen(
-            command, 0, stdin=pipe, stdout=pipe, stderr=log, env=inherited | settings
-        ) as compiler,
-    ):
+    pipe, merged = subprocess.PIPE, subprocess.STDOUT
+    with subprocess.Popen(
+        command, 0, stdin=pipe, stdout=pipe, stderr=merged, env=inherited | settings
+    ) as compiler:
         assert compiler.stdin is not None and compiler.stdout is not None
         for kernel, path in jobs:
             compiler.stdin.write(pickle.dumps((kernel, str(path))))
-            if not compiler.stdout.readline():
-                log.seek(0)
-                output = log.read().decode(errors="replace").strip()
-                cause = output.rpartition("\n")[2] or f"the compiler ended with status {compiler.wait()}"
+            output = ""
+            for line in compiler.stdout:
+                if line.strip() == COMPILED.encode():
+                    break
+                output += line.decode(errors="replace")
+            else:
+                cause = (
+                    output.strip().rpartition("\n")[2] or f"the compiler ended with status {compiler.wait()}"
+                )
                 error = BackendError(f"cannot compile the kernel {kernel.factory}: {cause}")
                 error.add_note(output)
                 raise error

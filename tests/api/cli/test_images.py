@@ -117,7 +117,8 @@ def test_a_picture_that_cannot_be_saved_is_not_lost(run, expected, monkeypatch, 
     monkeypatch.setattr(Pipeline, "render", lambda *given: Path("gone").rmdir() or render(*given))
     monkeypatch.setattr(tempfile, "gettempdir", lambda: str(tmp_path))
     status, _, said = run("image", "-p", PROMPT, "--out", "gone/")
-    rescued = tmp_path / "a-red-fox-7.png"
+    [rescued] = tmp_path.glob("shohin-*/a-red-fox-7.png")
+    assert sys.platform == "win32" or not rescued.parent.stat().st_mode & 0o077
     assert status == 1 and str(rescued) in said and pixels_of(rescued.read_bytes()) == expected
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from shohin.api.cli import app
+from shohin.api.cli.commands import app
 from shohin.errors import ShohinError
 from shohin.models.export.tensors import TARGETS
 from tests.support.model_cases import GOLDEN, PERPLEXITY_CASES, PERPLEXITY_CHUNK, PERPLEXITY_TEXT

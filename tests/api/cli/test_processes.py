@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 import pytest
@@ -80,6 +82,52 @@ def test_a_signal_does_not_wait_for_loading(serving):
         wait_for_line(process, "Compiling")
         process.send_signal(signal.SIGINT)
         assert process.wait(PATIENCE) == 130
+
+
+def test_a_log_that_nobody_reads_is_dropped_and_counted(serving):
+    patch = "import shohin.api.cli.stderr as stderr; stderr._BACKLOG_BYTES = 4096"
+    with started(*with_patch(patch), *serving) as process:
+        url = wait_for_line(process, "ready")["url"]
+        with httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE) as http:
+            for _ in range(300):
+                assert http.get("/" + "a" * 200).status_code == 404
+            [counted] = re.findall(
+                r"^shohin_dropped_log_lines_total (.+)", http.get("/metrics").text, re.MULTILINE
+            )
+        process.terminate()
+        lines = [json.loads(line) for line in process.stderr]
+    told = sum(line.get("lines", 0) for line in lines)
+    assert 0 < float(counted) == 300 - sum(line["event"] == "replied" for line in lines) <= told
+
+
+@pytest.mark.slow
+def test_a_stalled_log_does_not_delay_the_exit(serving):
+    with started(*SHOHIN, *serving) as process:
+        url = wait_for_line(process, "ready")["url"]
+        with httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE) as http:
+            for _ in range(300):
+                http.get("/" + "a" * 200)
+        process.terminate()
+        assert process.wait(PATIENCE) == 0
+
+
+@pytest.mark.parametrize("module", ["msgspec", "typer", "numpy"])
+def test_ctrl_c_during_an_import_is_one_line(on_tiny_model, module):
+    hook = f"lambda event, given: event == 'import' and given[0] == {module!r} and signal.raise_signal(2)"
+    program = f"import signal, sys; sys.addaudithook({hook}); from shohin.api.cli import main; main()"
+    done = subprocess.run(
+        [sys.executable, "-c", program, "info", *on_tiny_model], capture_output=True, check=False
+    )
+    assert (done.returncode, done.stderr) == (130, b"shohin: interrupted\n")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_output_to_a_full_disk_is_one_line(on_tiny_model):
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run(
+            [*SHOHIN, "info", *on_tiny_model], stdout=full, stderr=subprocess.PIPE, check=False
+        )
+    assert (done.returncode, done.stderr) == (1, b"shohin: error: No space left on device\n")
 
 
 def test_a_taken_port_is_reported_before_the_model_is_looked_for(tmp_path):

@@ -24,9 +24,15 @@ print("numba" in sys.modules)
 """
 
 
-def load_in_new_process(cache):
-    environment = os.environ | {CACHE_VARIABLE: str(cache), "NUMBA_DISABLE_JIT": "1"}
-    return subprocess.check_output([sys.executable, "-c", LOAD_ONE], env=environment, text=True).splitlines()
+def load_in_new_process(cache, first=""):
+    environment = os.environ | {
+        CACHE_VARIABLE: str(cache),
+        "NUMBA_DISABLE_JIT": "1",
+        "PYTHONDONTWRITEBYTECODE": "1",
+    }
+    return subprocess.check_output(
+        [sys.executable, "-c", first + LOAD_ONE], env=environment, text=True, stderr=subprocess.STDOUT
+    ).splitlines()
 
 
 def test_a_kernel_is_compiled_once_with_progress_and_numba_stays_out_of_the_process(tmp_path):
@@ -68,6 +74,25 @@ def test_a_damaged_file_is_compiled_again(tmp_path):
 def test_a_cache_that_cannot_be_written_does_not_stop_a_start(tmp_path):
     (tmp_path / "a file").touch()
     assert load_in_new_process(tmp_path / "a file") == ["(0, 1)", "(1, 1)", "False"]
+
+
+@pytest.mark.slow
+def test_a_temporary_folder_is_needed_only_where_there_is_no_cache(tmp_path):
+    no_temporary_folder = f"import tempfile; tempfile.tempdir = {str(tmp_path / 'absent')!r}"
+    assert load_in_new_process(tmp_path, no_temporary_folder) == ["(0, 1)", "(1, 1)", "False"]
+    (tmp_path / "a file").touch()
+    with pytest.raises(subprocess.CalledProcessError) as failed:
+        load_in_new_process(tmp_path / "a file", no_temporary_folder)
+    assert failed.value.output.endswith(f"(Not a directory) or in a temporary folder; set {CACHE_VARIABLE}\n")
+
+
+@pytest.mark.slow
+def test_a_full_disk_is_named_and_keeps_no_part_of_a_kernel(tmp_path):
+    small_files = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
+    with pytest.raises(subprocess.CalledProcessError) as failed:
+        load_in_new_process(tmp_path, small_files)
+    assert f"make_gather: cannot write to {tmp_path}" in failed.value.output
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
 
 
 @pytest.mark.slow

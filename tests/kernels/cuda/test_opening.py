@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from shohin.api.cli import app
+from shohin.api.cli.commands import app
 from shohin.errors import BackendError, SettingsError
 from shohin.kernels import registry
 from shohin.kernels.formats import FORMATS

@@ -12,7 +12,7 @@ import pytest
 from msgspec.structs import replace
 from typer.testing import CliRunner
 
-from shohin.api.cli import app
+from shohin.api.cli.commands import app
 from shohin.errors import BackendError
 from shohin.kernels.batch import Draw, Sampler, Span
 from shohin.kernels.kv import KvPrecision, page_reference
