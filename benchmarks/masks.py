@@ -1,4 +1,4 @@
-"""Time masks with a real model's vocabulary.
+"""Time masks, and the compiling of tools, with a real model's vocabulary.
 
 python benchmarks/masks.py MODEL
 """
@@ -9,6 +9,9 @@ import time
 
 import numpy as np
 
+from shohin.chat.tools.formats import HERMES, XML
+from shohin.chat.tools.grammar import tool_language
+from shohin.chat.tools.toolbox import Toolbox
 from shohin.grammar import ARITHMETIC, JSON, Compiler, Spec, Vocabulary
 from shohin.models import load_model
 
@@ -69,6 +72,33 @@ def mask_times(compiler, spec, tokens, max_tokens, rounds):
     return times
 
 
+def tool(number, version=0):
+    """No two are alike, down to their keys and bounds."""
+    kinds = [
+        TEXT,
+        {"type": "integer", "minimum": 0, "maximum": 100 + number + version},
+        {"enum": [f"fast{number}", "slow", "exact"]},
+        {"type": "array", "items": TEXT},
+        {"type": "boolean"},
+    ]
+    properties = {f"key{number}_{index}": kind for index, kind in enumerate(kinds)}
+    parameters = {"type": "object", "properties": properties, "required": [*properties][:2]}
+    return {"type": "function", "function": {"name": f"tool_{number}", "parameters": parameters}}
+
+
+def time_tools(compiler):
+    print(f"{'sixty tools, CPU ms':22}{'first':>11}{'one changed':>18}")
+    for name, form, first in (("JSON", HERMES, 0), ("XML", XML, 60)):
+        tools, times = [tool(first + number) for number in range(60)], []
+        for _ in range(2):
+            start = time.process_time()
+            language = tool_language(Toolbox.parse(tools, "auto"), form)
+            compiler.matcher(Spec(constraints=[language]), max_tokens=4096)
+            times.append(1e3 * (time.process_time() - start))
+            tools[30] = tool(first + 30, version=1000)
+        print(f"{name:22}{times[0]:11.0f}{times[1]:18.0f}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", help="only its tokenizer is used")
@@ -91,6 +121,7 @@ def main():
         first, later = (np.mean(mask_times(compiler, spec, tokens, len(tokens) + 8, 1)) for _ in range(2))
         print(f"{name:22}{compile_ms:11.1f}{p50:9.0f}{p99:9.0f}{first:18.0f}{later:14.0f}")
     print("Tight: mean µs a token, when max_tokens is only 8 more than the text takes.")
+    time_tools(compiler)
 
 
 if __name__ == "__main__":

@@ -84,9 +84,8 @@ class Turn:
 
     def call_splitters(self, choices: int) -> list[CallSplitter]:
         """One for each choice, or none if the model may make no call."""
-        required = self._toolbox.mode == "required"
         return [
-            CallSplitter(CallReader(self._form, required=required, first_only=self._answers_in_json))
+            CallSplitter(CallReader(self._form, self._toolbox, first_only=self._answers_in_json))
             for _ in range(choices if self._may_call else 0)
         ]
 

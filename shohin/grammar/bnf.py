@@ -13,6 +13,7 @@ from shohin.grammar.expressions import (
     Concat,
     Either,
     Expr,
+    Repeat,
     Rule,
     concat,
     either,
@@ -199,7 +200,7 @@ def _inline_regular_rules(start: Rule) -> Expr:
     def inline(expr: Expr) -> Expr:
         if isinstance(expr, Call):
             return inlined.get(expr.rule, expr)
-        return expr if expr.regular else rebuild(expr, map(inline, expr.parts))
+        return expr if expr.regular else rebuild(expr, inline)
 
     for rule in order_rules(start)[0]:
         rule.body = _group_regular_parts(_loops_for_recursion(rule, inline(rule.body)))
@@ -209,26 +210,32 @@ def _inline_regular_rules(start: Rule) -> Expr:
 
 
 def _loops_for_recursion(rule: Rule, body: Expr) -> Expr:
-    """`x ::= a x | x b | c` is `a* c b*`."""
+    """`x ::= a x | x b | c` is `a* c b*`, and with `| x x` it is one or more of that."""
     before, middle, after = [NOTHING], [NOTHING], [NOTHING]
+    most: int | None = 1
     for alternative in body.parts if isinstance(body, Either) else [body]:
         parts = alternative.parts if isinstance(alternative, Concat) and alternative.parts else [alternative]
-        if parts[0] is rule.call:
+        if parts == (rule.call, rule.call):
+            most = None
+        elif parts[0] is rule.call:
             after.append(concat(*parts[1:]))
         elif parts[-1] is rule.call:
             before.append(concat(*parts[:-1]))
         else:
             middle.append(alternative)
-    return concat(repeat(either(*before)), either(*middle), repeat(either(*after)))
+    return repeat(concat(repeat(either(*before)), either(*middle), repeat(either(*after))), 1, most)
 
 
 def _group_regular_parts(expr: Expr) -> Expr:
     if expr.regular or isinstance(expr, Call):
         return expr
+    if isinstance(expr, Repeat):
+        return rebuild(expr, _group_regular_parts)
+    join = concat if isinstance(expr, Concat) else either
     parts: list[Expr] = []
     for regular, run in itertools.groupby(expr.parts, lambda part: part.regular):
         if regular:
-            parts.append(rebuild(expr, run))
+            parts.append(join(*run))
         else:
             parts += map(_group_regular_parts, run)
-    return rebuild(expr, parts)
+    return join(*parts)

@@ -7,10 +7,10 @@ is what may follow that symbol. A set of bytes is an int with one bit for each.
 import itertools
 import threading
 import weakref
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cached_property, reduce
-from operator import and_, or_
-from typing import Any, TypeVar, cast
+from operator import and_, attrgetter, or_
+from typing import Any, NamedTuple, TypeVar, cast
 
 from shohin.grammar.budget import TooComplex, spend
 
@@ -19,6 +19,7 @@ MAX_DEPTH = 150
 MAX_COUNT = 1_000_000
 
 _serials = itertools.count()
+_IS_REGULAR, _DEPTH, _SERIAL = map(attrgetter, ("regular", "depth", "serial"))
 
 
 class Rule:
@@ -36,8 +37,8 @@ class Expr:
     def __init__(self, *parts: "Expr") -> None:
         self.parts = parts
         self.serial = next(_serials)
-        self.regular: bool = all(part.regular for part in parts)
-        self.depth: int = 1 + max((part.depth for part in parts), default=0)
+        self.regular: bool = all(map(_IS_REGULAR, parts))
+        self.depth: int = 1 + max(map(_DEPTH, parts), default=0)
         self.derivatives: dict[int | Rule, Expr] = {}
         if self.depth > MAX_DEPTH:
             raise TooComplex("it is nested too deeply")
@@ -74,6 +75,18 @@ class Expr:
         """The rules that can come first."""
         return frozenset().union(*(part.calls for part in self.leading() if not part.regular))
 
+    @cached_property
+    def pieces(self) -> list["Expr"]:
+        """This and its parts, down to calls and to parts with no calls in them."""
+        found, seen = [self], {self}
+        for each in found:
+            if not each.regular:
+                fresh = [part for part in dict.fromkeys(each.parts) if part not in seen]
+                seen.update(fresh)
+                found += fresh
+        spend(3 * len(found))
+        return found
+
     def _derive(self, symbol: int | Rule) -> "Expr":
         return EMPTY
 
@@ -99,6 +112,20 @@ class Call(Expr):
     def __init__(self, rule: Rule) -> None:
         super().__init__()
         self.rule = rule
+        self.regular = False
+        self.calls = frozenset([rule])
+
+
+class Sealed(Expr):
+    """A call of a grammar that was compiled on its own, and so can be part of many at no further cost.
+
+    Nothing looks inside, so whoever uses it sees to it that no lexeme can overrun either of its ends.
+    """
+
+    def __init__(self, rule: Rule, name: str, definitions: dict[str, str]) -> None:
+        super().__init__()
+        self.rule = rule
+        self.name, self.definitions = name, definitions  # in Lark
         self.regular = False
         self.calls = frozenset([rule])
 
@@ -140,6 +167,47 @@ class Repeat(Expr):
     def _derive(self, symbol: int | Rule) -> Expr:
         rest = repeat(self.part, max(self.low - 1, 0), None if self.high is None else self.high - 1)
         return concat(self.part.derive(symbol), rest)
+
+
+class Roster(NamedTuple):
+    """Calls with a separator between them. Each may come once, except that the last may repeat."""
+
+    members: tuple[Expr, ...]
+    separator: Expr
+    required: int  # so many of the first members must all come
+    waits_for: tuple[int, ...]  # so many of the first members must have come before each
+
+
+class Unordered(Expr):
+    """One or more of a roster's members, other than those whose bits are set in `used`.
+
+    Its one part allows any members in any number, which is all that most analyses need to know.
+    """
+
+    def __init__(self, roster: Roster, used: int = 0, whole: "Unordered | None" = None) -> None:
+        member = NOTHING if whole else either(*roster.members)
+        super().__init__(
+            whole.parts[0] if whole else concat(member, repeat(concat(roster.separator, member)))
+        )
+        self.roster, self.used = roster, used
+        self._by_used: dict[int, Unordered] = whole._by_used if whole else {0: self}
+        self.missing = [
+            each for bit, each in enumerate(roster.members[: roster.required]) if ~used >> bit & 1
+        ]
+        self._bits = {
+            each.rule: bit
+            for bit, (each, count) in enumerate(zip(roster.members, roster.waits_for, strict=True))
+            if isinstance(each, Call) and not ~used & (1 << count) - 1 and ~used >> bit & 1
+        }
+        self.calls, self.regular = frozenset(self._bits), False
+        spend(8 + len(roster.members) // 4)
+
+    def _derive(self, symbol: int | Rule) -> Expr:
+        assert isinstance(symbol, Rule)
+        bit = self._bits[symbol]
+        used = self.used if bit == len(self.roster.members) - 1 else self.used | 1 << bit
+        rest = self._by_used.get(used) or self._by_used.setdefault(used, Unordered(self.roster, used, self))
+        return either(NOTHING if rest.missing else EMPTY, concat(self.roster.separator, rest))
 
 
 class Both(Expr):
@@ -289,20 +357,8 @@ def reachable(expr: Expr) -> list[Expr]:
     return states
 
 
-def pieces(expr: Expr) -> list[Expr]:
-    """`expr` and its parts, down to calls and to parts with no calls in them."""
-    found, seen = [expr], {expr}
-    for each in found:
-        spend()
-        if not each.regular:
-            fresh = [part for part in dict.fromkeys(each.parts) if part not in seen]
-            seen.update(fresh)
-            found += fresh
-    return found
-
-
 def _callees(rule: Rule) -> Iterator[Rule]:
-    return (each.rule for each in pieces(rule.body) if isinstance(each, Call))
+    return (each.rule for each in rule.body.pieces if isinstance(each, Call))
 
 
 def order_rules(start: Rule) -> tuple[list[Rule], set[Rule]]:
@@ -323,11 +379,23 @@ def order_rules(start: Rule) -> tuple[list[Rule], set[Rule]]:
     return order, recursive
 
 
-def rebuild(expr: Expr, parts: Iterable[Expr]) -> Expr:
-    """A concatenation, choice or repetition like `expr`, of other parts."""
-    if isinstance(expr, Repeat):
-        return repeat(next(iter(parts)), expr.low, expr.high)
-    return concat(*parts) if isinstance(expr, Concat) else either(*parts)
+def rebuild(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    """An expression like `expr`, with each of its parts changed."""
+    match expr:
+        case Concat():
+            return concat(*map(change, expr.parts))
+        case Either():
+            return either(*map(change, expr.parts))
+        case Both():
+            return both(*map(change, expr.parts))
+        case Complement():
+            return complement(change(expr.parts[0]))
+        case Repeat():
+            return repeat(change(expr.part), expr.low, expr.high)
+        case Unordered(roster=roster):
+            members = tuple(map(change, roster.members))
+            return Unordered(roster._replace(members=members, separator=change(roster.separator)))
+    return expr
 
 
 def _flatten(kind: type[Expr], parts: Iterable[Expr]) -> set[Expr]:
@@ -335,4 +403,4 @@ def _flatten(kind: type[Expr], parts: Iterable[Expr]) -> set[Expr]:
 
 
 def _combine(kind: type[Expr], parts: set[Expr]) -> Expr:
-    return intern(kind, *sorted(parts, key=lambda part: part.serial)) if len(parts) > 1 else parts.pop()
+    return intern(kind, *sorted(parts, key=_SERIAL)) if len(parts) > 1 else parts.pop()

@@ -13,8 +13,8 @@ from shohin.errors import RequestError
 from shohin.grammar.bnf import parse_grammar
 from shohin.grammar.budget import TooComplex, budget
 from shohin.grammar.closing import NEVER, ChoiceCloser, Closer, GrammarCloser
-from shohin.grammar.expressions import Expr, Rule, either, literal, order_rules
-from shohin.grammar.lark import to_lark
+from shohin.grammar.expressions import Expr, Rule, Sealed, either, literal, order_rules
+from shohin.grammar.lark import definitions, name_of, to_lark
 from shohin.grammar.lexemes import separate_lexemes
 from shohin.grammar.regex import PatternError, full_match
 from shohin.grammar.schema.document import MAX_SCHEMA_CHARACTERS
@@ -94,6 +94,13 @@ def start_rule(source: Source) -> Rule:
     if start.shortest is None:
         raise RequestError(f"{source.param}: no text satisfies it", param=source.param, code="unsatisfiable")
     return start
+
+
+def seal(source: Source) -> Sealed:
+    with blaming(source.param), budget(source.steps):
+        start = start_rule(source)
+        safe = separate_lexemes(start)
+        return Sealed(start, name_of(safe.call), definitions(safe))
 
 
 class Language:

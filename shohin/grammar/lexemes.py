@@ -32,7 +32,6 @@ from shohin.grammar.expressions import (
     lowest_byte,
     one_of,
     order_rules,
-    pieces,
     reachable,
     rebuild,
     repeat,
@@ -45,8 +44,12 @@ _LARGE_COUNT = 40
 _FIRST, _LATER = 1, 2  # where in a text a lexeme may stand
 
 
-class Quoted(Rule):
-    """A rule for one JSON string. None of these is a prefix of another, which spares comparing them."""
+class Delimited(Rule):
+    """A rule for one lexeme, such as one of JSON's. These never overrun each other, so none are compared."""
+
+
+class Redundant(Rule):
+    """An alternative that matches nothing new. It tells a parser more, and masks leave it out."""
 
 
 def as_rules(expr: Expr) -> Expr:
@@ -87,7 +90,7 @@ def first_bytes(rules: list[Rule]) -> Callable[[Expr], int]:
 def separate_lexemes(start: Rule) -> Rule:
     """An equivalent grammar, with no dead ends, that is safe to lex greedily."""
     rules = order_rules(start)[0]
-    if any(shortest(part) is None for rule in rules for part in pieces(rule.body)):
+    if any(_is_useless(part) for rule in rules for part in rule.body.pieces):
         start = _rewrite(start, lambda lexeme: lexeme)
         rules = order_rules(start)[0]
     try:
@@ -102,6 +105,10 @@ def separate_lexemes(start: Rule) -> Rule:
         return _rewrite(start, shatter)
 
 
+def _is_useless(expr: Expr) -> bool:
+    return shortest(expr) is None or (isinstance(expr, Call) and isinstance(expr.rule, Redundant))
+
+
 def _wrap(expr: Expr) -> Expr:
     return expr if expr is EMPTY or isinstance(expr, OneOf) else Rule(expr).call
 
@@ -112,7 +119,7 @@ def _split(lexeme: Expr, piece: Callable[[Expr], Expr]) -> Expr:
     if isinstance(lexeme, Literal):
         return concat(*(one_of(1 << byte) for byte in lexeme.data), Rule(EMPTY).call)
     if isinstance(lexeme, Concat | Either | Repeat):
-        return rebuild(lexeme, (Rule(piece(part)).call for part in lexeme.parts))
+        return rebuild(lexeme, lambda part: Rule(piece(part)).call)
     return as_rules(lexeme)
 
 
@@ -124,12 +131,12 @@ def _rewrite(start: Rule, replace: Callable[[Expr], Expr]) -> Rule:
     @cache
     def copy(expr: Expr) -> Expr:
         nonlocal replaced
-        if shortest(expr) is None:
+        if _is_useless(expr):
             return NOTHING
         if expr.regular:
             replaced |= (replacement := replace(expr)) is not expr
             return replacement
-        return copies[expr.rule].call if isinstance(expr, Call) else rebuild(expr, map(copy, expr.parts))
+        return copies[expr.rule].call if isinstance(expr, Call) else rebuild(expr, copy)
 
     for rule, duplicate in copies.items():
         spend(4)
@@ -142,16 +149,17 @@ def _rewrite(start: Rule, replace: Callable[[Expr], Expr]) -> Rule:
 
 def _overrunning(rules: list[Rule]) -> set[Expr]:
     """The lexemes that can go on with a byte before which some lexeme might have to end."""
+    parts = (part for rule in rules if not isinstance(rule, Delimited) for part in rule.body.pieces)
+    if not (others := {part for part in parts if part.regular and part.first}):
+        return set()
     follows, places = _follows(rules), _places(rules[-1])
-    quoted = {rule.body for rule in rules if isinstance(rule, Quoted)}
-    others = [lexeme for lexeme in follows if lexeme not in quoted]
     relax: Callable[[Expr], Expr] = cache(lambda expr: _relax(expr, relax))
     alphabet: Callable[[Expr], int] = cache(lambda expr: _alphabet(expr, alphabet))
     found = set()
     for longer in follows:
         if isinstance(longer, OneOf):
             continue
-        rivals = others if longer in quoted else follows
+        rivals = follows if longer in others else others
         spend(len(rivals) // 8)
         if any(
             _overruns(relax(longer), relax(rival), follows[rival])
@@ -209,6 +217,11 @@ def _places(start: Rule) -> dict[Expr, int]:
 
 
 def _overruns(longer: Expr, rival: Expr, after_rival: int) -> bool:
+    ours, theirs = _prefix(longer), _prefix(rival)
+    if not (ours.startswith(theirs) or theirs.startswith(ours)) or (
+        isinstance(longer, Literal) and ours == theirs
+    ):
+        return False
     pairs, seen = [(longer, rival)], set()
     for longer, rival in pairs:
         for allowed in byte_classes(longer.heads | rival.heads):
@@ -224,6 +237,13 @@ def _overruns(longer: Expr, rival: Expr, after_rival: int) -> bool:
     return False
 
 
+def _prefix(expr: Expr) -> bytes:
+    """Bytes that all its texts begin with."""
+    if isinstance(expr, Concat) and expr.parts:
+        return _prefix(expr.parts[0])
+    return expr.data if isinstance(expr, Literal) else b""
+
+
 def _may_go_on(expr: Expr, with_bytes: int) -> bool:
     return bool(expr.first & with_bytes) and any(allowed & with_bytes for allowed, _ in transitions(expr))
 
@@ -233,7 +253,7 @@ def _relax(expr: Expr, relax: Callable[[Expr], Expr]) -> Expr:
     if isinstance(expr, Repeat) and max(expr.low, expr.high or 0) > _LARGE_COUNT:
         return repeat(relax(expr.part), min(expr.low, 1))
     if isinstance(expr, Concat | Either | Repeat):
-        return rebuild(expr, map(relax, expr.parts))
+        return rebuild(expr, relax)
     if isinstance(expr, Both) and expr.longest_ending is not None:
         return next((relax(part) for part in expr.parts if not isinstance(part, Complement)), ANYTHING)
     return expr

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -34,6 +34,9 @@ from shohin.grammar.expressions import (
 
 MAX_PATTERN_CHARACTERS = 50_000
 
+# The two languages disagree on some characters, such as whether `é` is `\w`.
+Reading = Literal["python", "javascript", "both", "either"]
+
 _parser: Any = importlib.import_module("re._parser")
 _compiler: Any = importlib.import_module("re._compiler")
 
@@ -45,6 +48,14 @@ _CHARACTERS = ("LITERAL", "NOT_LITERAL", "ANY", "IN")
 _REPEATS = ("MAX_REPEAT", "MIN_REPEAT")
 _ASSERTIONS = ("AT", "ASSERT", "ASSERT_NOT")
 _CATEGORY_NAMES = {"Letter": "L", "Mark": "M", "Number": "N", "Punctuation": "P", "Symbol": "S"}
+_OPPOSITE: dict[Reading, Reading] = {"both": "either", "either": "both"}
+_JAVASCRIPT = re.compile(
+    r"""\\[pP]\{(?P<category>\w+)\} | \\u\{(?P<code>[0-9a-fA-F]{1,6})\} | \\c(?P<control>[a-zA-Z])
+    | (?P<pair>\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})
+    | (?P<plain>(?<=[^\\]\\[dDsSwW])- | -(?=\\[dDsSwWpP]) | [&~|])  # in a set, where Python sees an operator
+    | (?P<group>\(\?<(?=\w)) | \\. | \[\^?\] | [\[\]]""",
+    re.VERBOSE,
+)
 _UNSUPPORTED = {
     "GROUPREF": "backreferences",
     "GROUPREF_EXISTS": "conditional groups",
@@ -63,14 +74,10 @@ def full_match(pattern: str) -> Expr:
     return _Translator(utf8).sequence(tree, tree.state.flags, _START, EMPTY)
 
 
-def search(pattern: str, spelling: Callable[[Ranges], Expr], *, generous: bool = False) -> Expr:
-    """The texts that hold a match of a JSON Schema pattern.
-
-    Validators in JavaScript and in Python disagree on some characters, such as whether `é` is `\\w`.
-    These match only if both would; or, if `generous`, if either would.
-    """
-    tree = _parse(_from_javascript(pattern))
-    translator = _Translator(spelling, generous)
+def search(pattern: str, spelling: Callable[[Ranges], Expr], reading: Reading = "both") -> Expr:
+    """The texts that hold a match of a JSON Schema pattern."""
+    tree = _parse(_from_javascript(pattern, reading))
+    translator = _Translator(spelling, reading)
     anything = translator.anything
     at_start = translator.sequence(tree, tree.state.flags, _START, anything)
     later = translator.sequence(tree, tree.state.flags, _WORD | _OTHER, anything)
@@ -79,23 +86,38 @@ def search(pattern: str, spelling: Callable[[Ranges], Expr], *, generous: bool =
     return either(at_start, concat(spelling(EVERY_CHARACTER), anything, later))
 
 
-def _from_javascript(pattern: str) -> str:
-    """Respell named groups and Unicode categories, which Python writes differently or lacks."""
+def _from_javascript(pattern: str, reading: Reading) -> str:
+    """Respell what Python writes differently or lacks."""
     in_set = False
 
     def respell(found: re.Match[str]) -> str:
         nonlocal in_set
         spend()
-        if found["category"]:
-            ranges = _general_category(found["category"])
-            ranges = invert(ranges) if found[0][1] == "P" else ranges
-            spend(len(ranges))
-            listed = "".join(f"{re.escape(chr(low))}-{re.escape(chr(high))}" for low, high in ranges)
-            return listed if in_set else f"[{listed}]"
-        in_set = found[0] == "[" or (in_set and found[0] != "]")
-        return "(?P<" if found[0] == "(?<" and not in_set else found[0]
+        match found.lastgroup:
+            case "category":
+                ranges = _general_category(found["category"])
+                ranges = invert(ranges) if found[0][1] == "P" else ranges
+                spend(len(ranges))
+                listed = "".join(f"{re.escape(chr(low))}-{re.escape(chr(high))}" for low, high in ranges)
+                return listed if in_set else f"[{listed}]"
+            case "code":
+                return rf"\U{found['code']:0>8}"
+            case "pair":
+                return bytes.fromhex(found[0].replace("\\u", "")).decode("utf-16-be")
+            case "control":
+                return rf"\x{ord(found['control']) % 32:02x}"
+            case "plain":
+                return re.escape(found[0]) if in_set else found[0]
+            case "group":
+                return found[0] if in_set else "(?P<"
+        if found[0] in ("[]", "[^]") and not in_set:
+            in_set = reading != "javascript"  # to Python, this `]` is a member
+            return found[0] if in_set else r"[^\s\S]" if found[0] == "[]" else r"[\s\S]"
+        text = "\\" + found[0] if in_set and found[0][0] == "[" else found[0]
+        in_set = found[0] == "[" or (in_set and found[0] not in ("]", "[]", "[^]"))
+        return text
 
-    return re.sub(r"\\[pP]\{(?P<category>\w+)\}|\\.|[\[\]]|\(\?<(?=\w)", respell, pattern)
+    return _JAVASCRIPT.sub(respell, pattern)
 
 
 def _parse(pattern: str) -> Any:
@@ -114,9 +136,9 @@ def _parse(pattern: str) -> Any:
 class _Translator:
     """Works from right to left, so that an assertion can constrain all that follows it."""
 
-    def __init__(self, spelling: Callable[[Ranges], Expr], generous: bool | None = None) -> None:
+    def __init__(self, spelling: Callable[[Ranges], Expr], reading: Reading = "python") -> None:
         self._spelling = spelling
-        self._generous = generous  # None: as Python alone has it
+        self._reading = reading
         self._sets: dict[tuple[str, Any, int], Expr] = {}
         self.anything = repeat(spelling(EVERY_CHARACTER))
 
@@ -154,7 +176,7 @@ class _Translator:
             if argument[0] < 0:
                 raise PatternError("lookbehind is not supported")
             negated = operation == "ASSERT_NOT"
-            flipped = self._generous if self._generous is None else self._generous != negated
+            flipped = _OPPOSITE.get(self._reading, self._reading) if negated else self._reading
             ahead = _Translator(self._spelling, flipped).sequence(argument[1], flags, before, self.anything)
             return both(rest, complement(ahead) if negated else ahead)
         if operation in _REPEATS and argument[1] != 1:
@@ -166,7 +188,7 @@ class _Translator:
         newline = self._spelling(_NEWLINE)
         if name == "AT_END" and flags & re.MULTILINE:
             return both(rest, optional(concat(newline, self.anything)))
-        if name == "AT_END" and self._generous is not False:
+        if name == "AT_END" and self._reading in ("python", "either"):
             return both(rest, optional(newline))
         if name in ("AT_END", "AT_END_STRING"):
             return EMPTY if rest.nullable else NOTHING
@@ -178,7 +200,7 @@ class _Translator:
             raise PatternError("^ is supported only where nothing can come before it")
         if name == "AT_NON_BOUNDARY":
             raise PatternError("\\B is not supported")
-        if before > _WORD or self._generous is not None:
+        if before > _WORD or self._reading != "python":
             raise PatternError("\\b is not supported at this place")
         word = concat(self._spelling(_category("w", bool(flags & re.ASCII))), self.anything)
         return both(rest, complement(word) if before == _WORD else word)
@@ -192,6 +214,8 @@ class _Translator:
         if item[0].name in _ASSERTIONS:
             return self._after(earlier, flags, before)
         if item[0].name in _CHARACTERS:
+            if self._reading != "python":
+                return _WORD | _OTHER  # only \b needs to know
             ranges = self._characters(item, flags)
             words = intersect(ranges, _category("w", bool(flags & re.ASCII)))
             return _WORD if words == ranges else _WORD | _OTHER if words else _OTHER
@@ -204,10 +228,12 @@ class _Translator:
 
     def _characters(self, item: _Item, flags: int) -> Ranges:
         python = _characters(item, flags, lambda letter: _category(letter, bool(flags & re.ASCII)), "\n")
-        if self._generous is None or item[0].name == "LITERAL":
+        if self._reading == "python" or item[0].name == "LITERAL":
             return python
         javascript = _characters(item, flags, _javascript_category, "\n\r\u2028\u2029")
-        return merge(python + javascript) if self._generous else intersect(python, javascript)
+        if self._reading == "javascript":
+            return javascript
+        return merge(python + javascript) if self._reading == "either" else intersect(python, javascript)
 
 
 def _branches(item: _Item, flags: int) -> list[tuple[Sequence[_Item], int]]:

@@ -20,6 +20,8 @@ from shohin.grammar.expressions import (
     OneOf,
     Repeat,
     Rule,
+    Sealed,
+    Unordered,
     transitions,
 )
 
@@ -85,8 +87,17 @@ def _from_parts(expr: Expr, of: Callable[[Expr], bytes | None]) -> bytes | None:
             return _best_rank(expr.allowed)
         case Literal():
             return expr.data.translate(_RANKS)
-        case Call():
+        case Call() | Sealed():
             return expr.rule.shortest
+        case Unordered(missing=[]):
+            return least(of(rule.call) for rule in expr.calls)
+        case Unordered(roster=roster):
+            texts = [text for member in expr.missing if (text := of(member)) is not None]
+            if len(texts) < len(expr.missing) or (separator := of(roster.separator)) is None:
+                return None
+            return _checked(
+                separator.join(texts if any(roster.waits_for[: roster.required]) else sorted(texts))
+            )
         case Either():
             return least(map(of, expr.parts))
         case Concat() | Repeat():
@@ -94,11 +105,15 @@ def _from_parts(expr: Expr, of: Callable[[Expr], bytes | None]) -> bytes | None:
             if len(texts) < len(expr.parts):
                 return None
             count = expr.low if isinstance(expr, Repeat) else 1
-            if (length := count * sum(map(len, texts))) > MAX_SHORTEST_BYTES:
-                raise TooComplex(f"a part of it needs over {MAX_SHORTEST_BYTES:,} bytes of output")
-            spend(length // 256)
-            return b"".join(texts) * count
+            return _checked(b"".join(texts), count)
     return _search(expr)
+
+
+def _checked(text: bytes, count: int = 1) -> bytes:
+    if count * len(text) > MAX_SHORTEST_BYTES:
+        raise TooComplex(f"a part of it needs over {MAX_SHORTEST_BYTES:,} bytes of output")
+    spend(count * len(text) // 256)
+    return text * count
 
 
 @lru_cache(maxsize=4096)

@@ -21,6 +21,8 @@ from shohin.grammar.expressions import (
     OneOf,
     Repeat,
     Rule,
+    Sealed,
+    Unordered,
     order_rules,
     reachable,
 )
@@ -45,11 +47,11 @@ def find_slack(start: Rule) -> Slack:
         """The longest that the shortest ending gets inside `expr`, not looking into recursive rules."""
         spend()
         match expr:
-            case OneOf() | Literal():
+            case OneOf() | Literal() | Sealed():  # what is sealed is never steered
                 return shortest_length(expr)
             case Call():
                 return shortest_length(expr) if expr.rule in recursive else unfinished(expr.rule.body)
-            case Concat() | Either() | Repeat():
+            case Concat() | Either() | Repeat() | Unordered():
                 return max((unfinished(part) + after for part, after in _parts(expr)), default=0)
             case Both() if expr.longest_ending is not None:
                 return expr.longest_ending
@@ -94,6 +96,8 @@ def _parts(expr: Expr) -> list[tuple[Expr, int]]:
     """Each part, with the fewest bytes that must follow it."""
     if isinstance(expr, Repeat):
         return [(expr.part, max(expr.low - 1, 0) * shortest_length(expr.part))]
+    if isinstance(expr, Unordered):
+        return [(expr.parts[0], shortest_length(expr) + shortest_length(expr.roster.separator))]
     found, after = [], 0
     for part in reversed(expr.parts):
         found.append((part, after))

@@ -80,7 +80,7 @@ LARGE = {
     "chain too deep for a usual stack": (lambda: Spec(grammar=chain(4000, "@")), "(x)"),
     "case-blind words": (lambda: Spec(regex="(?i)" + "|".join(f"w{n}ord" for n in range(500))), "W77ORD"),
     "no real limit": (lambda: Spec(json_schema={"maxItems": 2**31, "maxLength": 2**31}), '["a"]'),
-    "ambiguous": (lambda: Spec(grammar='root ::= root root | "(" root ")" | "a"'), "a" * 60),
+    "ambiguous": (lambda: Spec(grammar='root ::= root " "? root | "(" root ")" | "a"'), "a" * 60),
 }
 
 

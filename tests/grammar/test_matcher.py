@@ -159,7 +159,7 @@ def test_steering_is_the_same_whatever_is_remembered(monkeypatch):
 
 def test_steering_that_takes_too_much_work_fails_at_one_place_however_often_it_is_tried(monkeypatch):
     monkeypatch.setattr(closing, "_MASK_WORK", 2500)
-    spec = Spec(grammar='root ::= root root | "(" root ")" | [a-c]')
+    spec = Spec(grammar='root ::= root " "? root | "(" root ")" | [a-c]')
     shared, lengths = Compiler(VOCABULARY), set()
     for remembered in (30_000, 30_000, 30_000, 5):
         monkeypatch.setattr(closing, "_MAX_REMEMBERED", remembered)

@@ -32,6 +32,25 @@ LLAMA_TEMPLATE = """\
 """
 
 
+XML_TEMPLATE = """\
+{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}
+{% for message in messages %}
+{{ '<|im_start|>' + message.role + '\\n' + message.content -}}
+{% for call in message.tool_calls %}
+<tool_call>
+<function={{ call.function.name }}>
+{% for key, value in call.function.arguments.items() %}
+<parameter={{ key }}>
+{{ value if value is string else value | tojson }}
+</parameter>
+{% endfor %}
+</function>
+</tool_call>{% endfor %}<|im_end|>
+{% endfor %}
+<|im_start|>assistant
+"""
+
+
 def closed(**properties):
     return {
         "type": "object",
@@ -49,6 +68,11 @@ def tagged(name, **arguments):
     return (
         f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
     )
+
+
+def in_xml(name, /, **texts):
+    written = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
+    return f"<tool_call>\n<function={name}>\n{written}</function>\n</tool_call>"
 
 
 WEATHER = tool("weather", closed(city={"type": "string", "maxLength": 8}), strict=True)

@@ -6,15 +6,16 @@ from typing import Any
 from shohin.errors import RequestError
 from shohin.runtime.language import Language
 
-_BEFORE_NAME = '{"name": '
-
 
 @dataclass(frozen=True)
 class CallFormat:
-    """A call is an object with a name and arguments, between two tags or as the whole answer."""
+    """A call is a name and arguments, between two tags or as the whole answer."""
 
     tag: str | None
-    arguments_key: str
+    before_name: str
+    before_arguments: str
+    after_arguments: str
+    is_xml: bool = False  # each argument stands between tags of its own; if not, they are a JSON object
     in_template: bool = True  # if not, tools and earlier calls reach the model as plain messages
 
     @property
@@ -22,25 +23,21 @@ class CallFormat:
         """What a call begins with."""
         return f"<{self.tag}>" if self.tag else "{"
 
-    @property
-    def before_name(self) -> str:
-        return f"{self.trigger}\n{_BEFORE_NAME}" if self.tag else _BEFORE_NAME
-
-    @property
-    def before_arguments(self) -> str:
-        return f', "{self.arguments_key}": '
-
-    @property
-    def after_arguments(self) -> str:
-        return f"}}\n</{self.tag}>" if self.tag else "}"
-
     def write(self, name: str, arguments: str) -> str:
-        return f'{self.before_name}"{name}"{self.before_arguments}{arguments}{self.after_arguments}'
+        """`arguments` are in this format's own notation."""
+        return (
+            f"{self.trigger}{self.before_name}{name}{self.before_arguments}{arguments}{self.after_arguments}"
+        )
 
 
-HERMES = CallFormat("tool_call", "arguments")  # Qwen's too
-LLAMA = CallFormat(None, "parameters")
+HERMES = CallFormat("tool_call", '\n{"name": "', '", "arguments": ', "}\n</tool_call>")  # Qwen 3's too
+LLAMA = CallFormat(None, '"name": "', '", "parameters": ', "}")
+XML = CallFormat(
+    "tool_call", "\n<function=", ">\n", "\n</tool_call>", is_xml=True
+)  # Bonsai 2's and Qwen3.5's
 GENERIC = replace(HERMES, in_template=False)
+
+_SAMPLES = {HERMES: '{"key": 1}', LLAMA: '{"key": 1}', XML: "<parameter=key>\n1\n</parameter>\n</function>"}
 
 
 def format_of(language: Language) -> CallFormat:
@@ -62,4 +59,4 @@ def format_of(language: Language) -> CallFormat:
     text = language.spell(tokens)
     if "probe-description" not in text or "probe-result" not in text:
         return GENERIC
-    return next((each for each in (HERMES, LLAMA) if each.write("probe", '{"key": 1}') in text), GENERIC)
+    return next((form for form, sample in _SAMPLES.items() if form.write("probe", sample) in text), GENERIC)

@@ -2,11 +2,9 @@
 
 import re
 
-import msgspec
-
+from shohin.chat.tools.arguments import arguments_of
 from shohin.chat.tools.formats import CallFormat
-from shohin.chat.tools.toolbox import Json, Toolbox
-from shohin.errors import RequestError
+from shohin.chat.tools.toolbox import Toolbox
 from shohin.grammar.expressions import (
     ANYTHING,
     EMPTY,
@@ -21,10 +19,10 @@ from shohin.grammar.expressions import (
     one_of,
     repeat,
 )
-from shohin.grammar.language import COMPILE_STEPS, Source, blaming, from_schema, start_rule
-from shohin.grammar.lexemes import Quoted
+from shohin.grammar.language import COMPILE_STEPS, Source
+from shohin.grammar.lexemes import Delimited
 
-_STEPS_PER_TOOL = 8_000
+_STEPS_PER_TOOL = 40_000
 _BYTE = one_of(byte_range(0, 0xFE))  # llguidance reserves the last
 
 
@@ -44,9 +42,11 @@ def tool_language(toolbox: Toolbox, form: CallFormat, answer: Source | None = No
             return concat(Rule(concat(repeat(literal("\n"), 0, 2), trigger)).call, calls)
         return either(_prose(form), concat(_up_to_trigger(form), calls))
 
-    key = form, toolbox.mode, toolbox.parallel, msgspec.json.encode(toolbox.schemas), answer and answer.key
+    key = form, toolbox.mode, toolbox.parallel, tuple(toolbox.parameters.items()), answer and answer.key
     never_closed = form.trigger[0].encode() if answer else b""
-    return Source("tools", key, build, never_closed, COMPILE_STEPS + _STEPS_PER_TOOL * len(toolbox.schemas))
+    return Source(
+        "tools", key, build, never_closed, COMPILE_STEPS + _STEPS_PER_TOOL * len(toolbox.parameters)
+    )
 
 
 def _prose(form: CallFormat) -> Expr:
@@ -60,28 +60,21 @@ def _up_to_trigger(form: CallFormat) -> Expr:
 
 
 def _reaching_trigger(form: CallFormat) -> Expr:
-    return concat(ANYTHING if form.tag else repeat(literal("\n")), literal(form.trigger))
+    return concat(repeat(_BYTE if form.tag else literal("\n")), literal(form.trigger))
 
 
 def _after_trigger(toolbox: Toolbox, form: CallFormat) -> Expr:
     named = (
-        concat(_markup(f'"{name}"{form.before_arguments}'), _arguments(name, schema))
-        for name, schema in toolbox.schemas.items()
+        concat(_markup(form.before_name + name + form.before_arguments), arguments_of(name, parameters, form))
+        for name, parameters in toolbox.parameters.items()
     )
     call = Rule(concat(either(*named), _markup(form.after_arguments))).call
-    more = repeat(concat(_markup("\n" + form.before_name), call)) if form.tag and toolbox.parallel else EMPTY
-    return concat(_markup(form.before_name.removeprefix(form.trigger)), call, more)
+    return concat(
+        call, repeat(concat(_markup("\n" + form.trigger), call)) if form.tag and toolbox.parallel else EMPTY
+    )
 
 
 def _markup(text: str) -> Expr:
     """Cut where JSON's own lexemes end. One that overran them would be broken into bytes, which is slow."""
     pieces = filter(None, re.split(r'("[^"]*"|[,:] |[{}])', text))
-    return concat(*((Quoted if piece[0] == '"' else Rule)(literal(piece)).call for piece in pieces))
-
-
-def _arguments(name: str, schema: Json) -> Expr:
-    try:
-        with blaming("parameters"):
-            return start_rule(from_schema(schema)._replace(param="parameters")).call
-    except RequestError as error:
-        raise RequestError(f"tools: {name!r}: {error}", param="tools", code=error.code) from None
+    return concat(*((Delimited if piece[0] == '"' else Rule)(literal(piece)).call for piece in pieces))

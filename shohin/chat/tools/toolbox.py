@@ -1,7 +1,7 @@
 """A request's tools and its `tool_choice`, checked."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -14,27 +14,17 @@ Json = dict[str, Any]
 Mode = Literal["none", "auto", "required"]
 Shape = TypeVar("Shape")
 
-_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
-_ADD_MEMBERS = frozenset(
-    {"additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames", "minProperties"}
-    | {
-        "$ref",
-        "allOf",
-        "anyOf",
-        "oneOf",
-        "not",
-        "if",
-        "dependencies",
-        "dependentRequired",
-        "dependentSchemas",
-    }
-)
-
 
 class Function(msgspec.Struct):
     name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:-]{1,128}$(?!\n)")]
     description: str | None = None
-    parameters: Json | None = None
+    parameters: Json | Annotated[list[None], Meta(max_length=0)] | None = None  # PHP writes {} as []
+    strict: bool | None = None
+
+
+class Parameters(NamedTuple):
+    schema: bytes  # as JSON
+    strict: bool
 
 
 class Tool(msgspec.Struct):
@@ -59,7 +49,7 @@ class Toolbox(msgspec.Struct, frozen=True):
     """What the model is shown, and what it may call."""
 
     shown: Sequence[Json]  # as they were sent, since the order of their keys shapes the prompt
-    schemas: Mapping[str, Json]  # of the arguments, for each tool that may be called
+    parameters: Mapping[str, Parameters]  # of each tool that may be called
     mode: Mode
     parallel: bool
     withheld: bool = False  # there are tools, but none may be called
@@ -69,12 +59,14 @@ class Toolbox(msgspec.Struct, frozen=True):
         """`tools` and `choice` are shaped as in a chat request."""
         if len(msgspec.json.encode(tools)) > MAX_TOOLS_BYTES:
             raise RequestError(f"tools: they take more than {MAX_TOOLS_BYTES:,} bytes", param="tools")
-        schemas: dict[str, Json] = {}
+        schemas: dict[str, Parameters] = {}
         checked: list[Tool] = convert(tools, list[Tool], "tools")
         for tool in checked:
             if (name := tool.function.name) in schemas:
                 raise RequestError(f"tools: two are named {name!r}", param="tools")
-            schemas[name] = _arguments_schema(tool.function)
+            schemas[name] = Parameters(
+                msgspec.json.encode(tool.function.parameters or {}), bool(tool.function.strict)
+            )
         mode: Mode
         match convert(choice, Mode | _Named | _Subset, "tool_choice"):
             case _Named(function):
@@ -102,18 +94,3 @@ def convert(value: object, shape: type[Shape] | Any, param: str, place: str | No
         message = f"{place or param}{path}: {problem[0].lower()}{problem[1:200]}"
         raise RequestError(message, param=param) from None
     return converted
-
-
-def _arguments_schema(function: Function) -> Json:
-    if not function.parameters:
-        return _NO_ARGUMENTS
-    kinds = function.parameters.get("type", "object")
-    if "object" not in (kinds if isinstance(kinds, list) else [kinds]):
-        raise RequestError(f"tools: the parameters of {function.name!r} must be an object", param="tools")
-    schema = function.parameters | {"type": "object"}
-    named, required = schema.get("properties"), schema.get("required", [])
-    # A function takes no argument that it does not declare, and small models like to invent some.
-    is_plain = isinstance(named, dict) and isinstance(required, list) and _ADD_MEMBERS.isdisjoint(schema)
-    if is_plain and set(map(str, required)).issubset(named or ()):
-        schema["additionalProperties"] = False
-    return schema

@@ -1,7 +1,7 @@
 """A schema's subschemas, each with its path, and the references between them."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin
 
@@ -64,11 +64,7 @@ class Node:
                 f"JSON Schema: {self.path!r} is not an object or a boolean", param="json_schema"
             )
         for keyword, value in self.schema.items() if isinstance(self.schema, dict) else ():
-            if (
-                (keyword in _TYPES and type(value) not in _TYPES[keyword])
-                or (keyword in _COUNTS and (value < 0 or value % 1))
-                or (keyword == "multipleOf" and value <= 0)
-            ):
+            if is_malformed(keyword, value):
                 raise self.error(keyword, f"cannot be {json.dumps(value)[:40]}")
 
 
@@ -120,6 +116,27 @@ class Document:
                 "$ref", f"names {node.schema['$ref'][:80]!r}, which is not in this schema"
             ) from None
         return target
+
+
+def is_malformed(keyword: str, value: Any) -> bool:
+    return bool(
+        (keyword in _TYPES and type(value) not in _TYPES[keyword])
+        or (keyword in _COUNTS and (value < 0 or value % 1))
+        or (keyword == "multipleOf" and value <= 0)
+    )
+
+
+def with_subschemas(schema: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
+    """A copy, with each schema that stands directly inside changed."""
+    found = dict(schema)
+    for keyword, value in schema.items():
+        if isinstance(value, list) and (keyword in _LISTS or keyword == "items"):
+            found[keyword] = list(map(change, value))
+        elif isinstance(value, dict) and keyword in _MAPS:
+            found[keyword] = {name: change(each) for name, each in value.items()}
+        elif keyword in _ONE:
+            found[keyword] = change(value)
+    return found
 
 
 def _check_depth(schema: Any) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
+from shohin.errors import RequestError
 from shohin.grammar.budget import spend
 from shohin.grammar.expressions import MAX_COUNT, Expr, complement, either
 from shohin.grammar.regex import PatternError
@@ -49,7 +50,9 @@ _DISJOINT_DEPTH = 3
 
 
 class Reader:
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: Document, *, lenient: bool = False) -> None:
+        """If `lenient`, any value may count as meeting or as failing a keyword that cannot be enforced."""
+        self.lenient = lenient
         self._document = document
         self._known: dict[Claim, list[Shape]] = {}
         self._open: set[Claim] = set()
@@ -60,9 +63,13 @@ class Reader:
         """The values that meet all the claims."""
         return intersection(map(self._read, claims))
 
+    def refuse(self, *errors: RequestError) -> None:
+        if errors and not self.lenient:
+            raise errors[0]
+
     def pattern(self, pattern: str, holds: bool = True) -> Expr:
         if (pattern, holds) not in self._patterns:
-            self._patterns[pattern, holds] = strings.matching(pattern, holds=holds)
+            self._patterns[pattern, holds] = strings.matching(pattern, holds=holds, javascript=self.lenient)
         return self._patterns[pattern, holds]
 
     def claims_on(self, shape: Shape, name: str) -> Claims:
@@ -98,8 +105,12 @@ class Reader:
         # Own properties lead, as members are written in the order in which they are first named.
         for keyword in sorted(node.schema, key=lambda keyword: keyword != "properties"):
             spend(2)
-            for read in (self._logic, self._scalars, self._arrays, self._objects):
-                yield from read(node, keyword, node.schema[keyword])
+            try:
+                for read in (self._logic, self._scalars, self._arrays, self._objects):
+                    yield from read(node, keyword, node.schema[keyword])
+            except RequestError as error:
+                self.refuse(error)
+                yield Condition(lambda: EVERYTHING, lambda: EVERYTHING)
 
     def _satisfies(self, claim: Claim) -> Condition:
         return Condition(lambda: self._read(claim), lambda: self._read(~claim))
@@ -323,15 +334,21 @@ class Reader:
                     self._check_pattern(node, keyword, pattern)
                     yield all_members(node, keyword, Members(Claim(node[keyword][pattern]), pattern))
             case "additionalProperties":
-                yield all_members(node, keyword, other_members(node[keyword], [node.schema]))
+                yield self._others(node, keyword, [node.schema])
             case "unevaluatedProperties" if value is not True:
                 schemas = self._evaluating(node, keyword, _CONDITIONAL)
                 if not any("additionalProperties" in each for each in schemas):
-                    yield all_members(node, keyword, other_members(node[keyword], schemas))
+                    yield self._others(node, keyword, schemas)
             case "propertyNames":
                 yield on_kind(
                     "object", {"names": (Claim(node[keyword]),)}, cannot_fail(node, keyword) | {"low": 1}
                 )
+
+    def _others(self, node: Node, keyword: str, schemas: list[dict[str, Any]]) -> Condition:
+        members = other_members(node[keyword], schemas)
+        for pattern in members.spared_patterns:
+            self._check_pattern(node, "patternProperties", pattern)
+        return all_members(node, keyword, members)
 
     def _evaluating(self, node: Node, keyword: str, conditional: tuple[str, ...]) -> list[dict[str, Any]]:
         """The schemas whose keywords count as evaluated, if that does not depend on the value."""

@@ -6,7 +6,7 @@ and `0.99999999999999999` cannot turn into an excluded 1.
 
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
-from functools import cache
+from functools import cache, lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -128,7 +128,7 @@ def number(texts: Iterable[Expr], bounds: Sequence[Bound]) -> Expr:
     """The numbers that are in all of `texts`, and within the bounds."""
     only_bounded = not (texts := list(texts))
     if not (texts := [*texts, *(bound.text for bound in bounds)]):
-        return full_match(r"-?(?:0|[1-9][0-9]{0,99})(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{1,2})?")
+        return _unbounded()
     base = _whole() if WHOLE in texts else _decimal()
     found = both(base, *(text for text in texts if text is not WHOLE))
     if any(map(_counts_remainders, texts)):
@@ -144,21 +144,34 @@ def _scientific(sign: str, bounds: Sequence[Bound]) -> Expr:
 
     What stands before the exponent is in bounds itself, or one that means 7 would be led on to 7e-1.
     """
-
-    def fits(exponent: int) -> bool:
-        ends = Decimal(f"{sign}1e{exponent}"), Decimal(f"{sign}9.{'9' * (_SIGNIFICANT - 1)}e{exponent}")
-        return all(bound.admits(end) for bound in bounds for end in ends)
-
-    spend(100 * len(bounds))
-    if not (exponents := [exponent for exponent in range(-99, 100) if fits(exponent)]):
+    leading, decades = _decades(sign)
+    for bound in bounds:
+        spend(len(decades) // 4)
+        decades = [
+            (power, near, far) for power, near, far in decades if bound.admits(near) and bound.admits(far)
+        ]
+    if not decades:
         return NOTHING
-    powers = []
-    for mark, low, high in ((r"\+?", exponents[0], exponents[-1]), ("-", -exponents[-1], -exponents[0])):
-        sizes = range(max(low, 0), high + 1)
-        for tens, alike in groupby(sizes, lambda size: size // 10):
-            powers.append(f"{mark}{tens or '0?'}[{''.join(str(size % 10) for size in alike)}]")
-    leading = full_match(rf"{sign}[1-9](?:\.[0-9]{{1,{_SIGNIFICANT - 1}}})?")
-    return concat(both(leading, *(bound.text for bound in bounds)), full_match(f"[eE](?:{'|'.join(powers)})"))
+    return concat(both(leading, *(bound.text for bound in bounds)), _exponent(decades[0][0], decades[-1][0]))
+
+
+@cache
+def _decades(sign: str) -> tuple[Expr, list[tuple[int, Decimal, Decimal]]]:
+    """What stands before an exponent; and each exponent, with the two ends of its numbers."""
+    places = _SIGNIFICANT - 1
+    return full_match(rf"{sign}[1-9](?:\.[0-9]{{1,{places}}})?"), [
+        (power, Decimal(f"{sign}1e{power}"), Decimal(f"{sign}9.{'9' * places}e{power}"))
+        for power in range(-99, 100)
+    ]
+
+
+@lru_cache(maxsize=256)
+def _exponent(least: int, most: int) -> Expr:
+    choices = []
+    for mark, low, high in ((r"\+?", least, most), ("-", -most, -least)):
+        for tens, sizes in groupby(range(max(low, 0), high + 1), lambda size: size // 10):
+            choices.append(f"{mark}{tens or '0?'}[{''.join(str(size % 10) for size in sizes)}]")
+    return full_match(f"[eE](?:{'|'.join(choices)})")
 
 
 def _split(value: Decimal) -> tuple[str, str]:
@@ -182,6 +195,11 @@ def _larger(bound: Decimal) -> Expr:
         concat(either(*larger_whole), _ANY_FRACTION),
         concat(literal(f"{whole}."), either(*larger_fraction), _DIGITS),
     )
+
+
+@cache
+def _unbounded() -> Expr:
+    return full_match(r"-?(?:0|[1-9][0-9]{0,99})(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{1,2})?")
 
 
 @cache

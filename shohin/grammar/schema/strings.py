@@ -14,12 +14,14 @@ from shohin.grammar.expressions import (
     Both,
     Complement,
     Expr,
+    Literal,
     both,
     complement,
     concat,
     either,
     literal,
     reachable,
+    rebuild,
     repeat,
 )
 from shohin.grammar.regex import full_match, search
@@ -81,8 +83,24 @@ def character(ranges: Ranges) -> Expr:
     return either(utf8(intersect(ranges, invert(_ESCAPED))), *(literal(spelled(chr(code))) for code in codes))
 
 
-def matching(pattern: str, *, holds: bool = True) -> Expr:
-    return search(pattern, character) if holds else complement(search(pattern, character, generous=True))
+def matching(pattern: str, *, holds: bool, javascript: bool) -> Expr:
+    """Unless it is read as `javascript` alone, a text passes only if validators in Python would agree."""
+    found = search(pattern, character, "javascript" if javascript else "both" if holds else "either")
+    return found if holds else complement(found)
+
+
+def unescaped(text: Expr) -> Expr:
+    """The same characters, each spelt as itself. An escape is never split between two literals."""
+
+    @cache
+    def change(part: Expr) -> Expr:
+        if part is _any_spelling():
+            return utf8(EVERY_CHARACTER)
+        if isinstance(part, Literal):
+            return literal(json.loads(b'"%b"' % part.data).encode(errors="surrogatepass"))
+        return rebuild(part, change)
+
+    return change(text)
 
 
 def formatted(name: str) -> Expr | None:

@@ -10,7 +10,18 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.support.model_files import CHATML, TOKENS, write_tiny_model
 from tests.support.server import CHAT, HELLO, events_in, live_server
-from tests.support.tools import FORECAST, LLAMA_TEMPLATE, SMALL, WEATHER, WRITE, closed, tagged, tool
+from tests.support.tools import (
+    FORECAST,
+    LLAMA_TEMPLATE,
+    SMALL,
+    WEATHER,
+    WRITE,
+    XML_TEMPLATE,
+    closed,
+    in_xml,
+    tagged,
+    tool,
+)
 
 TOOLS = [WEATHER, FORECAST]
 TWO_CALLS = f"Looking.\n{tagged('weather', city='Kyōto')}\n{tagged('weather_forecast', days=2)}"
@@ -133,6 +144,21 @@ def test_tools_and_replayed_arguments_reach_the_template_as_they_were_sent(agent
     agent.chat(history({"z": "é<", "a": "'"}), tools=[odd], max_tokens=1)
     assert json.dumps(odd, ensure_ascii=False) in agent.seen()
     assert tagged("weather", z="é<", a="'") in agent.seen()
+
+
+def test_the_xml_format_is_streamed_as_json_and_replayed_as_it_was_written(tmp_path):
+    calls = in_xml("write_file", text='say "42"\n') + "\n" + in_xml("weather_forecast", days=2)
+    with live_server(write_tiny_model(tmp_path / "m.gguf", template=XML_TEMPLATE, **SMALL)) as server:
+        server.will_say(f"Looking.\n\n{calls}")
+        asked = {"model": "any", "messages": HELLO, "tools": [WRITE, FORECAST]}
+        with server.client.chat.completions.stream(**asked) as stream:
+            pieces = [each for each in stream if each.type == "tool_calls.function.arguments.delta"]
+            [choice] = stream.get_final_completion().choices
+        expected = [("write_file", {"text": 'say "42"\n'}), ("weather_forecast", {"days": 2})]
+        assert calls_in(choice.message) == expected and len(pieces) > 4
+        assert (choice.message.content, choice.finish_reason) == ("Looking.", "tool_calls")
+        server.chat([*HELLO, choice.message], tools=TOOLS, max_tokens=1)
+        assert in_xml("write_file", text='say "42"\n') in server.seen()
 
 
 def test_llamas_format(tmp_path):

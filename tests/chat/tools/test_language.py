@@ -7,23 +7,22 @@ import re
 import jsonschema
 import pytest
 
-from shohin.chat.tools.formats import HERMES, LLAMA
+from shohin.chat.tools.formats import HERMES, LLAMA, XML
 from shohin.chat.tools.grammar import tool_language
 from shohin.chat.tools.reader import CallReader
 from shohin.chat.tools.toolbox import Toolbox
 from shohin.errors import RequestError
-from shohin.grammar import Spec
-from shohin.grammar.expressions import order_rules
-from shohin.grammar.language import from_schema, start_rule
-from shohin.grammar.lexemes import separate_lexemes
+from shohin.grammar import Spec, lexemes
+from shohin.grammar.language import from_schema
 from tests.grammar.sampling import COMPILER, STOP, TEXTS, VOCABULARY, accepts, encode
-from tests.support.tools import FORECAST, WEATHER, WRITE, closed, tagged, tool
+from tests.support.tools import FORECAST, WEATHER, WRITE, closed, in_xml, tagged, tool
 
 NESTED = tool(
     "nested",
     closed(rows={"type": "array", "maxItems": 2, "items": closed(a={"maxLength": 3, "type": "string"})}),
 )
 TOOLS = [WEATHER, FORECAST, NESTED, tool("now")]
+each_format = pytest.mark.parametrize("form", [HERMES, LLAMA, XML], ids=["hermes", "llama", "xml"])
 PARIS = tagged("weather", city="Paris")
 
 
@@ -31,9 +30,9 @@ def spec(choice="auto", form=HERMES, tools=TOOLS, answer=None, **options):
     return Spec(constraints=[tool_language(Toolbox.parse(tools, choice, **options), form, answer)])
 
 
-def read(form, texts, cut_short=False, **options):
+def read(form, texts, cut_short=False, choice="auto", tools=TOOLS, **options):
     """The prose, each call's name and arguments, and whether the last was cut off."""
-    reader, prose, calls = CallReader(form, **options), "", []
+    reader, prose, calls = CallReader(form, Toolbox.parse(tools, choice), **options), "", []
     for kind, piece in [
         *(each for text in texts for each in reader.feed(text)),
         *reader.end(cut_short=cut_short),
@@ -48,9 +47,10 @@ def read(form, texts, cut_short=False, **options):
 
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
-@pytest.mark.parametrize("form", [HERMES, LLAMA], ids=["hermes", "llama"])
+@each_format
 def test_a_random_model_makes_valid_calls_however_its_text_is_split(form, choice):
-    schemas, chance = Toolbox.parse(TOOLS, choice).schemas, random.Random(0)
+    schemas = {each["function"]["name"]: each["function"]["parameters"] or {"const": {}} for each in TOOLS}
+    chance = random.Random(0)
     for _ in range(15):
         prose = chance.choice(["", "a <tool <", "x\n\n\n"]) if form.tag and choice == "auto" else ""
         matcher, tokens = COMPILER.matcher(spec(choice, form), max_tokens=10**4), encode(prose + form.trigger)
@@ -59,8 +59,8 @@ def test_a_random_model_makes_valid_calls_however_its_text_is_split(form, choice
             tokens.append(int(chance.choice(VOCABULARY.tokens_in(matcher.mask()))))
             assert matcher.consume(tokens[-1])
         text = b"".join(TEXTS[token] for token in tokens if token < STOP).decode()
-        whole = said, calls, cut_off = read(form, [text], required=choice == "required")
-        assert read(form, list(text), required=choice == "required") == whole
+        whole = said, calls, cut_off = read(form, [text], choice=choice)
+        assert read(form, list(text), choice=choice) == whole
         assert calls and not cut_off and said == prose.removesuffix("\n\n")
         for name, arguments in calls:
             jsonschema.validate(json.loads(arguments), schemas[name])
@@ -79,8 +79,8 @@ def test_a_call_that_is_cut_anywhere_leaves_no_markup_and_is_not_whole():
         prose, calls, cut_off = read(HERMES, ["Hm.\n" + PARIS[:end]], cut_short=True)
         assert (prose, cut_off) == ("Hm.", True)
         assert all('{"city": "Paris"}'.startswith(arguments) for _, arguments in calls)
-    for option in "required", "first_only":
-        assert read(HERMES, ["<"], cut_short=True, **{option: True}) == ("", [], True)
+    for option in {"choice": "required"}, {"first_only": True}:
+        assert read(HERMES, ["<"], cut_short=True, **option) == ("", [], True)
     assert read(HERMES, ["a <"], cut_short=True) == ("a <", [], False)
     assert read(HERMES, ["It is <tool_call"]) == ("It is <tool_call", [], False)
     assert read(HERMES, list("a <\n\nb <to\n")) == ("a <\n\nb <to\n", [], False)
@@ -110,12 +110,18 @@ def test_each_choice_allows_only_what_it_says():
         ({}, False),
         ({"additionalProperties": True}, True),
         ({"required": ["b"]}, True),
-        ({"allOf": [{}]}, True),
+        ({"patternProperties": {"^b": {}}}, True),
+        ({"minProperties": 2}, True),
+        ({"anyOf": [{"required": ["a"]}, {"properties": {"b": {}}}]}, True),
+        ({"allOf": [{}]}, False),
+        ({"oneOf": [{"required": ["a"]}, {"required": ["c"]}]}, False),
+        ({"required": ["c"]}, False),
     ],
 )
 def test_an_undeclared_argument_is_ruled_out_unless_the_schema_may_want_it(more, is_open):
     tools = [tool("f", {"properties": {"a": {"type": "integer"}}, **more})]
     assert accepts(spec(tools=tools), tagged("f", a=1, b=2)) == is_open
+    assert accepts(spec(form=XML, tools=tools), in_xml("f", a=1, b=2)) == is_open
 
 
 def test_an_answer_without_tags_is_a_call_only_from_its_start():
@@ -148,22 +154,36 @@ def test_sixty_tools_compile_with_a_long_bound_and_an_unanchored_pattern():
     )
 
 
-@pytest.mark.parametrize("form", [HERMES, LLAMA], ids=["hermes", "llama"])
-def test_no_lexeme_is_broken_into_bytes_which_would_make_masks_slow(form):
-    start = start_rule(spec(form=form).constraints[0])
-    assert len(order_rules(separate_lexemes(start))[0]) <= len(order_rules(start)[0])
+@each_format
+def test_no_lexeme_is_broken_into_bytes_which_would_make_masks_slow(form, monkeypatch):
+    monkeypatch.delattr(lexemes, "_split")
+    text = {"type": "string"}
+    mixed = {
+        "any": {},
+        "short": {**text, "maxLength": 50_000, "nullable": True},
+        "either": {"anyOf": [{"enum": ["all"]}, {"type": "array", "items": text}, {"type": "number"}]},
+        "text": text,
+    }
+    tools = [*TOOLS, tool("mixed", {"properties": mixed, "additionalProperties": {"type": "array"}})]
+    for answer in (None, from_schema(closed(a=text)))[: 1 + bool(form.tag)]:
+        assert COMPILER.matcher(spec(form=form, tools=tools, answer=answer), max_tokens=999)
 
 
 @pytest.mark.parametrize(
     ("tools", "choice", "complaint"),
     [
         (
-            [tool("odd", closed(a={"$dynamicRef": "#a"}))],
+            [tool("odd", closed(a={"$dynamicRef": "#a"}), strict=True)],
             "auto",
             "'odd': JSON Schema: '$dynamicRef' at '#/properties/a'",
         ),
-        ([WEATHER, tool("odd", closed(a=False))], "auto", "'odd': parameters: no text satisfies it"),
-        ([tool("odd", {"type": "string"})], "auto", "parameters of 'odd' must be an object"),
+        (
+            [WEATHER, tool("odd", closed(a=False), strict=True)],
+            "auto",
+            "'odd': parameters: no text satisfies it",
+        ),
+        ([tool("odd", {"type": "string"}, strict=True)], "auto", "'odd': parameters: no text satisfies it"),
+        ([tool("odd", {"properties": []}, strict=True)], "auto", "'properties' at '#' cannot be []"),
         ([WEATHER, WEATHER], "auto", "two are named 'weather'"),
         ([WEATHER, tool("a\n")], "auto", "tools[1].function.name"),
         ([tool("big", description="a" * 10**6)], "auto", "more than 1,000,000 bytes"),
