@@ -1,6 +1,7 @@
 """A custom kernel is used once it passes its probe, and any failure leaves the stock operations."""
 
 from collections import Counter
+from contextlib import closing
 from dataclasses import replace
 
 import mlx.core as mx
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 from shohin.errors import BackendError
-from shohin.kernels.batch import Draw, Sampler, Span
+from shohin.kernels.batch import NO_TOKEN, Draw, Sampler, Span
 from shohin.kernels.mlx import coded
 from shohin.kernels.mlx.backend import MlxBackend
 from shohin.kernels.mlx.device import MlxDevice
@@ -17,7 +18,7 @@ from shohin.kernels.mlx.sampling import Sampling
 from shohin.kernels.weights import Blocks, Coding, Layout, Weight
 from tests.kernels.cuda.layouts import LAYOUTS
 from tests.kernels.mlx.shim import METAL_KERNEL
-from tests.support.networks import tiny_decoder
+from tests.support.networks import LIMITS, tiny_decoder
 from tests.support.twins import Generation
 
 pytestmark = pytest.mark.mlx
@@ -139,6 +140,14 @@ def test_a_model_that_overflows_float16_goes_on_in_float32(twins, metal, loud_la
     assert metal.notices == ["Using float32, which is slower, because the model overflows float16."]
     Generation(pair, 3).step(7)
     assert len(metal.notices) == 1
+
+
+def test_a_weight_that_is_not_finite_is_not_taken_for_an_overflow(backend, metal):
+    network = tiny_decoder(LAYOUTS["F16"], hidden=64, ffn=32, vocab_size=45)
+    head = replace(network.head, bias=np.full(45, np.nan, np.float32))
+    with closing(backend.load(replace(network, head=head), LIMITS)) as executor:
+        assert executor.run([Span([1, 2], 0, [0], [Draw(Sampler())])]) == [NO_TOKEN]
+        assert (executor._loaded.linears.dtype, metal.notices) == (mx.float16, [])
 
 
 def test_compiled_noise_serves_more_draws_than_it_was_traced_with(backend):
