@@ -132,7 +132,7 @@ def malformed(random):
         {"temperature": -1},
         {"messages": [{"content": 7}]},
         {"messages": [{"role": "user", "content": _words(random, CONTEXT)}]},
-        {_word(random) + "_": 1},
+        {"mirostat": 2},
         {"regex": f"({_word(random)}"},
         {"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}},
         {"tools": [WEATHER], "tool_choice": {"type": "function", "function": {"name": "absent"}}},

@@ -64,6 +64,7 @@ def server_process(folder, loop, *flags, context=CONTEXT):
     command = [sys.executable, "-m", "tests.soak.probe", "serve", "--model", model, "--draft", draft]
     command += f"--loop {loop} --port 0 --log-format json --max-body-bytes {MAX_BODY_BYTES}".split()
     command += ["--backend", "cpu", "--threads", "1", "--kv-memory", "1536KiB", *flags]
+    command += ["--max-stored-bytes", "16384"]  # full within the warm-up, so that it evicts
     log_path = folder / f"{loop}.log"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with log_path.open("wb") as log, subprocess.Popen(command, cwd=_ROOT, stderr=log, **pipes) as process:

@@ -99,9 +99,9 @@ class Sieve:
         }
 
     def ignore(self, names: Collection[str], known: Collection[str] = ()) -> None:
-        headers = current_exchange.get().headers
         shown = [quote(name[:_NAME_LENGTH], safe=":")[:_NAME_LENGTH] for name in islice(names, _MOST_NAMED)]
         if shown:
+            headers = current_exchange.get().headers
             earlier = [headers["x-shohin-ignored"]] if "x-shohin-ignored" in headers else []
             headers["x-shohin-ignored"] = ", ".join(earlier + shown)
         for name in shown:
