@@ -73,7 +73,8 @@ class BaseServer:
         log.info("stopped")
 
     async def _answer_connections(self) -> None:
-        framework, serve = _stack_for(self.service.settings.loop)
+        # On asyncio the thread that decodes large bodies never ends, so it is there from the start.
+        framework, serve = await anyio.to_thread.run_sync(_stack_for, self.service.settings.loop)
         release_connections_promptly(self.service.settings.loop)
         config = Config()
         config.bind = [f"fd://{self._listener.detach()}"]
