@@ -19,6 +19,7 @@ from shohin.grammar.constraints import (
 from shohin.grammar.cursor import Cursor
 from shohin.grammar.language import Language, Source, from_choice, from_grammar, from_regex, from_schema
 from shohin.grammar.matcher import Matcher, Plan, Reasoning
+from shohin.grammar.tags import Tag
 from shohin.grammar.vocabulary import Vocabulary
 
 _MAX_RESERVED_FOR_ANSWER = 1024
@@ -41,6 +42,8 @@ class Compiler:
 
     def __init__(self, vocabulary: Vocabulary, *, cache_size: int = 32) -> None:
         self.vocabulary = vocabulary
+        tags = vocabulary.think_open, vocabulary.think_close
+        self._opening, self._closing = (None if tag is None else Tag(tag, vocabulary) for tag in tags)
         self._cache_size = cache_size
         self._cache: OrderedDict[Hashable, Future[Language]] = OrderedDict()
         self._lock = threading.Lock()
@@ -60,7 +63,7 @@ class Compiler:
         ("optional"). `max_tokens` covers thinking and answer together.
         """
         source = _source(spec)
-        if self.vocabulary.think_close is None:
+        if self._closing is None:
             reasoning = "off"
         limits_thinking = thinking_budget is not None and reasoning != "off"
         if not (source or spec.min_tokens or spec.constraints or limits_thinking):
@@ -75,23 +78,25 @@ class Compiler:
 
         constraints, allowed = self._token_constraints(spec, language, stop_tokens, min_answer)
         fewest = min(map(len, allowed)) if allowed else language.closer.fewest_tokens if language else 0
-        room = min(max_tokens - (reasoning == "open"), max_answer)
+        to_close = self._closing.most_tokens if self._closing and reasoning != "off" else 0
+        owed = to_close if reasoning == "open" else 0
+        room = min(max_tokens - owed, max_answer)
         if min_answer > min(max_tokens, max_answer):
             raise _too_few_tokens("min_tokens asks for", min_answer, min(max_tokens, max_answer))
         never_closed = source.never_closed if source else None
         if close_on_length and fewest > room and never_closed != b"":
-            closing = reasoning == "open" and fewest >= max_tokens
-            limit = max_tokens if closing else room
-            raise _too_few_tokens("the shortest valid output found takes", fewest + closing, limit)
+            needed, limit = (fewest + owed, max_tokens) if fewest + owed > max_tokens else (fewest, room)
+            raise _too_few_tokens("the shortest valid output found takes", needed, limit)
 
         last_thought = max_tokens
         if close_on_length and (language or constraints or allowed):
             # The shortest answer is seldom a useful one, so thinking leaves it a share of the budget.
             share = min(max_tokens // 4, _MAX_RESERVED_FOR_ANSWER, max_answer)
             longest = max(map(len, allowed), default=0)
-            last_thought = max_tokens - 1 - max(fewest, min_answer, share, min(longest, room))
+            last_thought = max_tokens - to_close - max(fewest, min_answer, share, min(longest, room))
         if thinking_budget is not None:
-            last_thought = min(last_thought, thinking_budget + (reasoning == "optional"))
+            to_open = self._opening.fewest_tokens if self._opening and reasoning == "optional" else 0
+            last_thought = min(last_thought, thinking_budget + to_open)
         fitting = None
         if allowed:
             constraints.append(AllowListConstraint(allowed))
@@ -109,6 +114,8 @@ class Compiler:
             fitting=fitting,
             never_closed=never_closed,
             reasoning=reasoning,
+            opening=self._opening,
+            closing=self._closing,
             last_thought=last_thought,
         )
         return Matcher(plan)

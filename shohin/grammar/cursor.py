@@ -42,6 +42,11 @@ class Cursor:
                 self._places.append(self._closer.advance(self._places[-1], token))
             return self._closer.affordable(self._places[-1], mask, tokens_left)
 
+    def may_be_slow(self, tokens_left: int | None) -> bool:
+        """Of the mask after the next token. `tokens_left` is None if it will not be steered."""
+        is_steered = tokens_left is not None and tokens_left <= self._slacks[-1]
+        return self._language.is_bytewise or (is_steered and self._language.is_large)
+
     def forced_bytes(self) -> bytes:
         return b"" if self._parser.is_stopped() else self._parser.compute_ff_bytes()
 

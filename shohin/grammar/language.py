@@ -15,7 +15,7 @@ from shohin.grammar.budget import TooComplex, budget
 from shohin.grammar.closing import NEVER, ChoiceCloser, Closer, GrammarCloser
 from shohin.grammar.expressions import Expr, Rule, Sealed, either, literal, order_rules
 from shohin.grammar.lark import definitions, name_of, to_lark
-from shohin.grammar.lexemes import separate_lexemes
+from shohin.grammar.lexemes import is_bytewise, separate_lexemes
 from shohin.grammar.regex import PatternError, full_match
 from shohin.grammar.schema.document import MAX_SCHEMA_CHARACTERS
 from shohin.grammar.schema.writer import json_value
@@ -25,16 +25,11 @@ from shohin.grammar.vocabulary import Vocabulary
 COMPILE_STEPS = 500_000
 MAX_CHOICE_CHARACTERS = 1_000_000
 _RULES_PER_MEGABYTE = 128
+_LARGE_LARK = 20_000  # characters; about 150 choices of four words
 _stack_size_lock = threading.Lock()
 
 # Single-byte lexemes make a row for every token of the vocabulary, far more than llguidance expects.
-_LIMITS = llguidance.LLParserLimits(
-    max_items_in_row=20_000,
-    step_max_items=20_000_000,
-    step_lexer_fuel=2_000_000,
-    max_lexer_states=250_000,
-    verbose_errors=False,
-)
+_ITEMS_PER_TOKEN, _LEAST_ITEMS = 80, 2_000_000
 
 
 class Source(NamedTuple):
@@ -112,7 +107,9 @@ class Language:
         with blaming(self.param):
             with budget(source.steps):
                 start = start_rule(source)
-                lark = to_lark(separate_lexemes(start))
+                lark = to_lark(safe := separate_lexemes(start))
+                self.is_bytewise = is_bytewise(safe)
+                self.is_large = len(lark) > _LARGE_LARK  # so that steering has many states to go through
                 if not source.choices:
                     self.closer = GrammarCloser(start, vocabulary)
             if source.choices:
@@ -137,11 +134,18 @@ class Language:
 def _load(lark: str, tokenizer: llguidance.LLTokenizer) -> llguidance.LLMatcher:
     # llguidance recurses from rule to rule, so a long chain of them would overflow an ordinary stack.
     megabytes = 16 + lark.count("\n") // _RULES_PER_MEGABYTE
+    limits = llguidance.LLParserLimits(
+        max_items_in_row=20_000,
+        step_max_items=max(_ITEMS_PER_TOKEN * tokenizer.vocab_size, _LEAST_ITEMS),
+        step_lexer_fuel=2_000_000,
+        max_lexer_states=250_000,
+        verbose_errors=False,
+    )
     with ThreadPoolExecutor(1, "shohin-grammar") as pool:
         with _stack_size_lock:
             previous = threading.stack_size(megabytes << 20)
             try:
-                loading = pool.submit(llguidance.LLMatcher, tokenizer, lark, log_level=0, limits=_LIMITS)
+                loading = pool.submit(llguidance.LLMatcher, tokenizer, lark, log_level=0, limits=limits)
             finally:
                 threading.stack_size(previous)
         return loading.result()

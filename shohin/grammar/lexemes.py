@@ -27,6 +27,7 @@ from shohin.grammar.expressions import (
     Repeat,
     Rule,
     byte_classes,
+    byte_range,
     concat,
     either,
     lowest_byte,
@@ -41,6 +42,7 @@ from shohin.grammar.shortest import settle, shortest
 
 _ANALYSIS_STEPS = 60_000
 _LARGE_COUNT = 40
+_LETTERS = byte_range(ord("a"), ord("z"))
 _FIRST, _LATER = 1, 2  # where in a text a lexeme may stand
 
 
@@ -103,6 +105,14 @@ def separate_lexemes(start: Rule) -> Rule:
     except TooComplex:
         shatter: Callable[[Expr], Expr] = cache(lambda each: _wrap(_split(each, shatter)))
         return _rewrite(start, shatter)
+
+
+def is_bytewise(start: Rule) -> bool:
+    """Whether it takes letters one to a lexeme, so that a mask parses most of the vocabulary."""
+    lexemes = {part for rule in order_rules(start)[0] for part in rule.body.pieces}
+    return not start.body.regular and any(
+        isinstance(each, OneOf) and (each.allowed & _LETTERS).bit_count() > 4 for each in lexemes
+    )
 
 
 def _is_useless(expr: Expr) -> bool:

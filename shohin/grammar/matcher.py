@@ -11,10 +11,12 @@ from shohin.errors import RequestError
 from shohin.grammar.constraints import AllowListConstraint, TokenConstraint
 from shohin.grammar.cursor import Cursor
 from shohin.grammar.language import Language
+from shohin.grammar.tags import Tag
 from shohin.grammar.vocabulary import Mask, Vocabulary, allows
 
 Reasoning = Literal["off", "optional", "open"]
-_Phase = Literal["undecided", "thinking", "answering", "stopped"]
+# While a spelt tag is half written, the text is "undecided" if it could be an answer too, else "opening".
+_Phase = Literal["undecided", "opening", "thinking", "answering", "stopped"]
 _FIRST_PHASE: dict[Reasoning, _Phase] = {"off": "answering", "optional": "undecided", "open": "thinking"}
 _REMEMBERED = 24  # masks kept, so that going back over a draft computes none twice
 _MAX_PROPOSED_CHARACTERS = 256
@@ -35,7 +37,9 @@ class Plan(msgspec.Struct, frozen=True):
     fitting: AllowListConstraint | None  # those of an allow list's sequences that there is room for
     never_closed: bytes | None  # see Source
     reasoning: Reasoning
-    last_thought: int  # the position by which thinking must close
+    opening: Tag | None
+    closing: Tag | None
+    last_thought: int  # the position at which thinking must begin to close
 
 
 class _Step(NamedTuple):
@@ -44,6 +48,8 @@ class _Step(NamedTuple):
     phase: _Phase
     answered: int  # tokens, without a stop token
     steered: bool
+    begun: bytes = b""  # of the tag that would end this phase
+    answer: tuple[int, ...] = ()  # while undecided, since thinking may yet take its place
 
 
 class _Options(NamedTuple):
@@ -77,6 +83,15 @@ class Matcher:
     def stop_tokens(self) -> frozenset[int]:
         """The vocabulary's, and any that a LengthConstraint adds."""
         return self._plan.stop_tokens
+
+    @property
+    def may_be_slow(self) -> bool:
+        """Whether the next mask could take much longer than usual. It is quick to ask."""
+        if not all(isinstance(each, AllowListConstraint) for each in self._plan.constraints):
+            return True
+        if self._cursor is None or self._steps[-1].phase == "thinking":
+            return False
+        return self._cursor.may_be_slow(self._tokens_left() - 1 if self._steers() else None)
 
     @property
     def is_thinking(self) -> bool:
@@ -132,11 +147,11 @@ class Matcher:
         if token in self._plan.stop_tokens:
             step = _Step("stopped", step.answered, steered)
         elif step.phase == "thinking":
-            step = _Step("answering", 0, False) if token == self._vocabulary.think_close else step
-        elif step.phase == "undecided" and token == self._vocabulary.think_open:
-            step = _Step("thinking", 0, False)
-        elif self._cursor is None or self._cursor.consume(token):
-            self._answer.append(token)
+            assert self._plan.closing
+            step = self._after_thought(step.begun + self._plan.closing.spell(token))
+        elif step.phase != "answering" and (opening := self._after_opening(step, token, steered)):
+            step = opening
+        elif self._take(token):
             step = _Step("answering", step.answered + 1, steered)
         else:
             return False
@@ -151,9 +166,10 @@ class Matcher:
         for _ in range(count):
             self._steps.pop()
             self._known.pop(len(self._steps), None)
-        del self._answer[self._steps[-1].answered :]
-        if self._cursor:
-            self._cursor.rewind(len(self._answer))
+        step = self._steps[-1]
+        self._cut(0 if step.answer else step.answered)
+        for token in step.answer:
+            self._take(token)
 
     def forced_tokens(self, limit: int) -> list[int]:
         """Up to `limit` tokens that spell what must come next, for a draft. They are not consumed.
@@ -174,6 +190,42 @@ class Matcher:
             self.rollback(len(forced))
         return forced
 
+    def _take(self, token: int) -> bool:
+        if taken := self._cursor is None or self._cursor.consume(token):
+            self._answer.append(token)
+        return taken
+
+    def _cut(self, length: int) -> None:
+        del self._answer[length:]
+        if self._cursor:
+            self._cursor.rewind(length)
+
+    def _after_thought(self, text: bytes) -> _Step:
+        """`text` is how the thinking now ends."""
+        tag = self._plan.closing
+        assert tag
+        return (
+            _Step("answering", 0, False)
+            if tag.text in text
+            else _Step("thinking", 0, False, tag.begun_by(text))
+        )
+
+    def _after_opening(self, step: _Step, token: int, steered: bool) -> _Step | None:
+        """None if the token has no part in the opening tag."""
+        if (tag := self._plan.opening) is None:
+            return None
+        if (text := step.begun + tag.spell(token)).startswith(tag.text):
+            self._cut(0)
+            return self._after_thought(text.removeprefix(tag.text))
+        if not tag.text.startswith(text):
+            return None
+        if step.phase == "undecided":
+            mask = self._answer_options().mask
+            if (mask is None or allows(mask, token)) and self._take(token):
+                return _Step("undecided", step.answered + 1, steered, text, tuple(self._answer))
+        self._cut(0)
+        return _Step("opening", 0, False, text)
+
     def _propose(self) -> Sequence[int]:
         if self._cursor and self._steps[-1].phase == "answering" and not self._plan.constraints:
             text = self._cursor.forced_bytes().decode(errors="ignore")
@@ -191,31 +243,42 @@ class Matcher:
         return self._known[position]
 
     def _find_options(self, position: int) -> _Options:
-        plan, vocabulary, phase = self._plan, self._vocabulary, self._steps[-1].phase
-        if phase == "stopped":
+        plan, vocabulary, step = self._plan, self._vocabulary, self._steps[-1]
+        if step.phase == "stopped":
             return _Options(vocabulary.mask_of(plan.stop_tokens), complete=True)
-        if phase == "thinking":
-            assert vocabulary.think_close is not None
+        if step.phase == "thinking":
+            assert plan.closing
             if position >= plan.last_thought:
-                return _Options(vocabulary.mask_of([vocabulary.think_close]))
-            owes_answer = self._cursor or plan.constraints or plan.min_answer
-            return _Options(self._set_stops(vocabulary.everything(), False) if owes_answer else None)
-        options = self._answer_options(position)
-        if phase == "answering" or vocabulary.think_open is None:
-            return options
-        if options.mask is None and plan.last_thought > 0:
+                return _Options(plan.closing.onward(step.begun, plan.closing.cost(step.begun)))
+            if not (self._cursor or plan.constraints or plan.min_answer):
+                return _Options(None)
+            return _Options(
+                self._set_stops(vocabulary.everything() & ~plan.closing.overrunning(step.begun), False)
+            )
+        if step.phase == "answering" or (tag := plan.opening) is None:
+            return self._answer_options()
+        opening = tag.onward(step.begun, min(max(plan.last_thought - position, 0), tag.most_tokens + 1))
+        if step.phase == "opening":
+            return _Options(opening)
+        options = self._answer_options()
+        if options.mask is None and plan.last_thought >= len(tag.text):
             return options
         mask = vocabulary.everything() if options.mask is None else options.mask
-        opening = vocabulary.mask_of([vocabulary.think_open])
-        return options._replace(mask=mask | opening if plan.last_thought > 0 else mask & ~opening)
+        finishing = tag.onward(step.begun, 1) | tag.overrunning(step.begun)
+        return options._replace(mask=mask & ~finishing | opening)
 
-    def _answer_options(self, position: int) -> _Options:
+    def _tokens_left(self) -> int:
+        return min(self._plan.max_tokens - len(self._steps) + 1, self._plan.max_answer - len(self._answer))
+
+    def _answer_options(self) -> _Options:
         plan, answered = self._plan, len(self._answer)
         mask, narrowed = None, False
         if self._cursor:
             mask = self._cursor.mask()
-            left = min(plan.max_tokens - position, plan.max_answer - answered)
-            if self._steers() and (affordable := self._cursor.affordable(mask, left)) is not None:
+            if (
+                self._steers()
+                and (affordable := self._cursor.affordable(mask, self._tokens_left())) is not None
+            ):
                 mask, narrowed = affordable, True
         for each in plan.constraints:
             if (allowed := _ask(each, each.allowed_tokens, self._answer, self._to_mask)) is not None:

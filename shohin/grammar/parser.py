@@ -14,7 +14,7 @@ from shohin.grammar.shortest import least, shortest, spell
 
 # What is left of a rule, that rule, and where it began; None stands for the present position.
 _Item = tuple[Expr, Rule, "_Origin | None"]
-_STEP_WORK = 16  # beside that for its items
+_STEP_WORK = 40  # beside that for its items
 
 
 class _Origin:

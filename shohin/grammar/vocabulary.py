@@ -18,7 +18,7 @@ class Vocabulary:
     """Control, stop and thinking tokens are never part of constrained text.
 
     `encode` turns plain text into tokens, adding none of its own. It only shapes the tokens proposed for
-    drafting, never a mask.
+    drafting, never a mask. A think tag is its token, or its spelling if the model has no token for it.
     """
 
     def __init__(
@@ -27,8 +27,8 @@ class Vocabulary:
         control_tokens: Collection[int],
         stop_tokens: Collection[int],
         encode: Callable[[str], Sequence[int]],
-        think_open: int | None = None,
-        think_close: int | None = None,
+        think_open: int | str | None = None,
+        think_close: int | str | None = None,
     ) -> None:
         self.size = len(token_bytes)
         self.stop_tokens = frozenset(stop_tokens)

@@ -43,6 +43,7 @@ from tests.grammar.sampling import (
 )
 from tests.grammar.test_schema import SCHEMAS, TREE
 
+PIECES = [b"<th", b"th", b"ink", b".</", b">\n\n", b">{"]
 PERSON = Spec(json_schema=TREE)
 
 
@@ -234,6 +235,68 @@ def test_thinking_may_open_only_first_and_only_with_room():
     assert all(map(matcher.consume, [THINK, 1, 2])) and allowed(matcher) == [END_THINK]
     assert THINK in allowed(COMPILER.matcher(spec, max_tokens=3, reasoning="optional"))
     assert THINK not in allowed(COMPILER.matcher(spec, max_tokens=2, reasoning="optional"))
+
+
+SPELT = Compiler(
+    Vocabulary([*TEXTS[:THINK], *PIECES], [CONTROL], [STOP, OTHER_STOP], encode, "<think>", "</think>")
+)
+
+
+def spelt(*pieces):
+    return [token for each in pieces for token in ([THINK + PIECES.index(each)] if each in PIECES else each)]
+
+
+@pytest.mark.parametrize("opening", [[b"<th", b"ink", b">\n\n"], [b"<think>"]])
+@pytest.mark.parametrize("closing", [[b".</", b"th", b"ink", b">\n\n"], [b"<</think>"]])
+def test_a_spelt_tag_counts_however_it_is_tokenized(opening, closing):
+    matcher = SPELT.matcher(Spec(regex="<t+o|{}"), max_tokens=99, reasoning="optional")
+    thought = spelt(*opening, b"a </thin> b", *closing)
+    assert all(map(matcher.consume, thought[:-1])) and matcher.is_thinking
+    assert not matcher.consume(*spelt(b">{")) and not matcher.consume(STOP)
+    assert matcher.consume(thought[-1]) and allowed(matcher) == [ord("<"), ord("{")]
+    matcher.rollback(len(thought))
+    assert all(map(matcher.consume, b"<t")) and allowed(matcher) == [*b"hot"]
+    assert all(map(matcher.consume, b"hink>")) and matcher.is_thinking
+    matcher.rollback(5)
+    assert all(map(matcher.consume, b"to")) and matcher.is_complete
+
+
+@pytest.mark.parametrize("reasoning", ["open", "optional"])
+def test_spelt_thinking_ends_in_time(reasoning):
+    thoughts = 0
+    for budget in range(9, 40):
+        matcher, text = SPELT.matcher(Spec(regex="[0-9]{3}"), max_tokens=budget, reasoning=reasoning), b""
+        rng = np.random.default_rng(budget)
+        for _ in range(budget):
+            if not matcher.is_complete:
+                tokens = allowed(matcher)
+                token = int(
+                    rng.choice([each for each in tokens if each >= THINK or each in [*b"</>"]] or tokens)
+                )
+                assert matcher.consume(token)
+                text += SPELT.vocabulary.texts[token]
+        thought, _, answer = text.rpartition(b"</think>")
+        assert re.fullmatch(rb"\n*[0-9]{3}", answer) and b"</think>" not in thought
+        thoughts += bool(thought)
+    assert thoughts > 20
+
+
+@pytest.mark.parametrize(
+    ("spec", "budget", "slow"),
+    [
+        (PERSON, 20, False),
+        (Spec(grammar=JSON), 9, False),
+        (Spec(regex="[a-z]"), 1, False),
+        (Spec(grammar='root ::= root root | [a-z ] | ""'), 9, False),
+        (Spec(grammar='root ::= root " "? root | [a-z]'), 99, True),
+        (Spec(choice=[f"choice {n}" for n in range(2000)]), 99, False),
+        (Spec(choice=[f"choice {n}" for n in range(2000)]), 9, True),
+        (Spec(constraints=[EvenTokens()]), 99, True),
+        (Spec(constraints=[SequenceConstraint([5])]), 99, False),
+    ],
+)
+def test_which_masks_may_be_slow(spec, budget, slow):
+    assert COMPILER.matcher(spec, max_tokens=budget).may_be_slow == slow
 
 
 def test_lengths():
