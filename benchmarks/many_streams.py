@@ -2,7 +2,7 @@
 
     python benchmarks/many_streams.py smollm2-135m-q8_0.gguf
 
-Targets: /health within 50 ms at p99, 90% of the library's throughput, and under 1% for logs and metrics.
+Targets: /health within 50 ms at p99, 93% of the library's throughput, and under 1% for logs and metrics.
 """
 
 import argparse
@@ -31,7 +31,7 @@ PROBE_SECONDS = 0.02
 # Everything that a request or a step does only so that it can be watched.
 WATCHING = [
     (Log, "_proxy_to_logger"),
-    (Metrics, "report"),
+    (Metrics, "put"),
     (Metrics, "_merge"),
     (RequestRateTracker, "record_tokens"),
     (RequestRateTracker, "snapshot"),
@@ -96,6 +96,7 @@ def time_spent_watching() -> Iterator[list[float]]:
 
 async def measure(engine: Engine, port: int, streams: int, tokens: int, rounds: int) -> None:
     options: dict[str, Any] = {"max_tokens": tokens, "temperature": 0.7, "seed": 0, "ignore_eos": True}
+    options["presence_penalty"] = 0
 
     async def in_library(prompt: list[int]) -> None:
         async with engine.stream_complete(prompt, **options) as stream:

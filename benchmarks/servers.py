@@ -29,7 +29,7 @@ class Server(NamedTuple):
     def complete(self, prompt: list[int], tokens: int) -> Timing:
         """Stream exactly `tokens` greedy tokens. The client does next to nothing: it shares the cores."""
         body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True, "stream": True}
-        body["stream_options"] = {"include_usage": True}
+        body |= {"stream_options": {"include_usage": True}, "presence_penalty": 0}
         connection = http.client.HTTPConnection("127.0.0.1", self.port)
         sent = time.perf_counter()
         connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})

@@ -1,31 +1,19 @@
-"""The actor that owns the draft model and the cost gate. All of it runs on the device thread."""
+"""The actor that owns the draft model, the lookups and the cost gate. It runs on the device thread."""
 
-from shohin.kernels.backend import Backend, Progress
-from shohin.models import Model
-from shohin.runtime.sizing import Capacity
-from shohin.runtime.speculation.costs import Clock
-from shohin.runtime.speculation.draft_model import DraftModel
+from shohin.actors.messages import Drafted, Masked, Send, Stepped
 from shohin.runtime.speculation.speculator import Speculator
 
 
-class Drafter(Speculator):
-    def __init__(
-        self,
-        draft: Model | None,
-        target: Model,
-        backend: Backend,
-        capacity: Capacity,
-        fixed: int | None,
-        progress: Progress,
-        clock: Clock,
-    ) -> None:
-        model = None
-        if draft:
-            own = capacity.for_draft(draft)
-            executor = backend.load(draft.network, own.limits, progress)
-            model = DraftModel(executor, draft.network.vocab_size, own, target.network.vocab_size, clock)
-        super().__init__(model, fixed, clock)
+class Drafter:
+    def __init__(self, send: Send, speculator: Speculator | None) -> None:
+        """Without a speculator, it passes each step on as it is."""
+        self._send = send
+        self.speculator = speculator
 
-    def close(self) -> None:
-        if self.model:
-            self.model.close()
+    def receive(self, message: Masked | Stepped) -> None:
+        speculator = self.speculator
+        if isinstance(message, Masked):
+            proposals = speculator.draft(message.plan, message.guides) if speculator else {}
+            self._send(Drafted(message.plan, message.masks, proposals))
+        elif speculator:
+            speculator.learn(message.plan, message.gains, message.seconds)

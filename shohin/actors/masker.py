@@ -1,27 +1,115 @@
-"""The actor that keeps each constrained sequence's matcher in step with its tokens.
+"""The actor that owns each constrained sequence's matcher.
 
-It runs on the device thread, straight after the target: the next step cannot start without its masks, so a
-thread of its own would add two crossings and overlap nothing.
+A mask that is known to be cheap is made in line, on the device thread, where a crossing would cost more.
+Only such a matcher is lent to the drafter. Any other is made on a thread of its request's own, while the
+next forward pass runs. If that would take longer than the pass, the sequence sits steps out until it is done.
 """
 
-from shohin.errors import EngineError, ShohinError
-from shohin.kernels.batch import NO_TOKEN
-from shohin.runtime.constraining import advance
-from shohin.runtime.plan import Plan
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+from shohin.actors.messages import Drawn, Masked, Masks, Planned, Send, Stepped
+from shohin.actors.worker import Worker
+from shohin.runtime.guide import Guide
+from shohin.runtime.plan import Deferred, Plan, Ruling, Terms
+from shohin.runtime.speculation.costs import Clock
+
+_IN_LINE_SHARE = 0.5  # of a step's time
+_CROSSING_SECONDS = 0.00025  # a mask that takes less is always made in line
+_LEAST_PATIENCE = 0.002
+_CLOSING_SECONDS = 1.0  # a caller's constraint may never return
 
 
-def advance_matchers(plan: Plan) -> None:
-    for index, matcher in plan.matchers.items():
-        if NO_TOKEN in plan.drawn[index]:
-            continue
-        draft = plan.drafts.get(index)
-        rejected = len(draft.tokens) - draft.accepted if draft else 0
-        try:
-            if draft and draft.fault:
-                raise draft.fault
-            plan.verdicts[index] = advance(matcher, rejected, plan.drawn[index][-1])
-        except ShohinError as error:
-            plan.verdicts[index] = error
-        except BaseException as error:  # even a panic in native code ends that request alone
-            plan.sequences[index].request.log.exception("masking failed")
-            plan.verdicts[index] = EngineError(f"the constraint could not be applied: {error!r}")
+class Masker:
+    def __init__(self, send: Send, token_bytes: Sequence[bytes], clock: Clock) -> None:
+        self._send, self._token_bytes, self._clock = send, token_bytes, clock
+        self._guides: dict[int, Guide] = {}
+        self._deferred: dict[int, Future[Ruling]] = {}
+        self._in_line: dict[int, Guide | None] = {}  # for each one in the step that is out
+        self._choices: Counter[Terms] = Counter()
+        self._helpers: dict[Terms, Worker] = {}
+        self._dismissed: list[Worker] = []
+        self._began = 0.0
+        self._pace = math.inf  # the seconds that a step of decoding takes
+
+    def receive(self, message: Planned | Drawn) -> None:
+        if isinstance(message, Planned):
+            self._began = self._clock()
+            self._follow(message.plan)
+            self._send(self._mask(message.plan))
+        else:
+            self._send(self._rule(message))
+
+    def close(self) -> None:
+        for sequence in list(self._guides):
+            self._forget(sequence)
+        for helper in self._dismissed:
+            helper.join(_CLOSING_SECONDS)
+
+    def _follow(self, plan: Plan) -> None:
+        for sequence in plan.leavers:
+            if sequence in self._guides:
+                self._forget(sequence)
+        for each in plan.newcomers:
+            if each.matcher:
+                self._guides[each.sequence] = Guide(each.matcher, each.terms, self._token_bytes, self._clock)
+                self._choices[each.terms] += 1
+
+    def _forget(self, sequence: int) -> None:
+        terms = self._guides.pop(sequence).terms
+        if ruling := self._deferred.pop(sequence, None):
+            ruling.cancel()
+        self._choices -= Counter([terms])
+        if terms not in self._choices and (helper := self._helpers.pop(terms, None)) is not None:
+            helper.stop()
+            self._dismissed = [each for each in self._dismissed if each.is_alive] + [helper]
+
+    def _mask(self, plan: Plan) -> Masked:
+        ready, awaited, allowance = {}, {}, _IN_LINE_SHARE * self._pace
+        self._in_line = {}
+        for share in plan.shares if self._guides else ():
+            if not share.draws or (guide := self._guides.get(sequence := share.sequence)) is None:
+                continue
+            self._in_line[sequence] = None
+            if (ruling := self._deferred.get(sequence)) and not (ruling.done() and ruling.result().goes_on):
+                awaited[sequence] = ruling
+                continue
+            ready[sequence] = guide.mask
+            if guide.seconds <= max(allowance, _CROSSING_SECONDS) and not guide.may_be_slow:
+                self._in_line[sequence] = guide
+                allowance -= guide.seconds
+        patience = max(_IN_LINE_SHARE * self._pace, _LEAST_PATIENCE)
+        return Masked(plan, Masks(ready, awaited, patience), self._in_line)
+
+    def _rule(self, drawn: Drawn) -> Stepped:
+        plan, seconds = drawn.plan, self._clock() - self._began
+        if plan.shares:
+            self._pace = min(self._pace, seconds) if plan.has_prompts else seconds
+        rulings: dict[int, Ruling | Deferred] = {}
+        queued: defaultdict[Terms, float] = defaultdict(float)  # seconds of work for each helper
+        for share, gain in zip(plan.shares, drawn.gains, strict=True) if self._in_line else ():
+            if gain.tokens and (sequence := share.sequence) in self._in_line:
+                guide = self._guides[sequence]
+                self._deferred.pop(sequence, None)
+                if self._in_line[sequence]:
+                    rulings[sequence] = guide.rule(gain.tokens)
+                else:
+                    queued[guide.terms] += guide.seconds
+                    is_late = queued[guide.terms] > self._pace
+                    rulings[sequence] = Deferred(self._defer(sequence, guide, gain.tokens), is_late)
+        return Stepped(plan, drawn.proposals, drawn.gains, rulings, self._clock() - self._began)
+
+    def _defer(self, sequence: int, guide: Guide, tokens: Sequence[int]) -> Future[Ruling]:
+        """A request's choices share one helper, or their threads would crowd everyone out of the GIL."""
+        ruling = self._deferred[sequence] = Future()
+
+        def rule() -> None:
+            if ruling.set_running_or_notify_cancel():
+                ruling.set_result(guide.rule(tokens))
+
+        if guide.terms not in self._helpers:
+            self._helpers[guide.terms] = Worker("shohin-masker")
+        self._helpers[guide.terms].submit(rule)
+        return ruling

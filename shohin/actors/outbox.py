@@ -9,11 +9,14 @@ from shohin.runtime.results import Delta
 class Outbox:
     """The scheduler pauses a request whose outbox is `backed_up`, so none of its deltas is ever dropped."""
 
-    def __init__(self, limit: int, overshoot: int, tell_scheduler: Callable[[], None]) -> None:
+    def __init__(
+        self, limit: int, overshoot: int, tell_scheduler: Callable[[], None], check_loop: Callable[[], None]
+    ) -> None:
         self.abandoned = False
         self._limit = limit
         self._deltas: Mailbox[Delta] = Mailbox(limit + overshoot)
         self._tell_scheduler = tell_scheduler
+        self._check_loop = check_loop
         self._gathered: list[Delta] | None = None
         self._closed = False
         self._error: Exception | None = None
@@ -48,6 +51,7 @@ class Outbox:
                 raise self._error
             if self._closed:
                 return []
+            self._check_loop()
             await self._deltas.wait()
         if self.backed_up:
             self._tell_scheduler()

@@ -6,57 +6,76 @@ from collections.abc import Callable
 import anyio
 
 from shohin.actors.mailbox import Mailbox
-from shohin.actors.messages import Admit, Ended, Outcome, Stage, Step, Stepped
-from shohin.actors.outbox import Outbox
+from shohin.actors.messages import Admit, Advice, Ended, Failed, Outcome, Planned, Report, Send, Stepped
+from shohin.actors.post import Loop
+from shohin.actors.watchdog import TICK_SECONDS, Watchdog
 from shohin.errors import EngineError, RequestError
-from shohin.runtime.admission import Backlog
-from shohin.runtime.kv_policy import KvCacheLevel
+from shohin.runtime.harvest import Harvest
 from shohin.runtime.planner import Planner
 from shohin.runtime.results import Delta
-from shohin.runtime.sequence import Request
-from shohin.runtime.settings import LONGEST_DRAFT, EngineSettings
+from shohin.runtime.roster import Roster
+from shohin.runtime.sequence import Request, Sequence
+from shohin.runtime.settings import EngineSettings
+from shohin.runtime.sizing import Capacity
+from shohin.runtime.tally import Tally
+from shohin.runtime.trail import Visit
 
 
 class Scheduler:
+    """It takes each message as the loop brings it: the device would stand idle while a task was woken."""
+
     def __init__(
-        self,
-        planner: Planner,
-        settings: EngineSettings,
-        report: Callable[[Stepped | Ended], None],
-        on_arrival: Callable[[], None],
+        self, send: Send, last_visits: Callable[[], list[Visit]], capacity: Capacity, settings: EngineSettings
     ) -> None:
-        self.mailbox: Mailbox[Admit] = Mailbox(settings.max_queued_requests + settings.max_sequences)
-        self._planner = planner
-        self._settings = settings
-        self._report = report
-        self._on_arrival = on_arrival
-        self._outboxes: dict[Request, Outbox] = {}
+        self.roster = Roster(capacity, prefix_cache=settings.prefix_cache)
+        self.watchdog = Watchdog()
+        self._planner, self._harvest = Planner(self.roster, capacity), Harvest(self.roster)
+        self._send, self._last_visits, self._reader_timeout = send, last_visits, settings.reader_timeout
+        self._open: dict[Request, Admit] = {}
+        self._followed: set[Request] = set()  # by someone who reads their trails
         self._deadlines: dict[Request, float] = {}  # of the paused requests, earliest first
         self._readers_moved = False
-        self._step_is_out = False
-        self._first_stage: Stage | None = None  # set while it runs
-        self._fault: Exception | None = None
+        self._out: list[Sequence] | None = None  # those in the step that is going round
+        self._alarm: Mailbox[None] = Mailbox(0)
+        self._loop = Loop()
+        self._has_stopped = False
+        self._fault: BaseException | None = None
 
-    @property
-    def backlog(self) -> Backlog:
-        return self._planner.backlog
+    def notice_reader(self) -> None:
+        """One has left, or caught up. A flag and a wake-up cannot be lost or refused, as a message can."""
+        self._readers_moved = True
+        self._alarm.wake()
 
-    def open_outbox(self, choices: int) -> Outbox:
-        # A pause takes hold after the step that is already out. Each may add an echo, a draft and a token.
-        overshoot = 2 * (LONGEST_DRAFT + 2) * choices
-        return Outbox(self._settings.stream_buffer, overshoot, self._notice_reader)
+    def receive(self, message: Admit | Stepped | Advice | Failed) -> None:
+        if self._has_stopped:
+            return
+        match message:
+            case Stepped():
+                self._turn(message)
+            case Admit(request, trail, outbox):
+                self._open[request] = message
+                if trail.is_followed:
+                    self._followed.add(request)
+                self.roster.add(request)
+                self._readers_moved |= outbox.abandoned
+                self._report(None)
+                self._alarm.wake()  # and not at once, so that arrivals in one turn of the loop share a step
+            case Advice(level):
+                self.roster.set_level(level)  # nobody waits for it, since the oldest can always go on
+            case Failed(actor, error):
+                self._has_stopped, self._fault = True, EngineError(f"the {actor} raised {error!r}")
+                self._fault.__cause__ = error
+                self._alarm.wake()
 
-    def advise(self, level: KvCacheLevel) -> None:
-        """It holds from the next step. Nobody waits for it, since the oldest sequence can always go on."""
-        self._planner.set_level(level)
-
-    async def run(self, first_stage: Stage) -> None:
-        self._first_stage = first_stage
+    async def run(self) -> None:
+        """Only this can raise a fault or wait for a deadline."""
         try:
             while self._fault is None:
-                self._turn(None)
-                with anyio.move_on_after(self._seconds_to_deadline()):
-                    await self.mailbox.wait()
+                if self._out is None:
+                    self._turn(None)
+                with anyio.move_on_after(self._seconds_to_sleep()):
+                    await self._alarm.wait()
+                self.watchdog.check()
             raise self._fault
         except Exception:
             self._stop("error")
@@ -64,67 +83,67 @@ class Scheduler:
         finally:
             self._stop("cancelled")
 
-    def take_back(self, step: Step) -> None:
-        """The end of the ring, called on the loop. The device would stand idle while `run` was woken."""
-        try:
-            self._step_is_out = False
-            self._turn(step)
-        except Exception as error:
-            self._first_stage, self._fault = None, error
-        if self._fault or not self._step_is_out:
-            self.mailbox.wake()  # only `run` can raise a fault or wait for a deadline
-
-    def _turn(self, step: Step | None) -> None:
-        if self._first_stage is None:
-            return
-        for message in self.mailbox.take_all():
-            self._outboxes[message.request] = message.outbox
-            self._planner.add(message.request)
-            self._on_arrival()
-            self._readers_moved |= message.outbox.abandoned
-        if self._step_is_out:
-            return  # its pages are being written, so nothing may end yet
-        if step and step.error:
-            raise EngineError(f"the back end raised {step.error!r}") from step.error
-        output = self._planner.apply(step.plan) if step else {}
+    def _turn(self, step: Stepped | None) -> None:
+        """No step is out, so pages may be freed. The next goes out before the last one's deltas do."""
+        if step:
+            self._take_in(step)
+        else:
+            self._harvest.take_rulings()
+        output = self._harvest.take_output()
         self._attend_to_readers()
-        if plan := self._planner.plan():
-            self._step_is_out = True
-            self._first_stage(Step(plan))
+        if planned := self._planner.plan():
+            plan, self._out = planned
+            self.watchdog.begin(sum(len(share.tokens) for share in plan.shares))
+            self._send(Planned(plan))
+        else:
+            for ruling in self._harvest.awaited:
+                ruling.add_done_callback(lambda _: self._loop.submit(self._alarm.wake))
+            if step:
+                self._alarm.wake()
         for request, deltas in output.items():
             self._deliver(request, deltas)
-        if step:
-            self._report(Stepped(step.seconds, self._planner.take_tally()))
+        self._report(step.seconds if step and step.plan.shares else None)
 
-    def _seconds_to_deadline(self) -> float | None:
-        if self._step_is_out or not self._deadlines:
-            return None
-        return max(0, next(iter(self._deadlines.values())) - time.monotonic())
+    def _take_in(self, step: Stepped) -> None:
+        sequences, self._out = self._out or [], None
+        self.watchdog.end()
+        if self._followed:
+            visits = self._last_visits()
+            for request in self._followed.intersection(sequence.request for sequence in sequences):
+                self._open[request].trail.step(visits)
+        parts = zip(sequences, step.plan.shares, step.gains, strict=True)
+        self._harvest.take_step(parts, step.proposals, step.rulings)
 
-    def _notice_reader(self) -> None:
-        self._readers_moved = True
-        self.mailbox.wake()
+    def _report(self, step_seconds: float | None) -> None:
+        tally, self.roster.tally = self.roster.tally, Tally()
+        self._send(Report(self.roster.load(), tally, step_seconds))
+
+    def _seconds_to_sleep(self) -> float | None:
+        if self._out is not None:
+            return TICK_SECONDS
+        return max(0, next(iter(self._deadlines.values())) - time.monotonic()) if self._deadlines else None
 
     def _attend_to_readers(self) -> None:
         if self._readers_moved:
             self._readers_moved = False
-            for request, outbox in list(self._outboxes.items()):
-                if outbox.abandoned:
+            for request, admit in list(self._open.items()):
+                if admit.outbox.abandoned:
                     self._end(request, "cancelled")
-                elif request.paused and not outbox.backed_up:
+                elif request.paused and not admit.outbox.backed_up:
                     del self._deadlines[request]
-                    self._planner.set_paused(request, False)
+                    self.roster.set_paused(request, False)
         for request, deadline in list(self._deadlines.items()):
             if deadline > time.monotonic():
                 break
-            seconds = self._settings.reader_timeout
+            seconds = self._reader_timeout
             error = EngineError(f"the stream was dropped: its reader stayed behind for {seconds:g} seconds")
-            self._outboxes[request].close(error)
+            self._open[request].outbox.close(error)
             self._end(request, "stalled")
 
     def _deliver(self, request: Request, deltas: list[Delta]) -> None:
-        if (outbox := self._outboxes.get(request)) is None:
+        if request not in self._open:
             return
+        outbox = self._open[request].outbox
         for delta in deltas:
             outbox.put(delta)
         if request.error:
@@ -134,17 +153,19 @@ class Scheduler:
             self._end(request, "length" if deltas[-1].finish_reason == "length" else "stop")
             outbox.close()
         elif outbox.backed_up and not request.paused:
-            self._deadlines[request] = time.monotonic() + self._settings.reader_timeout
-            self._planner.set_paused(request, True)
+            self._deadlines[request] = time.monotonic() + self._reader_timeout
+            self.roster.set_paused(request, True)
 
     def _stop(self, outcome: Outcome) -> None:
         """No step is planned after this, so the pages of one that is still out cannot be given away."""
-        self._first_stage = None
-        for request in list(self._outboxes):
+        self._has_stopped = True
+        for request in list(self._open):
             self._end(request, outcome)
+        self._report(None)
 
     def _end(self, request: Request, outcome: Outcome) -> None:
-        del self._outboxes[request]
+        self._open.pop(request).trail.end(outcome)
+        self._followed.discard(request)
         self._deadlines.pop(request, None)
-        self._planner.remove(request)
-        self._report(Ended(outcome, request.finish(outcome)))
+        self.roster.remove(request)
+        self._send(Ended(outcome, request.finish(outcome)))

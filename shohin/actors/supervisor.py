@@ -1,8 +1,10 @@
-"""Starts an engine's actors, wires them together, and ends them together."""
+"""Starts an engine's seven actors, gives each its mailbox, and ends them together."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
+from time import perf_counter
+from typing import get_args
 
 import anyio
 from anyio.abc import TaskGroup
@@ -10,28 +12,30 @@ from anyio.abc import TaskGroup
 from shohin.actors.device import Device
 from shohin.actors.intake import Intake
 from shohin.actors.mailbox import Reply
-from shohin.actors.messages import Ended, Outcome, Submit
+from shohin.actors.messages import Ended, Outcome, Submit, WhenFull
 from shohin.actors.metrics import Metrics
 from shohin.actors.outbox import Outbox
+from shohin.actors.post import Loop, Post
 from shohin.actors.pressure import Pressure
 from shohin.actors.scheduler import Scheduler
 from shohin.actors.tenant import Notify, Tenant
-from shohin.actors.worker import Worker
+from shohin.actors.worker import Worker, run_apart
 from shohin.errors import EngineError, OverloadedError, RequestError
 from shohin.kernels.backend import Progress
 from shohin.runtime.admission import Admission, Prompt
 from shohin.runtime.constraining import as_constraints
 from shohin.runtime.kv_policy import policy_for
 from shohin.runtime.language import Language
-from shohin.runtime.logs import Log, get_log
+from shohin.runtime.logs import get_log
 from shohin.runtime.options import GenerationOptions
-from shohin.runtime.planner import Planner
 from shohin.runtime.sequence import Request
-from shohin.runtime.settings import EngineSettings
+from shohin.runtime.settings import LONGEST_DRAFT, EngineSettings
 from shohin.runtime.sizing import Capacity
+from shohin.runtime.trail import Trail
 
 _log = get_log("shohin.engine")
 _COMPILERS = 3  # so that a slow grammar does not keep a cached one waiting
+_MOST_CALLING_OUT = 64  # requests that are prepared at once, each on a thread of its own
 
 _REFUSALS: dict[type[BaseException], Outcome] = {
     RequestError: "invalid",
@@ -44,93 +48,95 @@ _REFUSALS: dict[type[BaseException], Outcome] = {
 class Supervisor:
     """If any actor dies, the rest are stopped and every open request ends with an error."""
 
-    def __init__(
-        self,
-        settings: EngineSettings,
-        language: Language,
-        capacity: Capacity,
-        tenant: Tenant,
-        reader: Worker,
-        compilers: Sequence[Worker],
-    ) -> None:
+    def __init__(self, post: Post, settings: EngineSettings, language: Language, capacity: Capacity) -> None:
+        """The masker, the drafter and the target have their mailboxes in `post` already."""
         self.language = language
         self.context_length = capacity.context
         self.failure: str | None = None  # why no more requests are taken
+        self._post, self._loop, self._stream_buffer = post, Loop(), settings.stream_buffer
         self._open: set[Submit] = set()
         self._scopes: list[anyio.CancelScope] = []
 
-        planner = Planner(capacity, prefix_cache=settings.prefix_cache)
-        policy = policy_for(settings.kv_precision)
-        planner.set_level(policy.level)
-        self._pressure = Pressure(policy, planner.pressure)
-        self.metrics = Metrics(settings.metrics_prefix, planner, policy)
-        self._scheduler = Scheduler(planner, settings, self.metrics.report, self._pressure.wake)
         admission = Admission(language, settings, capacity.context)
-        places = settings.max_queued_requests + capacity.sequences
-        self._intake = Intake(admission, self._scheduler, places)
-        # Constrained requests queue apart, so that a slow grammar keeps no other kind waiting.
-        self._constrained_intake = Intake(admission, self._scheduler, places)
-        self._reader, self._compilers = reader, compilers
-        self.metrics.watched |= {
-            "intake": self._intake.mailbox,
-            "constrained_intake": self._constrained_intake.mailbox,
-            "scheduler": self._scheduler.mailbox,
-            "target": tenant.worker,
-        }
-        self._first_stage = tenant.stage(self._scheduler.take_back)  # the ring, built from its end
+        self._intake = Intake(post.send, admission, settings.max_queued_requests + capacity.sequences)
+        self.scheduler = Scheduler(post.send, post.last_visits, capacity, settings)
+        self._pressure = Pressure(post.send, policy_for(settings.kv_precision))
+        self.metrics = Metrics(settings.metrics_prefix, capacity.kv_bytes, post.mailboxes)
+        post.seat("scheduler", self.scheduler.receive, self._loop)
+        post.mailboxes.update({"intake": self._intake, "pressure": self._pressure, "metrics": self.metrics})
+        self._pressure.advise()
 
-    def start(self, tasks: TaskGroup) -> None:
-        bodies: dict[str, Callable[[], Awaitable[None]]] = {
-            "intake": partial(self._intake.run, self._reader),
-            "scheduler": partial(self._scheduler.run, self._first_stage),
-            "pressure": partial(self._pressure.run, self._scheduler.advise),
-            "metrics": self.metrics.run,
-        }
-        for index, compiler in enumerate(self._compilers):
-            bodies[f"constrained_intake {index}"] = partial(self._constrained_intake.run, compiler)
-        for name, body in bodies.items():
+    def start(self, tasks: TaskGroup, reader: Worker, compilers: Sequence[Worker]) -> None:
+        intake, apart = self._intake.run, partial(run_apart, "shohin-constraint")
+        bodies: list[tuple[str, Callable[[], Awaitable[None]]]] = [
+            ("intake", partial(intake, "plain", reader.run)),
+            *[("intake", partial(intake, "constrained", compiler.run)) for compiler in compilers],
+            *[("intake", partial(intake, "calling out", apart))] * _MOST_CALLING_OUT,
+            ("scheduler", self.scheduler.run),
+            ("pressure", self._pressure.run),
+            ("metrics", self.metrics.run),
+        ]
+        for name, body in bodies:
             self._scopes.append(anyio.CancelScope())
             tasks.start_soon(self._watch, name, body, self._scopes[-1])
 
     def stop(self, reason: str = "the engine is closed") -> None:
-        self.failure = self.failure or reason
+        if self.failure:
+            return
+        self.failure = reason
         for scope in self._scopes:
             scope.cancel()
+        self._intake.release_callers()
         for message in self._open:
-            message.admitted.give(EngineError(self.failure))
-            message.outbox.close(EngineError(self.failure))
+            message.admitted.give(EngineError(reason))
+            message.outbox.close(EngineError(reason))
 
     @asynccontextmanager
     async def submit(
-        self, prompt: Prompt, values: dict[str, object], log: Log
+        self, prompt: Prompt, values: dict[str, object], trail: Trail
     ) -> AsyncIterator[tuple[Request, Outbox]]:
         """Entering validates and admits the request, and leaving cancels whatever remains of it."""
+        self._loop.check()
         if self.failure:
             raise EngineError(self.failure)
         try:
-            constraints = as_constraints(values.pop("constraints", None))
-            options = GenerationOptions.parse(values)
+            message = self._message(prompt, values, trail)
         except RequestError as error:
-            self._count_refusal(error, log)
+            self._count_refusal(error, trail)
             raise
-        message = Submit(prompt, options, constraints, log, self._scheduler.open_outbox(options.n), Reply())
         self._open.add(message)
         try:
-            (self._constrained_intake if constraints or options.needs_matcher else self._intake).send(message)
+            await self._intake.find_place(message)
+            if not self.failure:
+                self._post.send(message)
             yield await message.admitted.wait(), message.outbox
         except BaseException as error:
             if not message.admitted.succeeded:  # from then on, the scheduler does the counting
-                self._count_refusal(error, log)
+                self._count_refusal(error, trail)
             raise
         finally:
             self._open.remove(message)
             message.outbox.abandon(EngineError("the stream was closed before its end"))
 
-    def _count_refusal(self, error: BaseException, log: Log) -> None:
+    def _message(self, prompt: Prompt, values: dict[str, object], trail: Trail) -> Submit:
+        constraints = as_constraints(values.pop("constraints", None))
+        asked = values.pop("when_full", None) or "wait"
+        when_full: WhenFull | None = next((each for each in get_args(WhenFull) if each == asked), None)
+        if when_full is None:
+            raise RequestError("when_full: expected 'wait', 'refuse' or 'join'", param="when_full")
+        options = GenerationOptions.parse(values)
+        # A pause takes hold after the step that is already out. Each may add an echo, a draft and a token.
+        overshoot = 2 * (LONGEST_DRAFT + 2) * options.n
+        outbox = Outbox(self._stream_buffer, overshoot, self.scheduler.notice_reader, self._loop.check)
+        return Submit(prompt, options, constraints, when_full, perf_counter(), trail, outbox, Reply())
+
+    def _count_refusal(self, error: BaseException, trail: Trail) -> None:
         outcome = next(outcome for kind, outcome in _REFUSALS.items() if isinstance(error, kind))
         # The error's own words stay out of the log, since a template's may quote the prompt.
-        log.info("request not admitted", outcome=outcome, param=getattr(error, "param", None))
-        self.metrics.report(Ended(outcome))
+        fields = {name: getattr(error, name, None) for name in ("code", "param")}
+        trail.log.info("request not admitted", outcome=outcome, **fields)
+        trail.end(outcome)
+        self._post.send(Ended(outcome))
 
     async def _watch(self, name: str, body: Callable[[], Awaitable[None]], scope: anyio.CancelScope) -> None:
         try:
@@ -148,16 +154,18 @@ async def open_supervisor(
     settings: EngineSettings, device: Device, progress: Progress, notify: Notify | None
 ) -> AsyncIterator[Supervisor]:
     async with AsyncExitStack() as stack:
-        tenant, reader = Tenant(device), Worker("shohin-intake")
+        post = Post()
+        stack.callback(post.mailboxes.clear)  # the actors and the post hold each other
+        tenant, reader = Tenant(device, post), Worker("shohin-intake")
         compilers = [Worker("shohin-compiler") for _ in range(_COMPILERS)]
         stack.push_async_callback(tenant.close)
         for worker in (reader, *compilers):
             stack.push_async_callback(worker.close)
-        language, capacity = await tenant.load(settings, progress, notify)
-        supervisor = Supervisor(settings, language, capacity, tenant, reader, compilers)
+        supervisor = Supervisor(post, settings, *await tenant.load(settings, progress, notify))
+        tenant.watchdog = supervisor.scheduler.watchdog
         tasks = await anyio.create_task_group().__aenter__()
         # The group is not shown the caller's exception, which it would wrap in an ExceptionGroup.
         stack.push_async_callback(tasks.__aexit__, None, None, None)
         stack.callback(supervisor.stop)
-        supervisor.start(tasks)
+        supervisor.start(tasks, reader, compilers)
         yield supervisor

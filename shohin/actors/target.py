@@ -1,26 +1,62 @@
-"""The actor that owns the model's weights and KV bytes. All of it runs on the device thread."""
+"""The actor that owns the weights, the KV bytes and each sequence's sampling, on the device thread."""
 
-from shohin.kernels.backend import Backend, Progress
-from shohin.kernels.batch import Limits
-from shohin.models import Model
-from shohin.runtime.logprobs import score
-from shohin.runtime.plan import Plan
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import wait
+
+from shohin.actors.messages import Drafted, Drawn, Send
+from shohin.grammar.vocabulary import Mask
+from shohin.kernels.backend import Executor
+from shohin.kernels.batch import Span
+from shohin.runtime.drawing import Drawer
+from shohin.runtime.plan import Gain
 
 
 class Target:
-    def __init__(self, model: Model, backend: Backend, limits: Limits, progress: Progress) -> None:
-        self._executor = backend.load(model.network, limits, progress)
-        self._token_bytes = model.tokenizer.token_bytes
+    def __init__(self, send: Send, executor: Executor, token_bytes: Sequence[bytes]) -> None:
+        self._send, self._executor, self._token_bytes = send, executor, token_bytes
+        self._drawers: dict[int, Drawer] = {}
 
-    def compute(self, plan: Plan) -> None:
+    def receive(self, step: Drafted) -> None:
+        plan = step.plan
+        for sequence in plan.leavers:
+            del self._drawers[sequence]
+        for newcomer in plan.newcomers:
+            self._drawers[newcomer.sequence] = Drawer(newcomer, self._token_bytes)
         if plan.moves:
             self._executor.move_pages(plan.moves)
-        plan.take_drawn(self._executor.run(plan.spans))
-        if plan.wants_logprobs:
-            for index, draw, token in plan.probes():
-                top = plan.sequences[index].request.options.top_logprobs
-                scored = score(self._executor.logits(draw), token, top, self._token_bytes)
-                plan.logprobs.setdefault(index, []).append(scored)
+        self._send(Drawn(plan, step.proposals, self._compute(step) if plan.shares else ()))
 
-    def close(self) -> None:
-        self._executor.close()
+    def _compute(self, step: Drafted) -> list[Gain]:
+        masks = step.masks
+        spans = self._spans(step, masks.ready)
+        if not masks.awaited:
+            return self._gains(step, spans, self._executor.run(spans), ())
+        self._executor.compute(spans)
+        wait(masks.awaited.values(), masks.patience)
+        rulings = {sequence: each.result() for sequence, each in masks.awaited.items() if each.done()}
+        made = {sequence: ruling.mask for sequence, ruling in rulings.items() if ruling.goes_on}
+        spans = self._spans(step, {**masks.ready, **made})
+        return self._gains(step, spans, self._executor.draw(spans), masks.awaited.keys() - made)
+
+    def _spans(self, step: Drafted, masks: Mapping[int, Mask | None]) -> list[Span]:
+        drawers, proposals = self._drawers, step.proposals
+        return [
+            drawers[share.sequence].span(share, masks.get(share.sequence), proposals.get(share.sequence))
+            for share in step.plan.shares
+        ]
+
+    def _gains(
+        self, step: Drafted, spans: list[Span], drawn: list[int], unmasked: Collection[int]
+    ) -> list[Gain]:
+        """A token drawn without its mask is dropped. Noise goes by position, so that changes no answer."""
+        gains, end = [], 0
+        for share, span in zip(step.plan.shares, spans, strict=True):
+            row, end = end, end + len(span.draws)
+            drawer, proposal = self._drawers[share.sequence], step.proposals.get(share.sequence)
+            is_dropped = share.sequence in unmasked
+            gains.append(
+                Gain()
+                if is_dropped
+                else drawer.take(share, proposal, drawn[row:end], self._executor.logits, row)
+            )
+        return gains

@@ -8,10 +8,11 @@ from time import perf_counter
 import anyio
 
 from shohin import host
+from shohin.actors.crew import Crew
 from shohin.actors.device import Device
-from shohin.actors.messages import Stage, Step
-from shohin.actors.stages import DeviceStages
-from shohin.actors.worker import until_done, way_back
+from shohin.actors.post import Post
+from shohin.actors.watchdog import Watchdog
+from shohin.actors.worker import until_done
 from shohin.errors import EngineError
 from shohin.kernels.backend import Progress
 from shohin.models import load_model
@@ -27,11 +28,12 @@ _log = get_log("shohin.engine")
 
 
 class Tenant:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, post: Post) -> None:
         self._device, self._lease = device, device.lease()
-        self.worker = self._lease.worker
+        self.watchdog = Watchdog()  # the scheduler's, once there is one
+        self._post, self._worker = post, self._lease.worker
         self._loading: Future[tuple[Language, Capacity]] | None = None
-        self._stages: DeviceStages | None = None
+        self._crew: Crew | None = None
         self._closing = False
 
     async def load(
@@ -47,24 +49,18 @@ class Tenant:
         await until_done(self._loading)
         return self._loading.result()
 
-    def stage(self, next_stage: Stage) -> Stage:
-        """The device's part of the ring. Its actors call one another, and return to the loop only once."""
-        back_on_loop = partial(way_back(), next_stage)
-
-        def compute(step: Step) -> None:
-            assert self._stages is not None
-            self._stages.compute(step, back_on_loop)
-
-        return partial(self.worker.submit, compute)
-
     async def close(self) -> None:
         """Unloading goes in among the steps, so it does not wait for another model's render."""
         self._closing, loading, self._loading = True, self._loading, None
+        if self.watchdog.has_fired:  # its thread may never come back, so nothing waits for it
+            self._worker.submit(self._unload)
+            self._lease.end()
+            return
         try:
             with anyio.CancelScope(shield=True):
                 if loading and not loading.cancel():
                     await until_done(loading)
-                await self.worker.run(self._unload)
+                await self._worker.run(self._unload)
         finally:
             self._lease.end()
         self._lease.close()
@@ -95,7 +91,8 @@ class Tenant:
         device.claim(self, backend, sum(sizes))
         if capacity.context < (settings.context_length or model.context_length):
             notify(f"The KV cache limits the context to {capacity.context} of {model.context_length} tokens.")
-        self._stages = DeviceStages(model, draft, backend, capacity, settings, progress, perf_counter)
+        self._crew = Crew(self._post, model, draft, backend, capacity, settings, progress, perf_counter)
+        self._crew.seat(self._worker)
         _log.info(
             "engine ready",
             model=model.name,
@@ -110,7 +107,7 @@ class Tenant:
         return Language.of(model), capacity
 
     def _unload(self) -> None:
-        stages, self._stages = self._stages, None
+        crew, self._crew = self._crew, None
         self._device.release(self)
-        if stages:
-            stages.close()
+        if crew:
+            crew.close()

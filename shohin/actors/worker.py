@@ -54,6 +54,10 @@ class Worker:
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
 
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
     def submit(self, job: Callable[..., None], *arguments: object) -> None:
         """`job` must not raise."""
         self._jobs.put((job, arguments))
@@ -77,8 +81,8 @@ class Worker:
         """End the thread once it has done the jobs so far."""
         self.submit(setattr, self, "_stopped", True)
 
-    def join(self) -> None:
-        self._thread.join()
+    def join(self, timeout: float | None = None) -> None:
+        self._thread.join(timeout)
 
     async def close(self) -> None:
         """Finish the jobs, even if cancelled, and end the thread."""
@@ -92,6 +96,17 @@ class Worker:
     def _work(self) -> None:
         while not self._stopped:
             self.run_next()
+
+
+async def run_apart(name: str, function: Callable[..., Value], *arguments: object) -> Value:
+    """Run it on a thread of its own, which is not waited for if the caller is cancelled."""
+    worker = Worker(name)
+    try:
+        outcome = await worker.run(function, *arguments)
+    finally:
+        worker.stop()
+    worker.join()
+    return outcome
 
 
 def _answer(

@@ -11,7 +11,7 @@ from structlog.contextvars import get_contextvars
 
 from shohin.actors.device import Device
 from shohin.actors.supervisor import Supervisor, open_supervisor
-from shohin.actors.worker import Worker
+from shohin.actors.worker import run_apart
 from shohin.api.stream import Stream
 from shohin.chat.calls import CallSplitter
 from shohin.chat.dialect import Dialect
@@ -25,6 +25,7 @@ from shohin.runtime.logs import get_log
 from shohin.runtime.request_id import TRACE_FIELDS, RequestId, trace_fields
 from shohin.runtime.results import Result, WorkloadStats
 from shohin.runtime.settings import EngineSettings
+from shohin.runtime.trail import Trail
 from shohin.runtime.typed import OutputType, Value
 
 __all__ = ["Device", "Engine", "Stream"]
@@ -41,8 +42,9 @@ class Engine:
     It has a `device` of its own, unless it is handed one to share.
 
     Each request takes the fields of `GenerationOptions` by name, any `constraints` of the caller's own, and
-    a `request_id` and a W3C `traceparent` for its logs. It raises RequestError if it is invalid,
-    OverloadedError if the queue is full, and EngineError if the engine has failed or been closed.
+    a `request_id` and a W3C `traceparent` for its logs. It raises RequestError if it is invalid, and
+    EngineError if the engine has failed or been closed. If the queue is full it waits for room or, with
+    `when_full="refuse"`, raises OverloadedError.
     """
 
     def __init__(
@@ -75,7 +77,8 @@ class Engine:
         try:
             opening = open_supervisor(self.settings, self._device, self._progress, self._notify)
             supervisor = await self._exit.enter_async_context(opening)
-            self._dialect = await _learn_dialect(supervisor.language)
+            # Finding the dialect runs the template, which may be slow.
+            self._dialect = await run_apart("shohin-dialect", Dialect, supervisor.language)
             self._supervisor = supervisor
         except BaseException:
             await self.__aexit__()
@@ -181,8 +184,9 @@ class Engine:
         request_id = _as_request_id(options.pop("request_id", None))
         inherited = {name: value for name, value in get_contextvars().items() if name in TRACE_FIELDS}
         trace = trace_fields(options.pop("traceparent", None)) or inherited
-        log = _log.bind(request_id=str(request_id), **trace)
-        async with self._opened().submit(prompt, options, log) as (request, outbox):
+        supervisor = self._opened()
+        trail = Trail(_log.bind(request_id=str(request_id), **trace), str(request_id), trace)
+        async with supervisor.submit(prompt, options, trail) as (request, outbox):
             yield Stream(request_id, request, outbox, splitters(request.options.n) if splitters else ())
 
     def _turn(self, messages: Sequence[Mapping[str, Any]], options: dict[str, Any]) -> Turn:
@@ -194,15 +198,6 @@ class Engine:
         if self._supervisor is None:
             raise EngineError(_NOT_OPEN)
         return self._supervisor
-
-
-async def _learn_dialect(language: Language) -> Dialect:
-    """This runs the template, which may be slow, so it is kept off the event loop."""
-    worker = Worker("shohin-dialect")
-    try:
-        return await worker.run(Dialect, language)
-    finally:
-        await worker.close()
 
 
 def _as_request_id(given: RequestId | UUID | str | None) -> RequestId:

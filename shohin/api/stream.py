@@ -26,6 +26,7 @@ class Stream:
         self._request = request
         self._outbox = outbox
         self._splitters = splitters
+        self._ends: dict[int, Delta] = {}  # the last delta of each choice that has been read to its end
 
     @property
     def prompt_tokens(self) -> Sequence[int]:
@@ -68,16 +69,26 @@ class Stream:
         return self._split(await self._outbox.receive())
 
     async def result(self) -> Result:
-        """Read to the end, and join the deltas that had not been read yet."""
+        """Read to the end, and join the deltas that had not been read yet. A choice with none is empty."""
         choices: dict[int, list[Delta]] = {}
         for delta in await self._outbox.receive_rest():
             choices.setdefault(delta.index, []).append(delta)
-        joined = self._split([_join(choices[index]) for index in sorted(choices)])
+        joined = [
+            Delta(index, "", (), None, end.finish_reason, end.stop_reason)
+            for index, end in self._ends.items()
+        ]
+        joined += self._split([_join(deltas) for deltas in choices.values()])
+        joined.sort(key=lambda delta: delta.index)
         whole = tuple(Choice(**msgspec.structs.asdict(delta)) for delta in joined)
         return Result(whole, self.usage, self.request_id, self.rates, self.kv_precision, self.metrics)
 
     def _split(self, deltas: list[Delta]) -> list[Delta]:
-        return [self._splitters[delta.index].split(delta) for delta in deltas] if self._splitters else deltas
+        if self._splitters:
+            deltas = [self._splitters[delta.index].split(delta) for delta in deltas]
+        for delta in deltas:
+            if delta.finish_reason:
+                self._ends[delta.index] = delta
+        return deltas
 
 
 def _join(deltas: list[Delta]) -> Delta:

@@ -58,6 +58,12 @@ class Executor(Protocol):
     def run(self, spans: Sequence[Span]) -> list[int]:
         """Compute the spans and return the token of each draw, in order, or NO_TOKEN."""
 
+    def compute(self, spans: Sequence[Span]) -> None:
+        """The first half of `run`, for when some masks are yet to come."""
+
+    def draw(self, spans: Sequence[Span]) -> list[int]:
+        """The second half. The spans are those that were computed, with any masks that have come."""
+
     def logits(self, draw: int) -> Floats:
         """The model's own logits, before adjustments and masks, for one draw of the last run."""
 

@@ -62,11 +62,6 @@ class Slot(msgspec.Struct, frozen=True):
     committed: int  # the positions in the state before this step; at 0 the pages may hold anything
     commits: int  # and after it
 
-    @property
-    def reach(self) -> int:
-        """The position that the step cannot go beyond."""
-        return self.commits + PENDING_TOKENS
-
 
 class Span(msgspec.Struct):
     """One sequence's share of a step: `tokens` take the positions from `start` on."""
@@ -76,14 +71,6 @@ class Span(msgspec.Struct):
     pages: Sequence[int]  # references in order of position, at least up to the last of `tokens`
     draws: Sequence[Draw] = ()  # one for the token after each of the last len(draws) tokens
     slot: Slot | None = None  # for a network that has one
-
-    @property
-    def room(self) -> int:
-        """How many more tokens it could take, as a draft."""
-        end = len(self.pages) * PAGE_TOKENS
-        if self.slot:
-            end = min(end, self.slot.reach)
-        return end - self.start - len(self.tokens)
 
     @classmethod
     def alone(cls, kv: KvShape, tokens: Sequence[int], start: int, draws: Sequence[Draw] = ()) -> "Span":

@@ -16,10 +16,14 @@ from shohin.runtime.gap import Gap
 from shohin.runtime.language import Language
 from shohin.runtime.logs import Log
 from shohin.runtime.options import GenerationOptions
+from shohin.runtime.sampling import Draws
 from shohin.runtime.sequence import Request
 from shohin.runtime.settings import EngineSettings
+from shohin.runtime.tally import Backlog
 from shohin.runtime.text import Stops
 from shohin.runtime.thinking import Thinking
+
+MOST_ECHOED = 1 << 20  # tokens and their alternatives, over all choices
 
 
 class ChatPrompt(msgspec.Struct, frozen=True):
@@ -34,13 +38,6 @@ class ChatPrompt(msgspec.Struct, frozen=True):
 Prompt = str | Sequence[int] | Gap | Callable[[int], ChatPrompt]
 
 
-class Backlog(msgspec.Struct, frozen=True):
-    """The requests that have yet to run, and their prompt tokens."""
-
-    requests: int = 0
-    tokens: int = 0
-
-
 class Admission:
     def __init__(self, language: Language, settings: EngineSettings, context: int) -> None:
         self._language = language
@@ -48,12 +45,13 @@ class Admission:
         self._context = context
         self._constrainer = Constrainer(language)
 
-    def check_room(self, backlog: Backlog, tokens: int = 0) -> None:
+    def lack_of_room(self, backlog: Backlog, tokens: int = 0) -> OverloadedError | None:
         """An empty queue takes any prompt, since one that it refused could never succeed."""
         if backlog.requests >= self._settings.max_queued_requests:
-            raise OverloadedError(f"the queue is full: {backlog.requests} requests are waiting")
+            return OverloadedError(f"the queue is full: {backlog.requests} requests are waiting")
         if backlog.requests and backlog.tokens + tokens > self._settings.max_queued_tokens:
-            raise OverloadedError(f"the queue is full: {backlog.tokens} prompt tokens are waiting")
+            return OverloadedError(f"the queue is full: {backlog.tokens} prompt tokens are waiting")
+        return None
 
     def prepare(
         self, prompt: Prompt, options: GenerationOptions, log: Log, constraints: Sequence[Constraint] = ()
@@ -77,6 +75,11 @@ class Admission:
         room = self._context - len(tokens)
         if room < (options.max_tokens != 0):
             raise self._too_long(str(len(tokens)), param)
+        if options.echo and (echoed := options.n * len(tokens) * (1 + options.top_logprobs)) > MOST_ECHOED:
+            problem = (
+                f"the choices would repeat {echoed:,} tokens and alternatives; the limit is {MOST_ECHOED:,}"
+            )
+            raise RequestError(f"echo: {problem}", param="echo", code="reply_too_large")
         ceilings = room, options.max_tokens, self._settings.max_tokens
         max_tokens = min(ceiling for ceiling in ceilings if ceiling is not None)
         reasoning = self._language.reasoning_after(tokens, is_chat=begins_turn)
@@ -89,12 +92,14 @@ class Admission:
         if options.echo:
             echo = prompt if isinstance(prompt, str) else self._language.detokenize(tokens)
         is_shared = self._settings.prefix_cache or options.n > 1
+        sampling = self._language.profiles.settle(options, is_thinking=reasoning == "open")
         return Request(
             language=self._language,
             prompt=tokens,
             echo=echo,
             options=options,
-            sampling=self._language.profiles.settle(options, is_thinking=reasoning == "open"),
+            sampling=sampling,
+            draws=Draws(sampling, options.logit_bias or {}, tokens),
             max_tokens=max_tokens,
             seed=secrets.randbits(64) if options.seed is None else options.seed,
             stops=Stops(options.stop, self._language.control_ids),

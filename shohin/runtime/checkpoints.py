@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from shohin.kernels.batch import Slot
-from shohin.kernels.kv import PAGE_TOKENS, KvShape, pages_for
+from shohin.kernels.kv import PAGE_TOKENS, PENDING_TOKENS, KvShape, pages_for
 from shohin.runtime.allocator import Block, Move, PageAllocator
 from shohin.runtime.pages import Page, PagePool, PageTable
 
@@ -50,7 +50,7 @@ class _Checkpoint:
 class _HeldSlot:
     landmarks: list[int]  # those still to come
     blocks: list[Block] = field(default_factory=list)
-    references: list[int] = field(default_factory=list)
+    references: tuple[int, ...] = ()  # none until it has all its blocks
     committed: int = 0
     borrowed: _Checkpoint | None = None  # whose blocks it has taken, until it is known to have room to run
     fork: int = _NEVER  # where its cached pages went on, but no checkpoint did
@@ -60,6 +60,9 @@ class _HeldSlot:
     @property
     def next_checkpoint(self) -> int:
         return min(self.fork, self.next_reply, *self.landmarks[:1])
+
+    def refresh(self) -> None:
+        self.references = tuple(block.reference for block in self.blocks)
 
     def move_past(self, position: int) -> None:
         self.landmarks = [each for each in self.landmarks if each > position]
@@ -106,11 +109,14 @@ class HybridPool(PagePool):
         slot = self._slot_of(table)
         slot.blocks += [self._allocate(Block()) for _ in range(self._slot_pages - len(slot.blocks))]
         super().grow(table, length)
-        slot.references += [block.reference for block in slot.blocks]
+        slot.refresh()
         if self._keep_released:
             slot.next_reply = pages_for(length) * PAGE_TOKENS
         self._repay(slot)
         return True
+
+    def reach(self, table: PageTable, end: int) -> int:
+        return min(end, self._slots[table].next_checkpoint + PENDING_TOKENS)
 
     def commit(self, table: PageTable, end: int) -> Slot:
         """It stops at the next checkpoint, which `seal` then copies."""
@@ -133,7 +139,7 @@ class HybridPool(PagePool):
     def take_moves(self, tables: Iterable[PageTable]) -> list[Move]:
         for slot in self._slots.values():
             if slot.references:
-                slot.references[:] = [block.reference for block in slot.blocks]
+                slot.refresh()
         return super().take_moves(tables)
 
     def release(self, table: PageTable) -> None:
@@ -147,7 +153,7 @@ class HybridPool(PagePool):
         for table, slot in self._slots.items():
             blocks += slot.blocks
             assert len(slot.blocks) == (self._state_pages if slot.borrowed else self._slot_pages)
-            current = slot.borrowed or slot.references == [block.reference for block in slot.blocks]
+            current = slot.borrowed or slot.references == tuple(block.reference for block in slot.blocks)
             assert current or self.allocator.moves, "a slot's references are stale"
             assert slot.committed <= min(slot.next_checkpoint, len(table.pages) * PAGE_TOKENS)
         pages = {*self._idle, *(page for table in tables for page in table.pages)}
@@ -176,7 +182,7 @@ class HybridPool(PagePool):
         slot.borrowed, slot.committed = checkpoint, checkpoint.position
         slot.move_past(checkpoint.position)
         if slot.references:
-            slot.references[:] = [block.reference for block in slot.blocks]
+            slot.refresh()
             self._repay(slot)
 
     def _repay(self, slot: _HeldSlot) -> None:

@@ -1,15 +1,22 @@
-"""From a request's options to its matchers, and from drawn tokens to a matcher's verdict."""
+"""From a request's options to its matchers."""
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
-from shohin.errors import EngineError, RequestError
-from shohin.grammar import Compiler, Constraint, LengthConstraint, Matcher, Spec, Vocabulary
+from shohin.errors import RequestError
+from shohin.grammar import (
+    AllowListConstraint,
+    Compiler,
+    Constraint,
+    LengthConstraint,
+    Matcher,
+    Spec,
+    TokenConstraint,
+    Vocabulary,
+)
 from shohin.runtime.language import Language
 from shohin.runtime.options import GenerationOptions
-
-Verdict = Literal["complete", "cut short"]  # on an answer that is over; steering counts as cutting short
 
 
 class Constrainer:
@@ -80,11 +87,9 @@ def shapes_output(options: GenerationOptions, constraints: Sequence[Constraint])
     return options.describes_output or not all(isinstance(each, LengthConstraint) for each in constraints)
 
 
-def advance(matcher: Matcher, rejected: int, token: int) -> Verdict | None:
-    """Undo the `rejected` tokens of a draft and take the target's own. This computes the next mask too."""
-    matcher.rollback(rejected)
-    if not matcher.consume(token):
-        raise EngineError("the model gave no usable logit for any token that the constraint allows")
-    if not matcher.is_complete:
-        return None
-    return "cut short" if matcher.was_steered else "complete"
+def calls_out(constraints: Sequence[Constraint]) -> bool:
+    """Whether any is the caller's own code, which may take any time."""
+    return any(
+        isinstance(each, TokenConstraint) and not isinstance(each, AllowListConstraint)
+        for each in constraints
+    )

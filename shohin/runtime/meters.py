@@ -6,8 +6,8 @@ from typing import get_args
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import GaugeMetricFamily
 
+from shohin.runtime.plan import Source
 from shohin.runtime.results import WorkloadStats
-from shohin.runtime.speculation.history import Source
 from shohin.runtime.tally import Tally
 
 _STEP_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5)
@@ -55,8 +55,9 @@ class Meters:
         self._first = histogram("time_to_first_token", "Time from admission to a token.", _REQUEST_BUCKETS)
         self._duration = histogram("request_duration", "Time from admission to the end.", _REQUEST_BUCKETS)
 
-    def record_step(self, seconds: float, tally: Tally) -> None:
-        self._step.observe(seconds)
+    def record_work(self, tally: Tally, step_seconds: float | None) -> None:
+        if step_seconds is not None:
+            self._step.observe(step_seconds)
         for counter, count in (
             (self._prompt, tally.prompt_tokens),
             (self._cached, tally.cached_tokens),

@@ -32,9 +32,16 @@ class PageTable:
     pinned: bool = False  # to F16, whatever the level
     landmarks: Sequence[int] = ()  # positions at which recurrent state is worth a checkpoint
     pages: list[Page] = field(default_factory=list)
-    references: list[int] = field(default_factory=list)  # the same pages, as an executor takes them
     sealed: int = 0
     loss: KvPrecision = KvPrecision.F16  # the lowest precision among its pages
+    known_references: tuple[int, ...] | None = None  # forgotten whenever a page changes
+
+    @property
+    def references(self) -> tuple[int, ...]:
+        """The pages as an executor takes them."""
+        if self.known_references is None:
+            self.known_references = tuple(page.reference for page in self.pages)
+        return self.known_references
 
     @property
     def last_sealed(self) -> Hashable:
@@ -66,6 +73,9 @@ class PagePool:
     def pages_needed(self, length: int) -> int:
         return pages_for(length)
 
+    def pages_of_its_own(self, table: PageTable) -> int:
+        return self.pages_needed(0) + sum(page.holders == 1 for page in table.pages)
+
     def pressure(self, further_pages: int) -> float:
         """The share of the pool that the held pages, and some further ones, would take at F16."""
         held = sum(map(self.allocator.count, KvPrecision)) - len(self._idle)
@@ -88,12 +98,16 @@ class PagePool:
         if missing > 0 and self.shortfall(table, length, spare) > 0:
             return False
         for _ in range(missing):
-            table.pages.append(page := self._allocate(Page()))
-            table.references.append(page.reference)
+            table.pages.append(self._allocate(Page()))
+            table.known_references = None
         return True
 
+    def reach(self, table: PageTable, end: int) -> int:
+        """How far a step can go that would like to compute up to `end`."""
+        return end
+
     def commit(self, table: PageTable, end: int) -> Slot | None:
-        """For a step that will compute up to `end` tokens that stand. Pages need no committing."""
+        """For a step whose tokens stand up to `end`, after `take_moves`. Pages need no committing."""
         return None
 
     def next_checkpoint(self, table: PageTable) -> int:
@@ -115,7 +129,7 @@ class PagePool:
         """What the executor must do first in the next step. `tables`, all that hold pages, catch up."""
         moves, self.allocator.moves = self.allocator.moves, []
         for table in tables:
-            table.references[:] = [page.reference for page in table.pages]  # in place: spans hold the list
+            table.known_references = None
             table.loss = max((page.precision for page in table.pages), default=KvPrecision.F16)
         return moves
 
@@ -123,15 +137,14 @@ class PagePool:
         # Last page first, so that a page is always evicted before the one that it is filed under.
         while table.pages:
             self._let_go(table.pages.pop())
-        table.references.clear()
-        table.sealed, table.loss = 0, KvPrecision.F16
+        table.sealed, table.loss, table.known_references = 0, KvPrecision.F16, None
 
     def audit(self, tables: Iterable[PageTable], others: Iterable[Block] = ()) -> None:
         """Assert that every byte is free, idle, held by `tables` or among `others`, and counted rightly."""
         holders: Counter[Page] = Counter()
         for table in tables:
             holders.update(table.pages)
-            current = table.references == [page.reference for page in table.pages]
+            current = table.references == tuple(page.reference for page in table.pages)
             assert current or self.allocator.moves, "a table's references are stale"
             lossy = any(page.precision for page in table.pages)
             assert not (table.pinned and lossy), "a pinned table is lossy"
@@ -176,7 +189,7 @@ class PagePool:
         place = slice(table.sealed, table.sealed + 1)
         for own in table.pages[place]:
             self._let_go(own)
-        table.pages[place], table.references[place] = [page], [page.reference]
+        table.pages[place], table.known_references = [page], None
         table.sealed += 1
         table.loss = max(table.loss, page.precision)
 

@@ -1,77 +1,109 @@
-"""The work of one step, and its outcome."""
+"""The work of one step, and its outcome. Nothing here changes once it is made."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
+from typing import Literal
 
 import msgspec
 
 from shohin.errors import ShohinError
 from shohin.grammar import Matcher
-from shohin.kernels.batch import NO_TOKEN, Span
+from shohin.grammar.vocabulary import Mask
+from shohin.kernels.batch import Slot
+from shohin.kernels.kv import PAGE_TOKENS, PENDING_TOKENS
 from shohin.runtime.allocator import Move
-from shohin.runtime.constraining import Verdict
-from shohin.runtime.pages import PagePool
+from shohin.runtime.logs import Log
 from shohin.runtime.results import TokenLogprob
-from shohin.runtime.sampling import GREEDY
-from shohin.runtime.sequence import Sequence
-from shohin.runtime.sizing import SCORING_DRAWS
-from shohin.runtime.speculation.draft import Draft
+from shohin.runtime.sampling import Draws
+from shohin.runtime.speculation.lookup import NgramIndex
+
+Source = Literal["grammar", "lookup", "model"]
+Verdict = Literal["complete", "cut short"]  # on an answer that is over; steering counts as cutting short
 
 
-class Plan(msgspec.Struct):
-    """The planner, the drafter, the target and the masker each fill in a part. Keys are indices of spans."""
+class Terms(msgspec.Struct, frozen=True, eq=False):
+    """What the choices of a request share, and all that the device's actors know of it."""
 
-    sequences: list[Sequence] = []
-    spans: list[Span] = []  # one for each sequence
-    moves: list[Move] | None = None  # of KV pages, to be made before the spans are computed
-    matchers: dict[int, Matcher] = {}  # of the sequences that draw a token under one
-    has_prompts: bool = False
-    wants_logprobs: bool = False
-    scoring_draws_left: int = SCORING_DRAWS
-
-    drafts: dict[int, Draft] = {}
-
-    drawn: list[list[int]] = []  # for each span, the tokens that stand
-    logprobs: dict[int, list[TokenLogprob]] = {}  # one for each of those, where they are wanted
-
-    verdicts: dict[int, Verdict | ShohinError | None] = {}  # on the last of a span's tokens
-
-    def add(self, sequence: Sequence, budget: int, pool: PagePool) -> int:
-        """Close up to `budget` tokens of the sequence's lag, and return how many."""
-        tokens, start, first = sequence.tokens, sequence.computed, sequence.first_drawn
-        end = min(start + budget, len(tokens), first + 1 + self.scoring_draws_left)
-        if slot := pool.commit(sequence.table, end):
-            end = min(end, slot.reach)
-        draws = []
-        for position in range(first + 1, end + 1):
-            draws.append(sequence.draws.next if position == len(tokens) else GREEDY)
-        if sequence.matcher and end == len(tokens):
-            draws[-1] = sequence.next_draw([])
-            self.matchers[len(self.spans)] = sequence.matcher
-        self.wants_logprobs |= sequence.wants_logprobs
-        self.scoring_draws_left -= max(0, len(draws) - 1)
-        self.sequences.append(sequence)
-        self.spans.append(Span(tokens[start:end], start, sequence.table.references, draws, slot))
-        return end - start
-
-    def take_drawn(self, tokens: list[int]) -> None:
-        """Share out a token for each draw among the spans, and drop those behind a rejected draft."""
-        end = 0
-        for span in self.spans:
-            start, end = end, end + len(span.draws)
-            self.drawn.append(tokens[start:end])
-        for index, draft in self.drafts.items():
-            draft.verify(self.drawn[index])
-
-    def probes(self) -> Iterator[tuple[int, int, int]]:
-        """A span's index, a draw of the step, and the token to score there: a prompt's, or the drawn one."""
-        row = 0
-        for index, (sequence, span) in enumerate(zip(self.sequences, self.spans, strict=True)):
-            if sequence.wants_logprobs and NO_TOKEN not in self.drawn[index]:
-                known = sequence.tokens[first_drawn_position(span) :]
-                for offset, token in enumerate(self.drawn[index]):
-                    yield index, row + offset, known[offset] if offset < len(known) else token
-            row += len(span.draws)
+    prompt: Sequence[int]
+    index_prompt: Callable[[], NgramIndex]  # does its work at most once
+    max_tokens: int
+    stop_tokens: frozenset[int]
+    stops: tuple[str, ...]  # that could cut a constrained answer short
+    top_logprobs: int | None  # None if no log-probability is wanted
+    salt: Hashable
+    landmarks: tuple[int, ...]
+    log: Log
 
 
-def first_drawn_position(span: Span) -> int:
-    return span.start + len(span.tokens) - len(span.draws) + 1
+class Newcomer(msgspec.Struct, frozen=True):
+    """A sequence's first appearance. From then on, each actor follows its tokens from the steps."""
+
+    sequence: int
+    terms: Terms
+    open_draws: Callable[[], Draws]
+    matcher: Matcher | None  # the masker's from now on
+
+
+class Share(msgspec.Struct, frozen=True):
+    """One sequence's part in a step: `tokens` take the positions from `start` on."""
+
+    sequence: int
+    tokens: Sequence[int]
+    start: int
+    pages: tuple[int, ...]  # the same object from step to step, until a page changes
+    slot: Slot | None
+    scored: Sequence[int]  # the prompt's next tokens after the last few of these, for their log-probabilities
+    draws: bool  # whether it reaches the sequence's end, so that a new token follows
+
+    @property
+    def room(self) -> int:
+        """How many more tokens it could take, as a draft."""
+        end = len(self.pages) * PAGE_TOKENS
+        if self.slot:
+            end = min(end, self.slot.commits + PENDING_TOKENS)
+        return end - self.start - len(self.tokens)
+
+
+class Plan(msgspec.Struct, frozen=True):
+    shares: tuple[Share, ...]  # none, if it only says who has left
+    moves: tuple[Move, ...]  # of pages, to be made before the shares are computed
+    newcomers: tuple[Newcomer, ...]
+    leavers: tuple[int, ...]
+    has_prompts: bool
+
+
+class Proposal(msgspec.Struct, frozen=True):
+    """Guesses at a sequence's next tokens, each with the mask that would follow it."""
+
+    tokens: tuple[int, ...]
+    masks: tuple[Mask | None, ...]
+    sources: tuple[Source, ...]
+    lookahead: int
+
+
+class Gain(msgspec.Struct, frozen=True):
+    """What a share brought."""
+
+    tokens: Sequence[int] = ()  # the accepted guesses and one more; none if it had no draw, or a late mask
+    logprobs: Sequence[TokenLogprob] = ()  # of the scored tokens and then of those, if they are wanted
+    is_damaged: bool = False  # its logits were not finite
+
+
+class Ruling(msgspec.Struct, frozen=True):
+    """What a sequence's constraint makes of its newest tokens."""
+
+    mask: Mask | None = None  # for the next
+    verdict: Verdict | None = None
+    whole_before: frozenset[str] = frozenset()  # the stop strings at which the answer could rightly end
+    error: ShohinError | None = None
+
+    @property
+    def goes_on(self) -> bool:
+        return self.verdict is None and self.error is None
+
+
+class Deferred(msgspec.Struct, frozen=True):
+    """A ruling that another thread is making."""
+
+    ruling: Future[Ruling]
+    is_late: bool  # it will probably miss the next step's draw, so the sequence should sit that out

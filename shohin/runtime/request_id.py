@@ -6,12 +6,12 @@ from uuid import UUID, uuid4
 
 import msgspec
 
-TRACE_FIELDS = ("trace_id", "parent_id")
+TRACE_FIELDS = ("trace_id", "parent_id", "trace_flags")
 
 _ID = re.compile(r"[0-9a-f]{32}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE | re.ASCII)
 _TRACEPARENT = re.compile(
     r"(?!ff)(?P<version>[0-9a-f]{2})-(?!0{32})(?P<trace_id>[0-9a-f]{32})"
-    r"-(?!0{16})(?P<parent_id>[0-9a-f]{16})-[0-9a-f]{2}(?P<rest>-.*)?"
+    r"-(?!0{16})(?P<parent_id>[0-9a-f]{16})-(?P<trace_flags>[0-9a-f]{2})(?P<rest>-.*)?"
 )
 
 

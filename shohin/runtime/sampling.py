@@ -1,5 +1,6 @@
 """From a request's sampling to the draws that a back end makes."""
 
+import copy
 import itertools
 import sys
 from collections import Counter
@@ -35,9 +36,8 @@ def make_sampler(sampling: Sampling, seed: int, choice: int, vocab_size: int) ->
 class Draws:
     """One sequence's next draw. A token changes its own entry, and that of the one that leaves the window."""
 
-    def __init__(
-        self, sampler: Sampler, sampling: Sampling, bias: Mapping[int, float], prompt: Sequence[int]
-    ) -> None:
+    def __init__(self, sampling: Sampling, bias: Mapping[int, float], prompt: Sequence[int]) -> None:
+        """This one is for a request's choices to `fork`, so that they share the work and what they can."""
         self._sampling = sampling
         self._bias = bias
         self._divisor = max(sampling.repetition_penalty, _LEAST_REPETITION_PENALTY)
@@ -52,20 +52,35 @@ class Draws:
         self._uses = Counter(self._history)
 
         tokens = [*self._repeated, *((self._uses.keys() | bias.keys()) - self._repeated)]
-        self._slots = {token: slot for slot, token in enumerate(tokens)}
+        self._first_slots = {token: slot for slot, token in enumerate(tokens)}
+        self._later_slots: dict[int, int] = {}
         self._tokens = np.array(tokens, np.int32)
         self._divisors = np.full(len(tokens), self._divisor, np.float32)
         self._shifts = np.zeros(len(tokens), np.float32)
         for token in self._uses.keys() | bias.keys():
-            slot = self._slots[token]
+            slot = self._first_slots[token]
             self._divisors[slot], self._shifts[slot] = self._entry(token, self._uses[token])
-        self.next = Draw(sampler, self._adjustments() if tokens else None)
+        self.next = Draw(GREEDY.sampler, self._adjustments() if tokens else None)
+
+    def __len__(self) -> int:
+        """How many logits it adjusts."""
+        return len(self._first_slots) + len(self._later_slots)
+
+    def fork(self, sampler: Sampler) -> "Draws":
+        own = copy.copy(self)
+        if self._penalised:
+            own._history, own._uses, own._later_slots = self._history.copy(), self._uses.copy(), {}
+            own._tokens = self._tokens.copy()
+            own._divisors, own._shifts = self._divisors.copy(), self._shifts.copy()
+        own.next = Draw(sampler, own._adjustments() if len(own) else None)
+        return own
 
     def record(self, token: int) -> None:
         """Count a generated token. This writes to the arrays of earlier draws, which must be done with."""
         if not self._penalised:
             return
-        slot = self._slots.setdefault(token, len(self._slots))
+        if (slot := self._slot(token)) < 0:
+            slot = self._later_slots[token] = len(self)
         if slot == len(self._tokens):
             size = 2 * slot + 64
             self._tokens = np.resize(self._tokens, size)
@@ -73,7 +88,7 @@ class Draws:
             self._shifts = np.resize(self._shifts, size)
         self._tokens[slot] = token
         for changed, uses in self._uses_after((token,)).items():
-            self._uses[changed], slot = uses, self._slots[changed]
+            self._uses[changed], slot = uses, self._slot(changed)
             self._divisors[slot], self._shifts[slot] = self._entry(changed, uses)
         self._history.append(token)
         self.next = Draw(self.next.sampler, self._adjustments())
@@ -83,15 +98,18 @@ class Draws:
         if not (drafted and self._penalised):
             return self.next
         changes, now = self._uses_after(drafted), self._adjustments()
-        slots = {token: self._slots[token] for token in changes if token in self._slots}
+        slots = {token: slot for token in changes if (slot := self._slot(token)) >= 0}
         unseen = [token for token in changes if token not in slots]
-        slots.update(zip(unseen, itertools.count(len(self._slots))))
+        slots.update(zip(unseen, itertools.count(len(self))))
         room = np.zeros(len(unseen), np.float32)
         tokens = np.concatenate([now.tokens, np.array(unseen, np.int32)])
         divisors, shifts = np.concatenate([now.divisors, room]), np.concatenate([now.shifts, room])
         for token, slot in slots.items():
             divisors[slot], shifts[slot] = self._entry(token, changes[token])
         return Draw(self.next.sampler, Adjustments(tokens, divisors, shifts))
+
+    def _slot(self, token: int) -> int:
+        return self._first_slots.get(token, self._later_slots.get(token, -1))
 
     def _uses_after(self, added: Sequence[int]) -> dict[int, int]:
         """How often the window would hold each token that `added` brings in or pushes out."""
@@ -111,5 +129,5 @@ class Draws:
         return divisor, self._bias.get(token, 0) - penalty
 
     def _adjustments(self) -> Adjustments:
-        count = len(self._slots)
+        count = len(self)
         return Adjustments(self._tokens[:count], self._divisors[:count], self._shifts[:count])

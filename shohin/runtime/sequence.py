@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import time
 from collections.abc import Hashable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import NamedTuple
+
+import msgspec
 
 from shohin.errors import ShohinError
 from shohin.grammar import Matcher
-from shohin.kernels.batch import Draw
 from shohin.kernels.kv import KvPrecision
-from shohin.runtime.constraining import Verdict
 from shohin.runtime.kv_policy import LEVELS, KvCacheLevel
 from shohin.runtime.language import Language
 from shohin.runtime.logs import Log
 from shohin.runtime.options import GenerationOptions
 from shohin.runtime.pages import PageTable
+from shohin.runtime.plan import Newcomer, Ruling, Terms, Verdict
 from shohin.runtime.rates import RequestRates, RequestRateTracker
 from shohin.runtime.results import (
     GRAMMAR_COMPLETE,
@@ -26,8 +30,7 @@ from shohin.runtime.results import (
     Usage,
 )
 from shohin.runtime.sampling import Draws, make_sampler
-from shohin.runtime.speculation.history import History
-from shohin.runtime.speculation.lookup import NgramIndex
+from shohin.runtime.speculation.lookup import index_prompt
 from shohin.runtime.text import OutputText, Stops
 from shohin.runtime.thinking import Thinking
 from shohin.sampling import Sampling
@@ -40,6 +43,7 @@ class Request:
     echo: str  # the prompt as text, if it is to be echoed
     options: GenerationOptions
     sampling: Sampling  # the options' own, and the model's for the rest
+    draws: Draws  # for each choice to fork
     max_tokens: int  # within every ceiling, and the context
     seed: int
     stops: Stops
@@ -52,14 +56,18 @@ class Request:
     shaped: bool  # whether they constrain more than the answer's length
     admitted_at: float = field(default_factory=time.perf_counter)
     rates: RequestRateTracker = field(default_factory=RequestRateTracker)
-    prompt_index: NgramIndex | None = None  # the drafter's
+    stop_tokens: frozenset[int] = field(init=False)
+    has_costly_draws: bool = field(init=False)
+    terms: Terms = field(init=False)
 
-    # The planner keeps the rest.
+    # The scheduler keeps the rest.
     arrival: int = 0
+    begun_choices: int = 0
     queued: bool = True  # until it first runs
     paused: bool = False
     sequences: list[Sequence] = field(default_factory=list)  # the unfinished ones
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
+    echoed: Delta | None = None
     cached_tokens: int = 0
     completion_tokens: int = 0
     kv_loss: KvPrecision = KvPrecision.F16  # of the page tables that it has given up
@@ -68,6 +76,24 @@ class Request:
     accepted_tokens: int = 0
     error: ShohinError | None = None  # of its constraint, or of its logits
     final_rates: RequestRates | None = None
+
+    def __post_init__(self) -> None:
+        options = self.options
+        self.stop_tokens = frozenset() if options.ignore_eos else self.language.stop_tokens
+        if self.matchers:  # a constraint outranks ignore_eos
+            self.stop_tokens = self.matchers[0].stop_tokens
+        self.has_costly_draws = options.wants_logprobs or len(self.draws) > 0
+        self.terms = Terms(
+            prompt=self.prompt,
+            index_prompt=cache(partial(index_prompt, self.prompt)),
+            max_tokens=self.max_tokens,
+            stop_tokens=self.stop_tokens,
+            stops=options.stop if self.shaped else (),
+            top_logprobs=options.top_logprobs if options.wants_logprobs else None,
+            salt=self.salt,
+            landmarks=self.landmarks,
+            log=self.log,
+        )
 
     @property
     def usage(self) -> Usage:
@@ -107,30 +133,34 @@ class Request:
         return rates
 
 
+class Held(NamedTuple):
+    """What is known of a sequence's last token while its ruling is being made."""
+
+    logprob: TokenLogprob | None
+    ruling: Future[Ruling]
+
+
 class Sequence:
     """Some tokens, of which the first `computed` have their keys and values in `table`'s pages.
 
-    A plan lends it to the device's actors, which change only its matcher and its history.
+    It is the scheduler's alone. The other actors know it by its number.
     """
 
-    def __init__(self, request: Request, index: int) -> None:
+    def __init__(self, request: Request, index: int, number: int) -> None:
         options, language = request.options, request.language
         self.request = request
         self.index = index
+        self.number = number
         self.rank = request.arrival, index  # the lowest runs first and is preempted last
         self.tokens = request.prompt.copy()
         self.computed = 0
         self.table = PageTable(request.salt, options.pin_fp16, request.landmarks)
-        self.was_preempted = False
-        sampler = make_sampler(request.sampling, request.seed, index, language.tokenizer.vocab_size)
-        self.draws = Draws(sampler, request.sampling, options.logit_bias or {}, request.prompt)
+        self.was_preempted = self.is_over = False
+        self.last_step: int | None = None  # that it had a share in
+        self.held: Held | None = None
+        self.sits_out = False  # until that ruling comes
         self.wants_logprobs = options.wants_logprobs
         self._tokenizer = language.tokenizer
-        self.matcher = request.matchers[index] if request.matchers else None
-        self.history: History | None = None
-        self.stop_tokens = frozenset() if options.ignore_eos else language.stop_tokens
-        if self.matcher:  # a constraint outranks ignore_eos
-            self.stop_tokens = self.matcher.stop_tokens
         self._text = OutputText(request.stops, drop_space=request.drops_space)
         self._thinking = request.thinking[index] if request.thinking else None
         if options.echo and self.wants_logprobs and not request.prompt_logprobs:
@@ -155,26 +185,32 @@ class Sequence:
         scored = len(self.request.prompt_logprobs)
         return (scored if 0 < scored < len(self.request.prompt) else len(self.tokens)) - 1
 
-    def next_draw(self, drafted: list[int]) -> Draw:
-        """For the token after `drafted`, which the matcher must have consumed."""
-        draw = self.draws.after(drafted)
-        return Draw(draw.sampler, draw.adjustments, self.matcher.mask()) if self.matcher else draw
+    @property
+    def is_idle(self) -> bool:
+        return self.sits_out or self.request.paused
+
+    def introduce(self) -> Newcomer:
+        request = self.request
+        sampler = make_sampler(request.sampling, request.seed, self.index, self._tokenizer.vocab_size)
+        matcher = request.matchers[self.index] if request.matchers else None
+        return Newcomer(self.number, request.terms, partial(request.draws.fork, sampler), matcher)
 
     def echo(self) -> Delta:
         request = self.request
-        logprobs = tuple(request.prompt_logprobs) if self.wants_logprobs else None
-        return Delta(self.index, request.echo, tuple(request.prompt), logprobs)
+        if request.echoed is None:  # the choices share it
+            logprobs = tuple(request.prompt_logprobs) if self.wants_logprobs else None
+            request.echoed = Delta(0, request.echo, tuple(request.prompt), logprobs)
+        return msgspec.structs.replace(request.echoed, index=self.index)
 
-    def append(self, token: int, logprob: TokenLogprob | None, verdict: Verdict | None) -> Delta:
-        """Take the token that was drawn after the last one. `verdict` is the matcher's, if it ends there."""
-        request = self.request
+    def append(self, token: int, logprob: TokenLogprob | None, ruling: Ruling) -> Delta:
+        """Take the token that was drawn after the last one."""
+        request, verdict = self.request, ruling.verdict
         if not request.max_tokens:
-            return self._end("cut short")
+            return self._end("cut short", ruling)
         request.completion_tokens += 1
-        if token in self.stop_tokens:
-            return self._end(verdict or "complete", token)
+        if token in request.stop_tokens:
+            return self._end(verdict or "complete", ruling, token)
         self.tokens.append(token)
-        self.draws.record(token)
         last = verdict is not None or self.generated == request.max_tokens
         control = token if token in self._tokenizer.control_tokens else None
         thought, data = "", self._tokenizer.token_bytes[token] if control is None else b""
@@ -182,20 +218,25 @@ class Sequence:
             thought, data = self._thinking.feed(token, data, last=last)
             control = control if self._thinking.is_over else None
         text = self._text.feed(data, control=control, last=last)
-        reason, stop = self._reasons(verdict) if last or self._text.stopped_by else (None, None)
+        reason, stop = self._reasons(verdict, ruling) if last or self._text.stopped_by else (None, None)
         return Delta(self.index, text, (token,), (logprob,) if logprob else None, reason, stop, thought)
 
-    def _end(self, verdict: Verdict, token: int | None = None) -> Delta:
+    def _end(self, verdict: Verdict, ruling: Ruling, token: int | None = None) -> Delta:
         thought, data = self._thinking.feed(None, b"", last=True) if self._thinking else ("", b"")
         text = self._text.feed(data, control=token, last=True)
         return Delta(
-            self.index, text, (), () if self.wants_logprobs else None, *self._reasons(verdict), thought
+            self.index,
+            text,
+            (),
+            () if self.wants_logprobs else None,
+            *self._reasons(verdict, ruling),
+            thought,
         )
 
-    def _reasons(self, verdict: Verdict | None) -> tuple[FinishReason, str | None]:
+    def _reasons(self, verdict: Verdict | None, ruling: Ruling) -> tuple[FinishReason, str | None]:
         if stop := self._text.stopped_by:
-            matcher = self.matcher if self.request.shaped else None
-            is_whole = matcher is None or (verdict != "cut short" and matcher.is_satisfied_before(stop))
+            is_constrained = self.request.shaped and self.request.matchers
+            is_whole = not is_constrained or (verdict != "cut short" and stop in ruling.whole_before)
             return "stop" if is_whole else "length", stop
         if verdict == "complete":
             return "stop", GRAMMAR_COMPLETE if self.request.shaped else None

@@ -5,6 +5,9 @@ import subprocess
 import sys
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from structlog.contextvars import bound_contextvars
@@ -71,15 +74,44 @@ async def test_a_request_can_be_followed_through_the_logs_without_its_text(toy, 
         )
     ready, *events = caplog.records
     assert (ready.message, ready.threads, ready.kv_bytes) == ("engine ready", 3, 1 << 20)
-    assert [each.message for each in events] == [
-        "request admitted",
-        "prefill started",
-        "first token",
-        "request ended",
+    assert [getattr(each, "actor", each.message) for each in events] == [
+        *("intake", "request admitted", "prefill started"),
+        *("masker", "drafter", "target", "masker", "drafter", "scheduler", "first token"),
+        *("masker", "drafter", "target", "scheduler", "request ended"),
     ]
+    visits = [each for each in events if each.message == "actor visited"]
+    assert all(each.wait_seconds >= 0 and each.seconds >= 0 for each in visits)
+    assert sum(each.visits for each in visits if each.actor == "target") == len(toy.steps) == 3
     assert {(each.request_id, each.trace_id) for each in events} == {(str(request_id), TRACE)}
     assert (events[-1].outcome, events[-1].completion_tokens, result.request_id) == ("length", 3, request_id)
     assert "secret" not in repr([vars(each) for each in events])
+
+
+@pytest.mark.anyio
+async def test_the_same_visits_are_spans_under_the_callers_trace(toy, monkeypatch):
+    provider, exporter = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    monkeypatch.setattr("opentelemetry.trace.get_tracer_provider", lambda: provider)
+    async with Engine() as engine:
+        await engine.complete("a", max_tokens=3, traceparent=f"00-{TRACE}-{PARENT}-00")
+        assert not exporter.get_finished_spans()  # the caller is not sampling
+        await engine.complete("a", max_tokens=3, traceparent=f"00-{TRACE}-{PARENT}-01")
+    *visits, request = exporter.get_finished_spans()
+    assert (request.name, request.attributes["shohin.outcome"]) == ("shohin.request", "length")
+    assert (request.context.trace_id, request.parent.span_id) == (int(TRACE, 16), int(PARENT, 16))
+    actors = {each.name.removeprefix("shohin.") for each in visits}
+    assert actors == {"intake", "masker", "drafter", "target", "scheduler"}
+    assert {each.parent.span_id for each in visits} == {request.context.span_id}
+
+
+@pytest.mark.anyio
+async def test_a_refusal_is_logged_with_its_code_and_param(toy, caplog):
+    caplog.set_level(logging.INFO, "shohin.request")
+    async with Engine() as engine:
+        with pytest.raises(RequestError):
+            await engine.complete("x" * 2000)
+    (line,) = caplog.records
+    assert (line.outcome, line.code, line.param) == ("invalid", "context_length_exceeded", "prompt")
 
 
 @pytest.mark.anyio

@@ -1,6 +1,7 @@
 """An engine whose KV pool runs short."""
 
 from contextlib import AsyncExitStack
+from itertools import groupby
 
 import anyio
 import numpy as np
@@ -9,28 +10,31 @@ import trio
 import trio.testing
 
 from shohin import Engine, KvCacheLevel, KvCachePolicy
+from shohin.actors.messages import Report
 from shohin.actors.pressure import Pressure
 from shohin.models import load_model
+from shohin.runtime.tally import Load, Tally
 from tests.support.model_files import write_tiny_model
 from tests.support.toy_model import KV_SHAPE, until
 
 
 def test_the_level_returns_to_fp16_and_an_idle_actor_stops_sampling():
-    policy, load, advice = KvCachePolicy(), [2.5], []
-    actor = Pressure(policy, lambda: load[0])
+    policy, advice = KvCachePolicy(), []
+    actor = Pressure(advice.append, policy)
 
     async def story():
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(actor.run, advice.append)
+            tasks.start_soon(actor.run)
             await anyio.sleep(60)
             assert policy.samples == 0
-            actor.wake()
+            actor.put(Report(Load(pressure=2.5), Tally(), None))
             await anyio.sleep(1)
-            load[0] = 0
+            actor.put(Report(Load(), Tally(), None))
             await anyio.sleep(2)
             settled = policy.samples
             await anyio.sleep(60)
-            assert (advice, policy.samples) == (["q4", "q8", "fp16"], settled)
+            levels = [level for level, _ in groupby(each.level for each in advice)]
+            assert (levels[-3:], policy.samples) == (["q4", "q8", "fp16"], settled)
             tasks.cancel_scope.cancel()
 
     trio.run(story, clock=trio.testing.MockClock(autojump_threshold=0))
@@ -62,6 +66,21 @@ async def test_auto_compresses_under_load_and_reports_it(toy):
 
 
 @pytest.mark.anyio
+async def test_a_stalled_reader_gives_up_its_pages_before_any_is_compressed(toy):
+    settings = {"kv_memory": str(22 * KV_SHAPE.page_bytes), "stream_buffer": 1}
+    async with (
+        Engine(**settings) as engine,
+        engine.stream_complete("a" * 640, max_tokens=40, seed=1) as stalled,
+    ):
+        await until(lambda: stalled.usage.completion_tokens and engine.workload_stats().running_sequences)
+        await until(lambda: engine.workload_stats().kv_cache.pressure_ewma < 0.01)
+        other = await engine.complete("b" * 300, max_tokens=15)
+        resumed, alone = await stalled.result(), await engine.complete("a" * 640, max_tokens=40, seed=1)
+    assert (other.kv_precision, resumed.kv_precision, resumed.text) == ("fp16", "fp16", alone.text)
+    assert not toy.moves
+
+
+@pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 async def test_real_pages_are_compressed_beside_a_pinned_request_and_a_shared_prefix(tmp_path, backend):
@@ -72,12 +91,11 @@ async def test_real_pages_are_compressed_beside_a_pinned_request_and_a_shared_pr
     options = {"max_tokens": 20, "logprobs": True, "logit_bias": {65: 100}}
 
     async def run(level):
-        settings = {"kv_memory": kv_memory, "kv_precision": level, "stream_buffer": 1}
         async with (
-            Engine(path, backend=backend, **settings) as engine,
-            engine.stream_complete(prompt, **options) as stream,
+            Engine(path, backend=backend, kv_memory=kv_memory, kv_precision=level) as engine,
+            engine.stream_complete(prompt, **options | {"max_tokens": 200}) as stream,
         ):
-            await stream.receive()  # and no more for now, so it pauses with its pages in hand
+            await stream.receive()
             pinned = await engine.complete(prompt[:64] + other[64:], pin_fp16=True, **options)
             return await stream.result(), pinned
 

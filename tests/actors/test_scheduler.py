@@ -1,12 +1,12 @@
 """Cancelling, back-pressure and overload, with the device held at chosen steps."""
 
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import anyio
 import pytest
 
 from shohin import Engine, EngineError, OverloadedError
-from tests.support.toy_model import until
+from tests.support.toy_model import KV_SHAPE, until
 
 pytestmark = pytest.mark.anyio
 
@@ -90,7 +90,7 @@ async def test_the_queue_is_bounded(toy, bound):
                 for _ in range(5)
             ]
             with pytest.raises(OverloadedError, match="the queue is full"):
-                await engine.complete("x" * 10)
+                await engine.complete("x" * 10, when_full="refuse")
         assert [(await stream.result()).usage.total_tokens for stream in streams] == [12] * 5
         await engine.complete("x" * 100, max_tokens=1)
         assert (ended(engine, "overloaded"), ended(engine, "length")) == (1, 6)
@@ -99,7 +99,7 @@ async def test_the_queue_is_bounded(toy, bound):
 async def test_a_burst_beyond_the_queue_is_refused_while_the_device_is_busy(toy):
     async def ask():
         try:
-            await engine.complete("a", max_tokens=2)
+            await engine.complete("a", max_tokens=2, when_full="refuse")
         except OverloadedError:
             refused.append(True)
 
@@ -111,3 +111,66 @@ async def test_a_burst_beyond_the_queue_is_refused_while_the_device_is_busy(toy)
                     tasks.start_soon(ask)
                 await until(lambda: len(refused) == 472)
         assert ended(engine, "length") == 28
+
+
+async def test_callers_wait_for_room_by_default(toy):
+    async def ask(number):
+        counts.append((await engine.complete([number % 256], max_tokens=1)).usage.total_tokens)
+
+    counts = []
+    async with Engine(max_sequences=8, max_queued_requests=16) as engine:
+        async with anyio.create_task_group() as tasks:
+            for number in range(1000):
+                tasks.start_soon(ask, number)
+        assert (counts, ended(engine, "overloaded")) == ([2] * 1000, 0)
+
+
+async def test_callers_that_wait_for_room_can_leave_and_are_let_go_when_the_engine_closes(toy):
+    async def ask():
+        with pytest.raises(EngineError, match="the engine is closed"):
+            await engine.complete("a")
+        told.append(True)
+
+    told = []
+    async with anyio.create_task_group() as tasks, Engine(max_sequences=1, max_queued_requests=1) as engine:
+        for _ in range(20):
+            tasks.start_soon(ask)
+        await until(lambda: engine.workload_stats().queued_requests)
+        with anyio.move_on_after(0.001) as impatient:
+            await engine.complete("b")
+        assert (impatient.cancelled_caught, ended(engine, "cancelled")) == (True, 1)
+    assert len(told) == 20
+
+
+SMALLEST = {
+    "max_sequences": 1,
+    "max_queued_requests": 1,
+    "max_queued_tokens": 1,
+    "stream_buffer": 1,
+    "step_tokens": 1,
+    "streaming_step_tokens": 1,
+    "draft_tokens": 1,
+    "max_tokens": 3,
+    "threads": 1,
+    "context_length": 8,
+    "kv_memory": str(KV_SHAPE.page_bytes),
+}
+
+
+@pytest.mark.parametrize("when_full", ["wait", "refuse"])
+@pytest.mark.parametrize("names", [*([name] for name in SMALLEST), list(SMALLEST)], ids="+".join)
+async def test_a_burst_gets_answers_or_refusals_with_any_setting_at_its_smallest(toy, names, when_full):
+    async def ask(number):
+        with suppress(OverloadedError):
+            regex = {"regex": f"[a-f]{{2}}{number % 10}"} if number % 3 else {"max_tokens": 3}
+            result = await engine.complete("ab", n=2, when_full=when_full, **regex)
+            assert [len(each.tokens) for each in result.choices] == [3, 3]
+            answered.append(number)
+
+    answered = []
+    async with Engine(**{name: SMALLEST[name] for name in names}) as engine:
+        async with anyio.create_task_group() as tasks:
+            for number in range(24):
+                tasks.start_soon(ask, number)
+        assert len(answered) == 24 - ended(engine, "overloaded") >= (24 if when_full == "wait" else 1)
+        assert engine.healthy and is_idle(engine)

@@ -1,9 +1,12 @@
 """Starting, failing and closing."""
 
 import gc
+import itertools
+import os
 import signal
 import threading
 import weakref
+from functools import partial
 
 import anyio
 import pytest
@@ -144,3 +147,47 @@ async def test_misuse_is_named(toy):
             pass
         with pytest.raises(EngineError, match="closed before its end"):
             await stream.result()
+
+
+async def test_the_result_of_a_stream_that_was_read_to_its_end_is_empty(toy):
+    async with Engine() as engine, engine.stream_complete("a", max_tokens=2, n=2) as stream:
+        [delta async for delta in stream]
+        result = await stream.result()
+    assert [(each.text, each.finish_reason) for each in result.choices] == [("", "length")] * 2
+    assert (result.text, result.usage.completion_tokens) == ("", 4)
+
+
+async def test_a_call_from_another_loop_raises(toy):
+    async with Engine() as engine:
+        with toy.held():
+            async with engine.stream_complete("a") as stream:
+                for call in (partial(engine.complete, "a"), stream.result):
+                    with pytest.raises(EngineError, match="another event loop"):
+                        await anyio.to_thread.run_sync(anyio.run, call)
+        assert (await engine.complete("a", max_tokens=1)).usage.completion_tokens == 1
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+async def test_a_call_after_a_fork_raises(toy):
+    async with Engine() as engine:
+        if not (child := os.fork()):
+            try:
+                engine.complete("a").send(None)
+            except EngineError as error:
+                os._exit(0 if "forked" in str(error) else 1)
+            finally:
+                os._exit(2)
+        assert os.waitpid(child, 0)[1] == 0  # noqa: ASYNC222 - it is soon over
+
+
+async def test_a_hung_device_fails_the_engine_and_does_not_hold_up_its_closing(toy, monkeypatch):
+    monkeypatch.setattr("shohin.actors.scheduler.TICK_SECONDS", 0.01)
+    with toy.held():
+        async with Engine() as engine, engine.stream_complete("a") as stream:
+            monkeypatch.setattr("shohin.actors.watchdog.monotonic", itertools.count().__next__)
+            with pytest.raises(EngineError, match="the device has hung"):
+                await stream.result()
+            assert not engine.healthy
+        assert not toy.closed
+    await until(lambda: toy.closed and not engine_threads())

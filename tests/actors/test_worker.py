@@ -23,5 +23,5 @@ async def test_closing_finishes_the_jobs_even_when_cancelled():
     with anyio.CancelScope() as scope:
         scope.cancel()
         worker.submit(done.append, "job")
-        await worker.close(lambda: done.append("last job"))
-    assert done == ["job", "last job"]
+        await worker.close()
+    assert (done, worker.is_alive) == (["job"], False)

@@ -161,7 +161,7 @@ async def test_a_constraint_that_fails_ends_its_request_alone(toy):
 async def test_logits_that_are_not_numbers_never_break_a_constraint(toy):
     toy.model_logits = lambda context: babble(context) if context[0] == 97 else np.full(VOCAB_SIZE, -np.inf)
     async with Engine() as engine:
-        with pytest.raises(EngineError, match="no usable logit"):
+        with pytest.raises(EngineError, match="logits are not finite"):
             await engine.complete(">", regex="x+", temperature=0)
         assert (await engine.complete("a", regex="x")).text == "x"
 

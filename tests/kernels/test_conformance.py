@@ -532,6 +532,26 @@ def test_random_masks_and_adjustments(sampling):
         check(sampling, draws[first : first + 32])
 
 
+def test_a_step_in_two_halves_takes_late_masks_and_equals_a_whole_one(sampling):
+    def history(halved):
+        """Steady decoding, so that a GPU is running ahead, with a step of each kind after it."""
+        tokens, logits = [1], []
+        for start in range(14):
+            tokens += sampling.run([Span(tokens[-1:], start, [0], [GREEDY])])
+        for start, count, draws in (14, 1, 1), (15, 5, 0), (20, 4, 3):
+            early = [Draw(Sampler(1, seed=seed)) for seed in range(draws)]
+            late = [Draw(each.sampler, mask=mask_of(range(70, 90))) for each in early]
+            span = partial(Span, [tokens[-1]] * count, start, [0])
+            if halved:
+                sampling.compute([span(early)])
+            tokens += (sampling.draw if halved else sampling.run)([span(late)])
+            logits += [sampling.logits(draw).tolist() for draw in range(draws)]
+        assert all(70 <= token < 90 for token in tokens[-4:])
+        return tokens + sampling.run([Span([1], 24, [0], [GREEDY])]), logits
+
+    assert history(halved=True) == history(halved=False)
+
+
 def test_every_combination_of_filters_side_by_side(sampling):
     grid = itertools.product([0, 1e-4, 0.3, 1, 5], [0, 1, 7, 1000, 50_000], [1, 0.9, 0.2, 0], [0, 0.1, 1])
     draws = [Draw(Sampler(*settings, seed=-seed)) for seed, settings in enumerate(grid)]

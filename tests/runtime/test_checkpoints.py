@@ -29,7 +29,7 @@ def ask(rig, tokens, max_tokens=8, **options):
 
 
 def checkpoints(rig):
-    return sorted(checkpoint.position for checkpoint in rig.planner.pool._checkpoints.values())
+    return sorted(checkpoint.position for checkpoint in rig.roster.pool._checkpoints.values())
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_choices_share_their_prompt(prefix_cache):
     rig = hybrid(prefix_cache=prefix_cache, speculation="off")
     ask(rig, prompt(330), n=4)
     assert rig.backend.computed_tokens == 320 + 4 * (10 + 7)
-    assert bool(rig.planner.pool.cached_bytes) == prefix_cache
+    assert bool(rig.roster.pool.cached_bytes) == prefix_cache
 
 
 def test_no_checkpoint_crosses_salts():
@@ -106,7 +106,7 @@ def test_sequences_that_fit_only_alone_are_preempted_and_resumed():
     rig = hybrid(2 * HYBRID_SHAPE.slot_pages + 8)
     requests = [rig.add(prompt(40, first), 150) for first in (1, 2)]
     rig.run()
-    assert rig.planner.take_tally().preemptions == 1
+    assert rig.roster.tally.preemptions == 1
     assert [rig.answer(request) for request in requests] == [
         alone(prompt(40, first), 150) for first in (1, 2)
     ]
@@ -118,7 +118,7 @@ def test_pressure_counts_slots_but_not_checkpoints():
     rig.add(prompt(40, 1))
     rig.step()
     assert checkpoints(rig) == [32]
-    assert rig.planner.pressure() == pytest.approx(2 * (2 + HYBRID_SHAPE.slot_pages) / 100)
+    assert rig.roster.load().pressure == pytest.approx(2 * (2 + HYBRID_SHAPE.slot_pages) / 100)
 
 
 def test_a_hybrid_draft_model_is_accepted_and_copies_no_state_for_it():

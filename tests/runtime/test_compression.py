@@ -40,7 +40,7 @@ def test_a_pool_with_room_compresses_nothing():
 def test_a_full_pool_compresses_no_more_than_it_must_and_to_q8_first(newcomer, expected):
     rig = Rig(pages=10, kv_precision="q4")
     request = decoding(rig, 10)
-    assert rig.planner.pool.allocator.available == 0
+    assert rig.roster.pool.allocator.available == 0
     decoding(rig, newcomer, 1)
     assert precisions(request) == expected
 
@@ -78,7 +78,7 @@ def test_sequences_wait_a_step_for_room_rather_than_be_preempted():
         rig.add(prompt(159, first), 40)
     rig.run()
     assert min(map(len, rig.backend.steps[1:38])) < 30
-    assert rig.planner.take_tally().preemptions == 0
+    assert rig.roster.tally.preemptions == 0
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_requests_that_fit_only_alone_share_the_pool_or_take_turns(level, reques
     rig = Rig(pages=20, kv_precision=level)
     added = [rig.add(prompt(40, first), 340) for first in range(requests)]
     rig.run()
-    assert bool(rig.planner.take_tally().preemptions) == preempted
+    assert bool(rig.roster.tally.preemptions) == preempted
     assert [rig.answer(each) for each in added] == [alone(prompt(40, n), 340) for n in range(requests)]
     assert max(request.kv_precision.ordinal for request in added) == KvCacheLevel(level).ordinal
 
@@ -110,7 +110,7 @@ def test_lossy_pages_are_inherited_only_where_the_level_allows(level, pin, inher
     decoding(rig, 10)
     decoding(rig, 2, 1)
     rig.run()
-    rig.planner.set_level(KvCacheLevel(level))
+    rig.roster.set_level(KvCacheLevel(level))
     heir = decoding(rig, 10, pin_fp16=pin)
     assert (heir.usage.cached_tokens, heir.kv_precision) == ((288, "q8") if inherits else (32, "fp16"))
     rig.run()
@@ -121,8 +121,8 @@ def test_pressure_counts_present_tokens_at_f16():
     rig = Rig(pages=10, kv_precision="q4")
     decoding(rig, 10)
     rig.add(prompt(70, 1), 1000)
-    assert rig.planner.pressure() == 1.3
+    assert rig.roster.load().pressure == 1.3
     rig.step()
-    assert (rig.planner.pressure(), rig.planner.waiting) == (1.3, [])
+    assert (rig.roster.load().pressure, rig.roster.waiting) == (1.3, [])
     rig.run()
-    assert (rig.planner.pressure(), rig.planner.pool.cached_bytes > 0) == (0, True)
+    assert (rig.roster.load().pressure, rig.roster.pool.cached_bytes > 0) == (0, True)

@@ -85,7 +85,7 @@ def test_requests_that_fit_only_alone_are_preempted_and_resumed(prefix_cache):
     rig = Rig(pages=10, prefix_cache=prefix_cache)
     requests = [rig.add(prompt(40, first), 150, repetition_penalty=1.2) for first in (1, 2)]
     rig.run()
-    assert rig.planner.take_tally().preemptions == 1
+    assert rig.roster.tally.preemptions == 1
     for first, request in enumerate(requests, 1):
         assert rig.answer(request) == alone(prompt(40, first), 150, repetition_penalty=1.2)
         assert request.usage.cached_tokens == 0
@@ -99,7 +99,7 @@ def test_a_hit_does_not_change_the_answer(prefix_cache, cached):
         rig.run()
         assert (rig.answer(request), request.usage.cached_tokens) == (alone(tokens), expected)
     assert rig.backend.computed_tokens == 4 * (128 + 7) - sum(cached)
-    assert bool(rig.planner.pool.cached_bytes) == prefix_cache
+    assert bool(rig.roster.pool.cached_bytes) == prefix_cache
 
 
 def test_no_hit_crosses_salts():
@@ -148,13 +148,13 @@ def test_a_paused_request_gives_way_and_loses_nothing(crowded):
     rig = Rig(**crowded)
     paused = rig.add(prompt(100))
     rig.step()
-    rig.planner.set_paused(paused, True)
+    rig.roster.set_paused(paused, True)
     assert rig.step() is None
     other = rig.add(prompt(100, 1))
     while rig.step():
         pass
     assert (rig.finished, len(rig.deltas[paused])) == ([other], 1)
-    rig.planner.set_paused(paused, False)
+    rig.roster.set_paused(paused, False)
     rig.run()
     assert rig.answer(paused) == alone(prompt(100))
 
@@ -198,15 +198,15 @@ def test_no_schedule_changes_an_answer(shape, events, pages, max_sequences, step
         if event == "add" or not expected:
             expected[rig.add(tokens, max_tokens, **options)] = alone(tokens, max_tokens, **options)
         elif event == "level":
-            rig.planner.set_level(list(KvCacheLevel)[number % 3])
+            rig.roster.set_level(list(KvCacheLevel)[number % 3])
         elif event == "cancel":
-            rig.planner.remove(request := list(expected)[number % len(expected)])
+            rig.roster.remove(request := list(expected)[number % len(expected)])
             del expected[request]
         else:
-            rig.planner.set_paused(list(expected)[number % len(expected)], event == "pause")
+            rig.roster.set_paused(list(expected)[number % len(expected)], event == "pause")
         for _ in range(number):
             rig.step()
     for request in expected:
-        rig.planner.set_paused(request, False)
+        rig.roster.set_paused(request, False)
     rig.run()
     assert {request: rig.answer(request) for request in expected} == expected

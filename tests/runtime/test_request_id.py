@@ -27,7 +27,7 @@ def test_a_malformed_id_is_refused_or_replaced(text):
 
 @pytest.mark.parametrize("header", [f"00-{TRACE}-{PARENT}-01", f"01-{TRACE}-{PARENT}-00-more"])
 def test_a_traceparent_gives_its_ids(header):
-    assert trace_fields(header) == {"trace_id": TRACE, "parent_id": PARENT}
+    assert trace_fields(header) == {"trace_id": TRACE, "parent_id": PARENT, "trace_flags": header[53:55]}
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ LOGITS = np.random.default_rng(0).normal(0, 10, VOCAB).astype(np.float32)
 def draws_for(prompt=(), **values):
     options = GenerationOptions.parse(values)
     sampling = Profiles().settle(options, is_thinking=False)
-    return Draws(make_sampler(sampling, 1, 0, VOCAB), sampling, options.logit_bias or {}, prompt)
+    return Draws(sampling, options.logit_bias or {}, prompt).fork(make_sampler(sampling, 1, 0, VOCAB))
 
 
 def adjusted(draw):
@@ -73,6 +73,13 @@ def test_penalties_follow_their_definitions(
         )
     np.testing.assert_allclose(adjusted(draws.next), expected, atol=1e-4)
     np.testing.assert_array_equal(foreseen, adjusted(draws.next))
+
+
+def test_one_choice_does_not_change_the_penalties_of_another():
+    shared = Draws(Sampling(presence_penalty=1), {5: 2.0}, ())
+    first, second = (shared.fork(make_sampler(Sampling(), 1, choice, VOCAB)) for choice in range(2))
+    first.record(5)
+    assert [(adjusted(each.next) - LOGITS)[5] for each in (first, second)] == pytest.approx([1, 2])
 
 
 @pytest.mark.parametrize("temperature", [5e-324, 1e-40, 1e-6, 100])

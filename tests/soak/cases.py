@@ -77,6 +77,29 @@ def crowded(random):
     return Case(COMPLETIONS, _sampling(random) | {"prompt": prompt, **options})
 
 
+def biased(random):
+    """Many choices, each with a bias on every token."""
+    biases = {token: random.uniform(-3, 3) for token in range(256)}
+    return _chat(random, n=32, logit_bias=biases, top_logprobs=2, max_tokens=6)
+
+
+def scored(random):
+    prompt = [random.randrange(256) for _ in range(CONTEXT // 4)]
+    options = {"n": 8, "echo": True, "logprobs": 5, "max_tokens": 2}
+    return Case(COMPLETIONS, _sampling(random) | {"prompt": prompt, **options})
+
+
+def ambiguous(random):
+    text = f'root ::= root root | [a-{random.choice("wxyz")} ] | ""'
+    options = {"grammar": text, "min_tokens": 8, "max_tokens": 12}
+    return _chat(random, lambda answer: re.fullmatch("[a-z ]{8,}", answer.text), **options)
+
+
+def many_choices(random):
+    choices = [_word(random) + _word(random) for _ in range(1500)]
+    return _chat(random, lambda answer: answer.text in choices, choice=choices, max_tokens=8)
+
+
 def endless(random):
     """Far more bytes than the buffers between the engine and a reader hold."""
     return _chat(random, max_tokens=1000, ignore_eos=True, top_logprobs=20, stream=True)

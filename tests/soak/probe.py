@@ -17,12 +17,12 @@ from shohin.actors.target import Target
 from shohin.api.cli import main
 from shohin.kernels.cpu.team import Team
 
-_start, _compute, _run = Supervisor.start, Target.compute, Team.run
+_start, _compute, _run = Supervisor.start, Target._compute, Team.run
 
 
 class Probe:
     def __init__(self, supervisor):
-        self._planner = supervisor.metrics._planner
+        self._roster = supervisor.scheduler.roster
         self._loop = anyio.lowlevel.current_token()
         self._kernel_seconds = 0.0
 
@@ -39,7 +39,7 @@ class Probe:
     def audit(self):
         """What is wrong with the accounts of the KV pool, if anything."""
         try:
-            return self._planner.audit()
+            return self._roster.audit()
         except AssertionError as error:
             return repr(error)
 
@@ -62,9 +62,9 @@ class Probe:
     def pace(self, seconds):
         def compute(*arguments):
             time.sleep(seconds)
-            _compute(*arguments)
+            return _compute(*arguments)
 
-        Target.compute = compute
+        Target._compute = compute
 
     def crash(self, place):
         """Make the next call of the function with this dotted name raise."""
@@ -77,8 +77,8 @@ class Probe:
         patch.start()
 
 
-def start(supervisor, tasks):
-    _start(supervisor, tasks)
+def start(supervisor, *arguments):
+    _start(supervisor, *arguments)
     threading.Thread(target=Probe(supervisor).serve, daemon=True).start()
 
 

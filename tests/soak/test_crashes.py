@@ -17,20 +17,20 @@ LONG = {"prompt": "Once", "max_tokens": 600, "ignore_eos": True, "stream": True}
 
 # For each actor, a function that it calls, and a request that makes it do so.
 FATAL = {
-    "intake": ("shohin.runtime.admission.Admission.check_room", PLAIN),
-    "constrained intake": ("shohin.runtime.admission.Admission.check_room", CONSTRAINED),
-    "scheduler, on an arrival": ("shohin.runtime.planner.Planner.add", PLAIN),
-    "scheduler, after a step": ("shohin.runtime.planner.Planner.apply", PLAIN),
+    "intake": ("shohin.runtime.admission.Admission.lack_of_room", PLAIN),
+    "constrained intake": ("shohin.runtime.admission.Admission.lack_of_room", CONSTRAINED),
+    "scheduler, on an arrival": ("shohin.runtime.roster.Roster.add", PLAIN),
+    "scheduler, after a step": ("shohin.runtime.harvest.Harvest.take_step", PLAIN),
     "drafter": ("shohin.runtime.speculation.speculator.Speculator.draft", PLAIN),
     "target": ("shohin.kernels.cpu.executor.CpuExecutor.run", PLAIN),
-    "masker": ("shohin.actors.stages.advance_matchers", CONSTRAINED),
+    "masker": ("shohin.actors.masker.Masker._rule", CONSTRAINED),
     "pressure": ("shohin.runtime.kv_policy.KvCachePolicy.observe", PLAIN),
-    "metrics": ("shohin.runtime.meters.Meters.record_step", PLAIN),
+    "metrics": ("shohin.runtime.meters.Meters.record_work", PLAIN),
 }
 CONFINED = {
     "intake's thread": ("shohin.models.tokenizer.Tokenizer.encode", PLAIN),
     "constrained intake's thread": ("shohin.grammar.compiler.Language", CONSTRAINED),
-    "masker, in a matcher": ("shohin.actors.masker.advance", CONSTRAINED),
+    "masker, in a matcher": ("shohin.runtime.guide.Guide._advance", CONSTRAINED),
 }
 
 

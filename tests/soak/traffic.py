@@ -25,6 +25,7 @@ _ASKED = {
     cases.grammar: 6,
     cases.schema: 10,
     cases.tools: 6,
+    **dict.fromkeys([cases.biased, cases.scored, cases.ambiguous, cases.many_choices], 1),
 }
 
 

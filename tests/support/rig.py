@@ -1,17 +1,23 @@
-"""A planner and the toy model, stepped by hand."""
+"""The scheduler's logic and the device's three actors on the toy model, stepped by hand on one thread."""
 
 from collections import defaultdict
+from concurrent.futures import wait
 from functools import cache
+from types import SimpleNamespace
 
 from shohin import EngineSettings, GenerationOptions
-from shohin.actors.messages import Step
-from shohin.actors.stages import DeviceStages
-from shohin.runtime.admission import Admission, Backlog
+from shohin.actors.crew import Crew
+from shohin.actors.messages import Failed, Planned
+from shohin.actors.post import Post
+from shohin.runtime.admission import Admission
+from shohin.runtime.harvest import Harvest
 from shohin.runtime.kv_policy import policy_for
 from shohin.runtime.language import Language
 from shohin.runtime.logs import get_log
 from shohin.runtime.planner import Planner
+from shohin.runtime.roster import Roster
 from shohin.runtime.sizing import choose_capacity
+from shohin.runtime.tally import Backlog
 from tests.support.toy_model import KV_SHAPE, ToyBackend, babble, toy_model
 
 
@@ -22,42 +28,56 @@ class Rig:
         model, self.backend = toy_model(4096, shape), ToyBackend(logits)
         draft_model, self.backend.draft = draft or (None, None)
         capacity = choose_capacity(chosen, model, self.backend, draft_model)
-        self.planner = Planner(capacity, prefix_cache=chosen.prefix_cache)
-        self.planner.set_level(policy_for(chosen.kv_precision).level)
+        self.roster = Roster(capacity, prefix_cache=chosen.prefix_cache)
+        self.planner, self.harvest = Planner(self.roster, capacity), Harvest(self.roster)
+        self.roster.set_level(policy_for(chosen.kv_precision).level)
         self.admission = Admission(Language.of(model), chosen, capacity.context)
-        self.stages = DeviceStages(
-            model, draft_model, self.backend, capacity, chosen, None, clock or self.backend.clock
-        )
+        self._post, here = Post(), SimpleNamespace(is_current=True)
+        clock = clock or self.backend.clock
+        self.crew = Crew(self._post, model, draft_model, self.backend, capacity, chosen, None, clock)
+        self.crew.seat(here)
+        self._post.seat("scheduler", lambda message: setattr(self, "stepped", message), here)
         self.deltas = defaultdict(list)
         self.finished = []
 
     def add(self, prompt, max_tokens=8, constraints=(), **options):
         parsed = GenerationOptions.parse({"seed": 1, "max_tokens": max_tokens, **options})
         request = self.admission.prepare(prompt, parsed, get_log("shohin.test"), constraints)
-        self.planner.add(request)
+        self.roster.add(request)
         return request
 
-    def step(self):
-        if plan := self.planner.plan():
-            self.stages.compute(Step(plan), self._apply)
-        self.planner.audit()
-        if self.backend.draft:
-            self.stages.drafter.model.audit()
-        return plan
+    def step(self, *, waits=True):
+        """The plan, or None if there is nothing to compute. It `waits` for a ruling if that is all."""
+        while True:
+            self.harvest.take_rulings()
+            if planned := self.planner.plan():
+                self._go_round(*planned)
+            for request, deltas in self.harvest.take_output().items():
+                self.deltas[request] += deltas
+                if not request.sequences:
+                    self.finished.append(request)
+            self.roster.audit()
+            if self.crew.draft_model:
+                self.crew.draft_model.audit()
+            if planned and planned[0].shares:
+                return planned[0]
+            if not (waits and self.harvest.awaited):
+                return None
+            assert wait(self.harvest.awaited, 60, "FIRST_COMPLETED").done
 
-    def _apply(self, step):
-        if step.error:
+    def _go_round(self, plan, sequences):
+        self._post.send(Planned(plan))
+        if isinstance(step := self.stepped, Failed):
             raise step.error
-        for request, deltas in self.planner.apply(step.plan).items():
-            self.deltas[request] += deltas
-            if not request.sequences:
-                self.finished.append(request)
+        self.harvest.take_step(
+            zip(sequences, plan.shares, step.gains, strict=True), step.proposals, step.rulings
+        )
 
     def run(self):
         while self.step():
             pass
-        assert self.planner.pool.used_bytes == 0
-        assert (self.planner.waiting, self.planner.backlog) == ([], Backlog())
+        assert self.roster.pool.used_bytes == 0
+        assert (self.roster.waiting, self.roster.load().backlog) == ([], Backlog())
 
     def answer(self, request):
         return [

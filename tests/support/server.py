@@ -76,13 +76,25 @@ class Device:
         return self
 
     def run(self, spans):
+        self.compute(spans)
+        return self.draw(spans, needs_mask=False)
+
+    def compute(self, spans):
         self.steps.append(list(spans))
         self._take_turn()
         if self.script and isinstance(self.script[0], Exception):
             raise self.script.popleft()
         self.clock.charge(spans)
-        own = iter(self._executor.run(spans))
-        return [token for span in spans for token in self._say(span, list(islice(own, len(span.draws))))]
+        self._executor.compute(spans)
+
+    def draw(self, spans, needs_mask=True):
+        """A draw whose mask was late is thrown away, so the script is not spent on it."""
+        own, tokens = iter(self._executor.draw(spans)), []
+        for span in spans:
+            drawn = list(islice(own, len(span.draws)))
+            is_late = needs_mask and drawn and span.draws[-1].mask is None
+            tokens += drawn if is_late else self._say(span, drawn)
+        return tokens
 
     def _say(self, span, drawn):
         """What is drawn after a wrong guess is thrown away, so the script is not spent on it."""

@@ -131,6 +131,15 @@ class ToyBackend(HostBackend):
         return self
 
     def run(self, spans):
+        self.compute(spans)
+        return self.draw(spans)
+
+    def draw(self, spans):
+        check_batch(spans, self.limits, self._shape, VOCAB_SIZE)
+        draws = [draw for span in spans for draw in span.draws]
+        return [sample(*each) for each in zip(self._logits, draws, self._positions, strict=True)]
+
+    def compute(self, spans):
         self.threads.add(threading.current_thread())
         permits = self._permits
         self.steps.append([(span.start, len(span.tokens)) for span in spans])
@@ -138,7 +147,7 @@ class ToyBackend(HostBackend):
             assert permits.acquire(timeout=60), "a held step was never allowed"
         check_batch(spans, self.limits, self._shape, VOCAB_SIZE)
         self.clock.charge(spans)
-        tokens, self._logits = [], []
+        self._positions, self._logits = [], []
         for span in spans:
             end = span.start + len(span.tokens)
             pages = [self._pages.get(page) or self._overwrite(page) for page in span.pages[: pages_for(end)]]
@@ -150,10 +159,9 @@ class ToyBackend(HostBackend):
             if span.slot:
                 assert not any({*span.slot.pages} & {*o.slot.pages, *o.pages} for o in spans if o is not span)
                 assert self._recur(span) == context[:end], "the slot and the pages disagree"
-            for position, draw in enumerate(span.draws, end - len(span.draws) + 1):
+            for position in range(end - len(span.draws) + 1, end + 1):
                 self._logits.append(self.model_logits(context[:position]))
-                tokens.append(sample(self._logits[-1], draw, position))
-        return tokens
+                self._positions.append(position)
 
     def _recur(self, span):
         """Each committed page has the whole committed history in its first place."""

@@ -75,8 +75,10 @@ class CompletionGeneration(ChoiceGeneration[CompletionRequest]):
             message = f"prompt: {len(prompts)} prompts times n make more than {MAX_CHOICES} choices"
             raise RequestError(message, param="prompt")
         self._prompts = prompts
+        first = {**options, "suffix": self.request.suffix or None}
+        later = first | {"when_full": "join"}  # a request takes one place in the queue
         return [
-            engine.stream_complete(each, suffix=self.request.suffix or None, **options) for each in prompts
+            engine.stream_complete(each, **(later if index else first)) for index, each in enumerate(prompts)
         ]
 
     def begin(self, streams: Sequence[Stream]) -> Sequence[msgspec.Struct]:

@@ -99,6 +99,7 @@ class Generation(ABC, Generic[Request]):
     async def respond(self) -> msgspec.Struct | bytes:
         """The whole reply, or the last bytes of a stream that has been written."""
         options = msgspec.structs.asdict(self.options) | {"request_id": current_exchange.get().request_id}
+        options["when_full"] = "refuse"
         with self.service.admit():
             async with AsyncExitStack() as stack:
                 # Every prompt is validated and admitted before a header is sent.

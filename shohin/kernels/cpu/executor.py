@@ -17,7 +17,7 @@ from shohin.kernels.cpu.isa import Isa, choose_isa
 from shohin.kernels.cpu.library import load_kernels
 from shohin.kernels.cpu.memory import address_of, reserve
 from shohin.kernels.cpu.recorder import Recorder
-from shohin.kernels.cpu.team import HELP, LEAD, Team
+from shohin.kernels.cpu.team import HELP, LEAD, Program, Team
 from shohin.kernels.kv import KvPrecision, page_offset, page_precision
 from shohin.kernels.layers import Linear
 from shohin.kernels.trace import trace
@@ -93,13 +93,13 @@ class CpuExecutor:
         self._backend, self._team = backend, backend.join_team()
 
     def run(self, spans: Sequence[Span]) -> list[int]:
-        step = self._open().step
-        check_batch(spans, self._limits, self._kv, self._vocab_size)
-        step.write(spans)
-        self._team.run(self._program)
-        tokens = step.picked()
-        self._drawn = len(tokens)
-        return tokens
+        return self._replay(spans, self._program)
+
+    def compute(self, spans: Sequence[Span]) -> None:
+        self._replay(spans, self._program.part(0, self._program.length - 1))
+
+    def draw(self, spans: Sequence[Span]) -> list[int]:
+        return self._replay(spans, self._program.part(self._program.length - 1, self._program.length))
 
     def logits(self, draw: int) -> Floats:
         self._open()
@@ -126,6 +126,15 @@ class CpuExecutor:
         if self._recorder is not None:
             self._recorder, self._pool = None, np.empty(0, np.uint8)
             self._backend.leave_team()
+
+    def _replay(self, spans: Sequence[Span], program: Program) -> list[int]:
+        step = self._open().step
+        check_batch(spans, self._limits, self._kv, self._vocab_size)
+        step.write(spans)
+        self._team.run(program)
+        tokens = step.picked()
+        self._drawn = len(tokens)
+        return tokens
 
     def _open(self) -> Recorder:
         if self._recorder is None:

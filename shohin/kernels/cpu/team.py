@@ -18,6 +18,9 @@ class Program(NamedTuple):
     operations: Address
     length: int
 
+    def part(self, start: int, stop: int) -> "Program":
+        return Program(self.operations + start * abi.packer(abi.Operation).size, stop - start)
+
 
 class Team:
     def __init__(self, threads: int, code: dict[Kernel, Address]) -> None:

@@ -79,7 +79,7 @@ class Blueprint:
         wanted = all_matrices(self._traces[True])
         self._parameters = Parameters(queue, self._device.multiprocessors, wanted, progress)
 
-    def launches(self, shape: Shape, results: Results) -> list[Launch]:
+    def forward(self, shape: Shape, results: Results) -> list[Launch]:
         launches: list[Launch] = []
         for node in self._traces[shape.all_drawn]:
             if node.drawn and not shape.draws:
@@ -94,9 +94,28 @@ class Blueprint:
                     launches += self._attend(node, node.layer, output, shape)
                 case None:
                     launches.append(self._gather(node, output, shape))
-        if shape.draws:
-            launches += self._sample(shape, results)
         return launches
+
+    def sampling(self, shape: Shape, results: Results) -> list[Launch]:
+        if not shape.draws:
+            return []
+        arguments = record("Sample")(
+            count=self._count("draws"),
+            draws=self._step + sections(shape).draws,
+            logits=results.logits,
+            vocab_size=self._vocab_size,
+            drawn_on_host=results.tokens,
+            **{name: self._addresses[name] for name in ("scores", "chunks", "drawn")},
+        )
+        block_logits = tiling.SUMMARISE.threads // 32 * tiling.CHUNK
+        grid = ceil_div(self._vocab_size, block_logits), shape.draws, 1
+        return [
+            Launch(tiling.SUMMARISE, grid, arguments),
+            Launch(tiling.CHOOSE, (shape.draws, 1, 1), arguments),
+        ]
+
+    def whole(self, shape: Shape, results: Results) -> list[Launch]:
+        return self.forward(shape, results) + self.sampling(shape, results)
 
     def _count(self, name: str) -> int:
         return self._step + 4 * Shape._fields.index(name)
@@ -199,16 +218,3 @@ class Blueprint:
             output=output,
         )
         return Launch(tiling.GATHER, (getattr(shape, count), 1, 1), arguments)
-
-    def _sample(self, shape: Shape, results: Results) -> Iterator[Launch]:
-        arguments = record("Sample")(
-            count=self._count("draws"),
-            draws=self._step + sections(shape).draws,
-            logits=results.logits,
-            vocab_size=self._vocab_size,
-            drawn_on_host=results.tokens,
-            **{name: self._addresses[name] for name in ("scores", "chunks", "drawn")},
-        )
-        block_logits = tiling.SUMMARISE.threads // 32 * tiling.CHUNK
-        yield Launch(tiling.SUMMARISE, (ceil_div(self._vocab_size, block_logits), shape.draws, 1), arguments)
-        yield Launch(tiling.CHOOSE, (shape.draws, 1, 1), arguments)

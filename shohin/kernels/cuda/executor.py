@@ -54,11 +54,19 @@ class CudaExecutor:
 
     def run(self, spans: Sequence[Span]) -> list[int]:
         check_batch(spans, self._limits, self._kv, self._vocab_size)
-        running = self._ahead.start(spans, self._drawn)
-        running.wait()
-        self._side, draws = running.side, sum(len(span.draws) for span in spans)
-        self._drawn = self._sides[running.side].tokens.view(np.int32)[:draws].tolist()
-        return list(self._drawn)
+        return self._finish(self._ahead.start(spans, self._drawn), spans)
+
+    def compute(self, spans: Sequence[Span]) -> None:
+        check_batch(spans, self._limits, self._kv, self._vocab_size)
+        self._ahead.forget()
+        self._graph(Blueprint.forward, self._writer.send(spans, self._sides[0].staging), 0)()
+
+    def draw(self, spans: Sequence[Span]) -> list[int]:
+        check_batch(spans, self._limits, self._kv, self._vocab_size)
+        shape = self._writer.send(spans, self._sides[1].staging)  # the first may not have been read yet
+        if shape.draws:
+            self._graph(Blueprint.sampling, shape, 0)()
+        return self._finish(_Running(0, self._queue.mark()), spans)
 
     def logits(self, draw: int) -> Floats:
         logits = np.empty(self._vocab_size, np.float32)
@@ -123,17 +131,25 @@ class CudaExecutor:
         for power in range(3, max(8, self._limits.tokens - 1).bit_length() + 1):
             tokens = min(1 << power, self._limits.tokens)
             shape = Shape.holding(tokens, min(tokens, self._limits.draws), 1, True, self._blueprint.sharing)
-            launches = self._blueprint.launches(shape._replace(all_drawn=False), self._sides[0].results)
+            launches = self._blueprint.whole(shape._replace(all_drawn=False), self._sides[0].results)
             kernels.update(launch.kernel for launch in launches)
         self._device.compile(kernels, progress)
 
     def _start(self, spans: Sequence[Span], after: _Running | None) -> _Running:
         side = 1 - after.side if after else 0
-        self._graph(self._writer.send(spans, self._sides[side].staging), side)()
+        self._graph(Blueprint.whole, self._writer.send(spans, self._sides[side].staging), side)()
         return _Running(side, self._queue.mark())
 
-    def _capture(self, shape: Shape, side: int) -> Callable[[], None]:
-        return self._queue.capture(self._blueprint.launches(shape, self._sides[side].results))
+    def _finish(self, running: _Running, spans: Sequence[Span]) -> list[int]:
+        running.wait()
+        self._side, draws = running.side, sum(len(span.draws) for span in spans)
+        self._drawn = self._sides[running.side].tokens.view(np.int32)[:draws].tolist()
+        return list(self._drawn)
+
+    def _capture(
+        self, part: Callable[[Blueprint, Shape, Results], list[Launch]], shape: Shape, side: int
+    ) -> Callable[[], None]:
+        return self._queue.capture(part(self._blueprint, shape, self._sides[side].results))
 
     def _move(self, source: int, destination: int) -> None:
         kv, precision = self._kv, page_precision(destination)

@@ -1,6 +1,7 @@
 """Running steps: one evaluation each, and in steady decoding the next is queued before this one ends."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import mlx.core as mx
 import numpy as np
@@ -22,6 +23,7 @@ class MlxExecutor:
         self._kv, self._vocab_size = network.kv_shape, network.vocab_size
         self._loaded: LoadedNetwork | None = LoadedNetwork(device, network, limits.kv_bytes, progress)
         self._logits: mx.array | None = None
+        self._computed: Computation | None = None  # and not yet drawn from
         self._drawn: list[int] = []
         spare_pages = [0] * limits.spans  # a step writes no page itself, so they need not be real
         self._ahead = RunAhead(
@@ -29,6 +31,19 @@ class MlxExecutor:
         )
 
     def run(self, spans: Sequence[Span]) -> list[int]:
+        self._computed = None
+        return self.draw(spans)
+
+    def compute(self, spans: Sequence[Span]) -> None:
+        check_batch(spans, self._limits, self._kv, self._vocab_size)
+        loaded, self._computed = self._open(), None
+        self._ahead.forget()
+        with suppress(Exception):  # `draw` then runs the whole step, and deals with the fault
+            step = loaded.forward(spans)
+            queue(step.logits if any(span.draws for span in spans) else None, step.layers)
+            self._computed = step
+
+    def draw(self, spans: Sequence[Span]) -> list[int]:
         check_batch(spans, self._limits, self._kv, self._vocab_size)
         loaded, device = self._open(), self._device
         try:
@@ -60,7 +75,7 @@ class MlxExecutor:
 
     def close(self) -> None:
         mx.synchronize()
-        self._loaded = self._logits = None
+        self._loaded = self._logits = self._computed = None
         self._ahead.forget()
         mx.clear_cache()
 
@@ -75,7 +90,8 @@ class MlxExecutor:
         return step
 
     def _run(self, loaded: LoadedNetwork, spans: Sequence[Span]) -> list[int]:
-        step = self._ahead.start(spans, self._drawn)
+        computed, self._computed = self._computed, None
+        step = loaded.with_tokens(computed, spans) if computed else self._ahead.start(spans, self._drawn)
         drawn = step.drawn()
         if loaded.linears.dtype == mx.float16 and (ruin := _ruin(step, drawn)):
             step = self._widened(loaded, spans, ruin) or step

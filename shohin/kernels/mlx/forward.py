@@ -75,27 +75,32 @@ class LoadedNetwork:
 
     def step(self, spans: Sequence[Span], running: Computation | None = None) -> Computation:
         """After a step that is still `running`, each span's one token is the one that it draws."""
+        return self.with_tokens(self.forward(spans, running), spans)
+
+    def forward(self, spans: Sequence[Span], running: Computation | None = None) -> Computation:
         order = sorted(range(len(spans)), key=lambda index: len(spans[index].tokens) > SHORT_SPAN)
         ordered = [spans[index] for index in order]
         ends = dict(zip(order, accumulate(len(span.tokens) for span in ordered), strict=True))
         drawn_rows: list[int] = []
-        positions: list[int] = []
         for index, span in enumerate(spans):
             drawn_rows += range(ends[index] - len(span.draws), ends[index])
+        logits, fresh = self._follow_trace(ordered, drawn_rows, running)
+        return Computation(order, [fresh[layer] for layer in sorted(fresh)], logits, None)
+
+    def with_tokens(self, step: Computation, spans: Sequence[Span]) -> Computation:
+        positions: list[int] = []
+        for span in spans:
             last = span.start + len(span.tokens)
             positions += range(last - len(span.draws) + 1, last + 1)
-
-        logits, fresh = self._forward(ordered, drawn_rows, running)
         draws = [draw for span in spans for draw in span.draws]
-        tokens = self._sampling.choose(logits, draws, positions) if draws else None
-        return Computation(order, [fresh[layer] for layer in sorted(fresh)], logits, tokens)
+        return step._replace(tokens=self._sampling.choose(step.logits, draws, positions)) if draws else step
 
     def compute_in(self, dtype: mx.Dtype) -> None:
         """MLX converts the weights' scales to float32 as it meets them."""
         self.linears.dtype = dtype
         self._kernels = self._probed_kernels()
 
-    def _forward(
+    def _follow_trace(
         self, spans: Sequence[Span], drawn_rows: list[int], running: Computation | None
     ) -> tuple[mx.array, dict[int, KeysValues]]:
         """The logits, and each layer's new keys and values."""

@@ -42,14 +42,20 @@ class ReferenceExecutor:
         self._logits: list[Floats] = []
 
     def run(self, spans: Sequence[Span]) -> list[int]:
+        self.compute(spans)
+        return self.draw(spans)
+
+    def compute(self, spans: Sequence[Span]) -> None:
         check_batch(spans, self.limits, self.network.kv_shape, self.network.vocab_size)
-        tokens, self._logits = [], []
-        for span in spans:
-            logits = self._forward(span)
-            first = span.start + len(span.tokens) - len(span.draws) + 1
-            tokens += [sample(logits[i], draw, first + i) for i, draw in enumerate(span.draws)]
-            self._logits.extend(logits)
-        return tokens
+        self._logits = [row for span in spans for row in self._forward(span)]
+
+    def draw(self, spans: Sequence[Span]) -> list[int]:
+        draws = [
+            (draw, position)
+            for span in spans
+            for position, draw in enumerate(span.draws, span.start + len(span.tokens) - len(span.draws) + 1)
+        ]
+        return [sample(logits, *draw) for logits, draw in zip(self._logits, draws, strict=True)]
 
     def logits(self, draw: int) -> Floats:
         return self._logits[draw]

@@ -8,6 +8,7 @@ import numpy as np
 
 from shohin.kernels.backend import Executor
 from shohin.kernels.batch import Adjustments, Draw, Span, mask_words
+from shohin.kernels.kv import PENDING_TOKENS
 from shohin.kernels.weights import Floats
 from shohin.runtime.checkpoints import open_pool
 from shohin.runtime.pages import PageTable
@@ -61,7 +62,7 @@ class Answer(NamedTuple):
 
 
 class DraftModel:
-    """Nobody says when a sequence ends: its pages stay, as a prefix cache, until others need the room."""
+    """A sequence holds its pages until it ends or others need the room. Full ones then stay as a cache."""
 
     def __init__(
         self, executor: Executor, vocab_size: int, capacity: Capacity, target_vocab: int, clock: Clock
@@ -74,7 +75,6 @@ class DraftModel:
         self._vocab_size = vocab_size
         self._target_vocab = target_vocab
         self._pool = open_pool(capacity.kv_bytes, capacity.kv_shape)
-        self._most_holders = capacity.sequences
         self._holders: OrderedDict[DraftKv, None] = OrderedDict()  # least recently used first
 
     def seconds(self, tokens: int) -> float:
@@ -92,9 +92,11 @@ class DraftModel:
         self._holders.move_to_end(kv)
         if not kv.table.pages:
             del self._holders[kv]
-        # Those that only share a prefix never fill the pool, so nothing else would evict them.
-        while len(self._holders) > self._most_holders:
-            self._evict(next(iter(self._holders)))
+
+    def forget(self, kv: DraftKv) -> None:
+        self._holders.pop(kv, None)
+        self._pool.release(kv.table)
+        kv.settled, kv.unsettled = 0, []
 
     def answer(self, questions: Sequence[Question]) -> list[Answer | None]:
         """One step for all. There is no answer where the pool is full, or more remains to be read."""
@@ -102,16 +104,17 @@ class DraftModel:
         answers: list[Answer | None] = [None] * len(questions)
         spans, answered, budget = [], [], self.step_tokens
         busy = {question.kv for question in questions}
-        for index, question in sorted(enumerate(questions), key=lambda each: each[1].lag):
-            if budget and self._make_room(question, busy) and (span := self._read(question, budget)).tokens:
+        roomy = [(index, each) for index, each in enumerate(questions) if self._make_room(each, busy)]
+        if self._pool.allocator.moves:
+            self._executor.move_pages(self._pool.take_moves(kv.table for kv in self._holders))
+        for index, question in sorted(roomy, key=lambda each: each[1].lag):
+            if budget and (span := self._read(question, budget)).tokens:
                 spans.append(span)
                 budget -= len(span.tokens)
                 if span.draws:
                     answered.append((index, span.draws[0]))
         if not spans:
             return answers
-        if self._pool.allocator.moves:
-            self._executor.move_pages(self._pool.take_moves(kv.table for kv in self._holders))
         for row, (token, (index, draw)) in enumerate(zip(self._executor.run(spans), answered, strict=True)):
             if 0 <= token < self._target_vocab:
                 answers[index] = Answer(token, _confidence(self._executor.logits(row), token, draw))
@@ -121,28 +124,20 @@ class DraftModel:
     def audit(self) -> None:
         self._pool.audit(kv.table for kv in self._holders)
 
-    def close(self) -> None:
-        self._executor.close()
-
     def _make_room(self, question: Question, busy: set[DraftKv]) -> bool:
         while not self._pool.grow(question.kv.table, question.length):
             if (oldest := next((kv for kv in self._holders if kv not in busy), None)) is None:
                 return False
-            self._evict(oldest)
+            self.forget(oldest)
         self._holders[question.kv] = None
         return True
-
-    def _evict(self, kv: DraftKv) -> None:
-        del self._holders[kv]
-        self._pool.release(kv.table)
-        kv.settled, kv.unsettled = 0, []
 
     def _read(self, question: Question, budget: int) -> Span:
         kv, tokens, drafted, draw = question
         start = kv.computed
         # The last token is not committed, since `settle` may have it read again.
         if slot := self._pool.commit(kv.table, min(start + budget, len(tokens) - 1)):
-            budget = min(budget, slot.reach - start)
+            budget = min(budget, slot.commits + PENDING_TOKENS - start)
         draws = [self._fit(draw)] if question.lag <= budget else []
         read = [*tokens[start : start + budget], *drafted[max(0, start - len(tokens)) :]][:budget]
         kv.unsettled += read

@@ -1,22 +1,44 @@
 """What speculation remembers of one sequence from step to step."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Sequence
+from functools import cached_property
 
+from shohin.runtime.plan import Newcomer
+from shohin.runtime.sampling import Draws
 from shohin.runtime.speculation.draft_model import DraftKv
 from shohin.runtime.speculation.lookahead import AdaptiveLookahead
 from shohin.runtime.speculation.lookup import Lookup
 from shohin.runtime.speculation.odds import Odds
 
-Source = Literal["grammar", "lookup", "model"]
 
-
-@dataclass(slots=True)
 class History:
-    lookup: Lookup
-    lookahead: AdaptiveLookahead
-    kv: DraftKv
-    model_odds: Odds
-    # The model often joins the end of forced text to what follows, in one token.
-    forced_odds: Odds = field(default_factory=lambda: Odds(0.95))
-    last_forced_odds: Odds = field(default_factory=lambda: Odds(0.7))
+    def __init__(
+        self, newcomer: Newcomer, lookahead: AdaptiveLookahead, model_odds: Odds, *, has_model: bool
+    ) -> None:
+        self.terms = terms = newcomer.terms
+        self.tokens = list(terms.prompt)
+        self.lookahead = lookahead
+        self.kv = DraftKv(terms.salt, terms.landmarks)
+        # The draft model samples as the target does.
+        self.draws: Draws | None = newcomer.open_draws() if has_model else None
+        self.model_odds = model_odds
+        # The model often joins the end of forced text to what follows, in one token.
+        self.forced_odds, self.last_forced_odds = Odds(0.95), Odds(0.7)
+
+    @cached_property
+    def lookup(self) -> Lookup:
+        return Lookup(self.tokens, len(self.terms.prompt), self.terms.index_prompt())
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.terms.prompt)
+
+    @property
+    def tokens_left(self) -> int:
+        return self.terms.max_tokens - self.generated
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        self.tokens += tokens
+        if self.draws is not None:
+            for token in tokens:
+                self.draws.record(token)

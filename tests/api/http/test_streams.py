@@ -189,6 +189,12 @@ def test_a_full_queue_refuses_at_once(start):
     assert server.metric("time_in_queue_seconds_count") == 3
 
 
+def test_an_idle_server_takes_all_the_prompts_of_one_request(start):
+    server = start(max_sequences=4, max_queued_requests=16, max_queued_tokens=16)
+    reply = server.complete([[token, 7] for token in range(128)], max_tokens=1)
+    assert [choice.index for choice in reply.choices] == list(range(128))
+
+
 def test_a_long_prompt_stalls_neither_streams_nor_health(start):
     server = start(streaming_step_tokens=16)
     server.will_say("x" * 100)

@@ -1,16 +1,17 @@
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
 
 from shohin.errors import BackendError
-from shohin.kernels.batch import Draw, Sampler, Span
+from shohin.kernels.batch import NO_TOKEN, Draw, Sampler, Span
 from shohin.kernels.cuda import tiling
 from shohin.kernels.cuda.tiles import TileFormat
 from shohin.kernels.formats import FORMATS
 from shohin.kernels.layers import Linear
 from shohin.kernels.weights import Coding, Layout
 from tests.kernels.cuda.layouts import LAYOUTS, dense
-from tests.support.networks import tiny_decoder
+from tests.support.networks import LIMITS, tiny_decoder
 
 pytestmark = pytest.mark.cuda
 
@@ -56,6 +57,16 @@ def test_the_residual_stream_may_be_tiny_or_beyond_half_precision(twins, factor)
     run_prompt(
         twins(replace(network, embedding=embedding, blocks=(replace(block, output=output, down=down),))), 4, 4
     )
+
+
+def test_an_activation_beyond_half_precision_gives_no_token_and_not_a_wrong_one(backend):
+    network = one_layer(F32)
+    [block] = network.blocks
+    gate_up = replace(block.gate_up, weights=tuple(scaled(each, 1e3) for each in block.gate_up.weights))
+    with closing(
+        backend.load(replace(network, blocks=(replace(block, gate_up=gate_up),)), LIMITS)
+    ) as executor:
+        assert executor.run([Span([1], 0, [0], [Draw(Sampler())])]) == [NO_TOKEN]
 
 
 def test_weights_beyond_half_precision_are_refused(twins):

@@ -150,6 +150,17 @@ def test_a_weight_that_is_not_finite_is_not_taken_for_an_overflow(backend, metal
         assert (executor._loaded.linears.dtype, metal.notices) == (mx.float16, [])
 
 
+def test_a_step_in_two_halves_falls_back_as_a_whole_one_does(twins, metal, monkeypatch):
+    def broken_with_kernels(self, *arguments):
+        return crash(arguments) if self._device.custom_kernels else forward(self, *arguments)
+
+    pair, forward, spans = twins(CODED), LoadedNetwork.forward, [Span([1, 2], 0, [0], [Draw(Sampler())])]
+    monkeypatch.setattr(LoadedNetwork, "forward", broken_with_kernels)
+    pair.tested.compute(spans)
+    assert pair.tested.draw(spans) == pair.reference.run(spans)
+    assert len(metal.notices) == 1
+
+
 def test_compiled_noise_serves_more_draws_than_it_was_traced_with(backend):
     compiled, plain = (Sampling(device, 500) for device in (backend.device, MlxDevice(pytest.fail, None)))
     for count in 1, 5:

@@ -1,6 +1,7 @@
 """No draft changes an answer. The toy executors read their context back through their pages, so a position
 that is rolled back wrongly, in the target or the draft, shows."""
 
+import gc
 import weakref
 from functools import cache
 
@@ -120,14 +121,14 @@ def test_no_schedule_changes_an_answer(
         if event == "add" or not expected:
             expected[rig.add(tokens, max_tokens, **options)] = plain(tokens, max_tokens, **options)
         elif event == "cancel":
-            rig.planner.remove(request := list(expected)[number % len(expected)])
+            rig.roster.remove(request := list(expected)[number % len(expected)])
             del expected[request]
         else:
-            rig.planner.set_paused(list(expected)[number % len(expected)], event == "pause")
+            rig.roster.set_paused(list(expected)[number % len(expected)], event == "pause")
         for _ in range(number):
             rig.step()
     for request in expected:
-        rig.planner.set_paused(request, False)
+        rig.roster.set_paused(request, False)
     rig.run()
     assert {request: rig.answer(request) for request in expected} == expected
 
@@ -136,8 +137,10 @@ def test_the_target_as_its_own_draft_is_always_right_through_preemption_and_hits
     rig, options = drafting(20, draft_logits=few_words), {"ignore_eos": True, "presence_penalty": 0.5}
     requests = [rig.add(prompt(70) + prompt(3, first), 150, **options) for first in (1, 2, 3)]
     while plan := rig.step():
-        assert all(draft.sources[draft.accepted :][:1] != ["model"] for draft in plan.drafts.values())
-    tally = rig.planner.take_tally()
+        for share, gain in zip(plan.shares, rig.stepped.gains, strict=True):
+            if proposal := rig.stepped.proposals.get(share.sequence):
+                assert proposal.sources[len(gain.tokens) - 1 :][:1] != ("model",)
+    tally = rig.roster.tally
     assert tally.preemptions and tally.cached_tokens
     assert tally.accepted.count("model") > 250
     for first, request in enumerate(requests, 1):
@@ -211,13 +214,14 @@ def test_the_draft_model_lets_go_of_sequences_that_only_shared_a_prefix():
     """They take no page of their own while drafting does not pay, so a full pool would never evict them."""
     rig, tokens = drafting(max_sequences=4), prompt(100)
     finish(rig, tokens, 20, ignore_eos=True)
-    model, remembered = rig.stages.drafter.model, weakref.WeakSet()
-    for _ in range(50):
-        remembered.add(kv := DraftKv(""))
-        model.recall(kv, tokens)
-        assert kv.settled == 96
-    model.audit()
-    assert len(remembered) == 4
+    remembered = weakref.WeakSet()
+    for _ in range(2):
+        rig.add(tokens, 30, ignore_eos=True)
+        rig.step(), rig.step()
+        remembered |= {each for each in gc.get_objects() if isinstance(each, DraftKv) and each.settled >= 96}
+        assert remembered
+        rig.run()
+        assert not remembered
 
 
 @pytest.mark.parametrize("precision", ["q8", "q4"])
@@ -251,7 +255,7 @@ def test_sampling_keeps_the_targets_distribution():
         expected = pairs.sum(axis=1, keepdims=True) * table
         return ((pairs - expected) ** 2 / expected).sum()
 
-    tally = rig.planner.take_tally()
+    tally = rig.roster.tally
     assert 1000 < len(tally.accepted) < len(tally.drafted) - 1000
     assert chi_square(chain) < 22.46  # the 99.9th percentile for six degrees of freedom
     assert chi_square(0.85 * chain + 0.15 * chain[:, ::-1]) > 22.46  # a little of the draft would show

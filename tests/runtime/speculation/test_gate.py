@@ -57,9 +57,9 @@ def race():
             salt = str(clock.now)
             for first in range(streams):
                 rig.add(prompt(prompt_tokens, first), tokens + 1, temperature=0, cache_salt=salt)
-            while rig.step().has_prompts and any(each.lag > 1 for each in rig.planner.running):
+            while rig.step().has_prompts and any(each.lag > 1 for each in rig.roster.running):
                 pass
-            started, left = clock.now, sum(each.tokens_left for each in rig.planner.running)
+            started, left = clock.now, sum(each.tokens_left for each in rig.roster.running)
             rig.run()
             return 0.05 * cost(streams) * left / streams / (clock.now - started)
 

@@ -79,8 +79,8 @@ def make_store(size: int, pairs: int, gated: bool) -> Function:
 
 @inline
 def _finite_half(x: Tile) -> Tile:
-    """A NaN stays one, so that damage reaches the logits and is reported."""
-    return where(x > _LARGEST_HALF, _LARGEST_HALF, where(x < -_LARGEST_HALF, -_LARGEST_HALF, x))
+    """A NaN stays one and an infinity becomes one, so that damage reaches the logits and is reported."""
+    return x * 0.0 + where(x > _LARGEST_HALF, _LARGEST_HALF, where(x < -_LARGEST_HALF, -_LARGEST_HALF, x))
 
 
 @inline

@@ -23,10 +23,9 @@ INLINE int warp() { return threadIdx.x / 32; }
 INLINE float minus_infinity() { return __uint_as_float(0xff800000); }
 INLINE u32 twice(float value) { return pair_of(value, value); }
 
-// A large number saturates, since an infinity would turn the zeros that it meets into NaN. What is not finite
-// to begin with must reach the logits, and the product with zero makes it NaN.
+// What half precision cannot hold becomes NaN, which reaches the logits. A softmax could lose an infinity.
 INLINE u16 half_of(float value) {
-    return pair_of(value * 0 + fminf(fmaxf(value, -LARGEST_HALF), LARGEST_HALF), 0);
+    return pair_of(fabsf(value) <= LARGEST_HALF ? value : __uint_as_float(0x7fffffff), 0);
 }
 
 // Reductions over the lanes whose numbers differ only in the bits from FIRST up to, but without, END.

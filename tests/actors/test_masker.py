@@ -1,0 +1,91 @@
+"""A slow constraint delays its own request, and changes no answer."""
+
+import threading
+from random import Random
+
+import anyio
+import pytest
+
+from shohin import Engine
+from tests.support.rig import Rig, alone, prompt
+from tests.support.toy_model import HYBRID_SHAPE, KV_SHAPE, until
+
+
+class Letters:
+    """It allows lower-case letters, and calls `pause` with the output's length whenever it is asked."""
+
+    def __init__(self, pause=lambda length: None):
+        self._pause = pause
+
+    def allowed_tokens(self, output):
+        self._pause(len(output))
+        return range(ord("a"), ord("z") + 1)
+
+    def is_satisfied(self, output):
+        return False
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("stuck_at", [0, 1, 5], ids=["first mask", "second", "later"])
+async def test_a_constraint_that_sleeps_delays_only_its_own_request(toy, stuck_at):
+    asleep, awake, answers = threading.Event(), threading.Event(), []
+
+    def pause(length):
+        if length == stuck_at:
+            asleep.set()
+            assert awake.wait(60)
+
+    async def ask(constraint):
+        answers.append((await engine.complete("a", max_tokens=12, seed=1, constraints=constraint)).text)
+
+    async with Engine() as engine:
+        async with anyio.create_task_group() as tasks:
+            for _ in range(5):  # more than there are compilers
+                tasks.start_soon(ask, Letters(pause))
+            await until(asleep.is_set)
+            assert (await engine.complete("b", max_tokens=40)).usage.completion_tokens == 40
+            assert (await engine.complete("b", regex="[0-9]{5}")).text.isdigit()
+            await ask(Letters())
+            awake.set()
+        assert len(set(answers)) == 1 and len(answers) == 6 and answers[0].isalpha()
+
+
+@pytest.mark.anyio
+async def test_a_request_can_be_cancelled_while_its_constraint_sleeps(toy):
+    awake = threading.Event()
+    async with Engine() as engine:
+        async with engine.stream_complete(
+            "a", constraints=Letters(lambda n: n < 3 or awake.wait(60))
+        ) as stream:
+            await until(lambda: stream.usage.completion_tokens == 2)
+        await until(lambda: not engine.workload_stats().kv_cache.used_bytes)
+        awake.set()
+
+
+@pytest.mark.parametrize("shape", [KV_SHAPE, HYBRID_SHAPE], ids=["dense", "hybrid"])
+@pytest.mark.parametrize("seed", range(6))
+def test_masks_that_come_at_any_moment_change_no_answer(shape, seed):
+    """The pool is small, so sequences are also preempted while their rulings are out."""
+    random, permits = Random(seed), threading.Semaphore(0)
+
+    def add(rig, constraint):
+        return [
+            rig.add(prompt(20 + 9 * i, i), 40, [constraint], n=1 + i % 2, logprobs=True) for i in range(3)
+        ]
+
+    prompt_rig = Rig(shape=shape)
+    expected = add(prompt_rig, Letters())
+    prompt_rig.run()
+
+    rig = Rig(14 if shape.slot_pages else 7, shape=shape, kv_precision="f16")
+    slow = add(rig, Letters(lambda length: not length or permits.acquire(timeout=60)))
+    plain = rig.add(prompt(30, 5), 60)
+    while len(rig.finished) < 4:
+        if random.random() < 0.4:
+            permits.release(random.randint(1, 3))
+        rig.step(waits=False)
+    permits.release(1000)
+    rig.run()
+    assert [rig.answer(each) for each in slow] == [prompt_rig.answer(each) for each in expected]
+    assert rig.answer(plain) == alone(prompt(30, 5), 60)
+    assert rig.roster.tally.preemptions
