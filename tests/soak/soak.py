@@ -13,7 +13,7 @@ TIDYING_SECONDS = 1.5  # an idle server returns its freed memory within a second
 
 _FLAGS = "--max-sequences 16 --max-queued-requests 64 --reader-timeout 3"
 # The warm-up and the rest: the share of the time at which each ends, and the rounds that it takes anyway.
-_PARTS = (0.2, 3), (1, 1)
+_PARTS = (0.2, 3), (0.4, 0), (0.6, 0), (0.8, 0), (1, 1)
 # Drafting is the same on both loops, so one forces it and the other leaves it to the cost gate.
 _DRAFTING = {"asyncio": "--draft-tokens 3", "trio": ""}
 _IDLE_GAUGES = ("running_sequences", "queued_requests", "queued_tokens", "kv_cache_used_bytes")
@@ -57,13 +57,11 @@ async def _drive(server, loop, seconds, seed):
     print(f"  clients: {_listed(dict(sorted(traffic.counts.items())))}")
     print(f"  server: {_listed(exercised)}")
     print(f"  at the start: {_listed(idle)}; at the end: {_listed(held)}")
-    print(
-        f"  after warm-up and at the end: {resident[0]:.1f} and {resident[1]:.1f} MiB "
-        f"({resident[1] / resident[0] - 1:+.1%}), {objects[0]:,} and {objects[1]:,} live objects"
-    )
+    print(f"  MiB after each fifth: {', '.join(f'{each:.1f}' for each in resident)}")
+    print(f"  live objects after each fifth: {', '.join(f'{each:,}' for each in objects)}")
     assert all(exercised.values()), exercised
     assert not metrics["requests_total error"]
-    assert resident[1] <= (1 + MEMORY_GROWTH) * resident[0]
+    assert resident[-1] <= (1 + MEMORY_GROWTH) * resident[0]
 
 
 async def _settle(server, idle):
