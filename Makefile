@@ -46,3 +46,10 @@ $(BIN)/python:
 .venv/.extras: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[dev,clients,mlx,ray]'
 	touch $@ .venv/.dev .venv/.runtime
+
+# The clients from npm, for tests/clients.
+.venv/.npm: tests/clients/package.json | $(BIN)/python
+	mkdir -p .venv/npm
+	cp $< .venv/npm
+	npm install --prefix .venv/npm --silent --no-package-lock --no-audit --no-fund
+	touch $@

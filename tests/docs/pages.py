@@ -21,6 +21,7 @@ class Example:
     line: int
     language: str
     code: str
+    file: str = ""  # another program's, which the fence names after its language; tests/clients uses it
 
     def __str__(self):
         return f"{self.page.name}:{self.line}"
@@ -46,9 +47,10 @@ def spans_of(page):
 def examples_of(page):
     for token in tokens_of(page):
         if token.type == "fence":
-            pieces = _commands(token.content) if token.info == "sh" else [(0, token.content)]
+            language, _, file = token.info.partition(" ")
+            pieces = _commands(token.content) if language == "sh" else [(0, token.content)]
             for offset, code in pieces:
-                yield Example(page, token.map[0] + 2 + offset, token.info, code)
+                yield Example(page, token.map[0] + 2 + offset, language, code, file)
 
 
 def _commands(script):

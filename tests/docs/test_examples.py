@@ -101,7 +101,8 @@ def reader():
 
 
 def runnable(page):
-    return [each for each in examples_of(page) if each.language in ("python", "sh") and not each.excuse]
+    ours = (each for each in examples_of(page) if not each.file)
+    return [each for each in ours if each.language in ("python", "sh") and not each.excuse]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if runnable(page)], ids=lambda page: page.name)

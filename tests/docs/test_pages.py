@@ -95,7 +95,9 @@ def test_commands_have_the_flags_that_they_are_given(page):
             assert given - known - {"--help"} == set(), line
 
 
-@pytest.mark.parametrize("example", [each for each in EXAMPLES if each.language != "sh"], ids=str)
+@pytest.mark.parametrize(
+    "example", [each for each in EXAMPLES if each.language != "sh" and not each.file], ids=str
+)
 def test_a_block_is_well_formed(example, tmp_path):
     match example.language:
         case "python":

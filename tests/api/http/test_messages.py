@@ -143,6 +143,14 @@ def test_hosted_tools_are_left_out_with_a_notice(agent):
     assert (reply.status_code, reply.headers["x-shohin-ignored"]) == (200, "tools.web_search_20250305")
 
 
+def test_a_thread_is_refused_so_that_no_history_is_lost(agent):
+    reply = agent.http.post(MESSAGES, json={**ASKED, "thread": {"type": "create"}})
+    assert (reply.status_code, reply.json()["error"]["details"]) == (
+        400,
+        {"error_code": "thread_unsupported_request"},
+    )
+
+
 def test_cached_tokens_are_counted_apart(server):
     asked = ASKED | {"max_tokens": 1, "system": "z" * 100}
     with sdk(server) as messages:

@@ -17,9 +17,10 @@ _KINDS = {
 }
 
 
-class MessageError(msgspec.Struct):
+class MessageError(msgspec.Struct, omit_defaults=True):
     type: str
     message: str
+    details: dict[str, str] | None = None
 
 
 class MessageErrorReply(msgspec.Struct, tag="error"):
@@ -34,6 +35,8 @@ class MessageErrors(ErrorShape):
         # Agents compact their conversation when an error begins with these words.
         preface = "prompt is too long: " if failure.reply.error.code == "context_length_exceeded" else ""
         error = MessageError(_KINDS.get(failure.status, "invalid_request_error"), f"{preface}{failure}")
+        if failure.reply.error.param == "thread":
+            error.details = {"error_code": "thread_unsupported_request"}  # the SDK then sends whole histories
         return MessageErrorReply(error, str(current_exchange.get().request_id))
 
     def event(self, failure: HttpError, latest: bytes) -> bytes:

@@ -54,7 +54,7 @@ class Sent(msgspec.Struct):
 class MessagesRequest(GenerationRequest, kw_only=True):
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **dict.fromkeys(["echo", "logprobs", "top_logprobs"], (False,)),
-        "container": (),
+        **dict.fromkeys(["compaction", "container", "thread"], ()),
         "mcp_servers": ([],),
         "n": (1,),
     }
