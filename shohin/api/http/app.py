@@ -10,7 +10,7 @@ from shohin.api.http import openapi, ui
 from shohin.api.http.access import Guard
 from shohin.api.http.body import Fields, read_fields
 from shohin.api.http.errors import HttpError, as_http_error
-from shohin.api.http.exchange import Exchanges, current_exchange
+from shohin.api.http.exchange import AsgiApp, Exchanges, Message, Receive, Send, current_exchange
 from shohin.api.http.routes import ROUTES, Route, errors_at
 from shohin.api.http.service import Service
 from shohin.runtime.logs import get_log
@@ -18,6 +18,8 @@ from shohin.runtime.logs import get_log
 log = get_log(__name__)
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_PROBES = {route.path: route for route in ROUTES if route.public}
+_FOR_QUART = (b"origin", b"content-length", b"transfer-encoding")  # a page to check, or a body to take
 
 
 @runtime_checkable
@@ -32,6 +34,7 @@ def create_app(framework: type[Quart], service: Service, *, on_loopback: bool = 
     app = framework(__name__, static_folder=None)
     app.config.update(RESPONSE_TIMEOUT=None, MAX_CONTENT_LENGTH=None)  # `read_fields` has the limit
     public = {route.path for route in ROUTES if route.public} | ui.add_page(app)
+    app.before_request(_name_route)
     app.before_request(Guard(settings, public, on_loopback=on_loopback).check)
 
     @app.get("/openapi.json")
@@ -42,7 +45,28 @@ def create_app(framework: type[Quart], service: Service, *, on_loopback: bool = 
         view = partial(_serve, route, service)
         app.add_url_rule(route.path, f"{route.method} {route.path}", view, methods=[route.method])
     app.register_error_handler(Exception, _refuse)
-    return Exchanges(app)
+    return Exchanges(partial(_answer_probes_first, app, service), service.meters.count_reply)
+
+
+async def _answer_probes_first(
+    app: AsgiApp, service: Service, scope: Message, receive: Receive, send: Send
+) -> None:
+    """A health check that no page sent needs no guard, and Quart would be most of its cost."""
+    route = _PROBES.get(scope["path"]) if scope.get("method") == "GET" else None
+    if route is None or any(name in _FOR_QUART for name, _ in scope["headers"]):
+        await app(scope, receive, send)
+        return
+    current_exchange.get().route = route.path
+    health, status = await route.view(service, {})
+    body = msgspec.json.encode(health)
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
+
+
+async def _name_route() -> None:
+    if request.url_rule:
+        current_exchange.get().route = request.url_rule.rule
 
 
 async def _serve(route: Route, service: Service, /, **path_fields: str) -> Response:
@@ -59,6 +83,7 @@ async def _refuse(error: Exception) -> Response:
     if (failure := as_http_error(error)) is None:
         log.error("unexpected error", exc_info=error)
         failure = HttpError(500, "internal error; the server's log has the details", code="internal_error")
+    failure.note()
     errors = errors_at(request.path)
     if current_exchange.get().started:
         return _response(errors.event(failure, b""))

@@ -6,6 +6,7 @@ import msgspec
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
 from shohin.api.http.events import event
+from shohin.api.http.exchange import current_exchange
 from shohin.errors import EngineError, OverloadedError, RequestError, ShohinError
 
 _RETRY_SOON = {"Retry-After": "1"}
@@ -41,6 +42,11 @@ class HttpError(ShohinError):
         self.reply = ErrorReply(
             ErrorDetail(message, "rate_limit_error" if status == 429 else kind, param, code)
         )
+
+    def note(self) -> None:
+        """Name this in the request's last log line. The message stays out, since it may quote a prompt."""
+        detail = self.reply.error
+        current_exchange.get().failure = {"code": detail.code, "param": detail.param and detail.param[:64]}
 
 
 class ErrorShape:

@@ -31,7 +31,9 @@ class Exchange:
     def __init__(self, request_id: RequestId, receive: Receive, send: Send, *, uploading: bool) -> None:
         self.request_id = request_id
         self.headers = {"x-request-id": str(request_id)}  # added to the reply, whatever it is
+        self.route = "other"  # the rule that matched, since a path may be anything
         self.status: int | None = None
+        self.failure: dict[str, str | None] = {}  # its `code` and `param`, for the log
         self.finished = False
         self._receive = receive
         self._send = send
@@ -71,8 +73,9 @@ class Exchange:
 class Exchanges:
     """ASGI middleware that gives each request an `Exchange`, its ids in every log line, and a last line."""
 
-    def __init__(self, app: AsgiApp) -> None:
+    def __init__(self, app: AsgiApp, count_reply: Callable[[str, int | None], None]) -> None:
         self._app = app
+        self._count_reply = count_reply
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket":
@@ -90,6 +93,7 @@ class Exchanges:
             try:
                 await self._app(scope, exchange.receive, exchange.send)
             finally:
+                self._count_reply(exchange.route, exchange.status)
                 is_probe = scope["method"] not in ("POST", "DELETE") and exchange.status in (200, 503)
                 log.log(
                     logging.DEBUG if is_probe else logging.INFO,
@@ -97,5 +101,6 @@ class Exchanges:
                     method=scope["method"],
                     path=scope["path"][:200],
                     status=exchange.status,
+                    **exchange.failure,
                     seconds=round(time.perf_counter() - began, 4),
                 )

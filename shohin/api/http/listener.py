@@ -1,15 +1,11 @@
-"""The listening socket and its connections."""
+"""The listening socket."""
 
 import contextlib
-import os
 import socket
-
-import psutil
 
 from shohin.errors import SettingsError
 
-BACKLOG = 2048
-
+_BACKLOG = 2048
 _UNSENT_BYTES = 64 << 10
 
 
@@ -18,7 +14,7 @@ def listen(host: str, port: int, stall_seconds: float) -> socket.socket:
     try:
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
-        listener = socket.create_server(address, family=family, backlog=BACKLOG)
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError) as error:
         reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
         raise SettingsError(f"cannot listen on {host} port {port}: {reason}") from None
@@ -38,11 +34,3 @@ def listen(host: str, port: int, stall_seconds: float) -> socket.socket:
 def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
-def cut_connections(port: int) -> None:
-    """Break this process's connections on `port`: Hypercorn never gives up on a write that is blocked."""
-    for connection in psutil.Process().net_connections("tcp"):
-        if connection.raddr and connection.laddr[1:] == (port,) and connection.fd >= 0:
-            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as stalled:
-                stalled.shutdown(socket.SHUT_RDWR)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-import prometheus_client
 
 from shohin.api.http import images, tokens
 from shohin.api.http.body import Fields
@@ -19,6 +18,7 @@ from shohin.api.http.messages import generation as messages
 from shohin.api.http.messages.errors import MessageErrors
 from shohin.api.http.messages.output import Message, TokenCount
 from shohin.api.http.messages.request import MessagesRequest
+from shohin.api.http.meters import as_text
 from shohin.api.http.responses import generation as responses
 from shohin.api.http.responses.errors import ResponseErrors
 from shohin.api.http.responses.output import Deletion, Response
@@ -99,7 +99,7 @@ async def liveness(service: Service, _: Fields) -> tuple[Health, int]:
 
 
 async def metrics(service: Service, _: Fields) -> str:
-    return prometheus_client.generate_latest(service.engine.metrics_registry).decode()
+    return as_text([*service.engine.metrics_registry.collect(), *service.meters.collect()])
 
 
 async def workload_stats(service: Service, _: Fields) -> Fields:

@@ -1,18 +1,15 @@
 """A server's life: listen, load, serve, drain, close."""
 
-import logging
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from typing import Any
 
 import anyio
-from hypercorn.config import Config
 
 from shohin.api.engine import Device, Engine
 from shohin.api.http.access import is_loopback
 from shohin.api.http.app import create_app
-from shohin.api.http.connections import release_connections_promptly
-from shohin.api.http.listener import BACKLOG, cut_connections, listen, url_of
+from shohin.api.http.connections import Connections, stack_for
+from shohin.api.http.listener import listen, url_of
 from shohin.api.http.service import Service
 from shohin.api.http.settings import ServerSettings
 from shohin.errors import EngineError, ShohinError
@@ -21,8 +18,6 @@ from shohin.runtime.settings import EngineSettings
 
 log = get_log(__name__)
 
-_IDLE_CONNECTION_SECONDS = 75  # longer than clients and balancers keep one, so they never reuse a closed one
-_LAST_WRITES_SECONDS = 1.0
 _HEALTH_POLL_SECONDS = 0.5
 
 
@@ -35,8 +30,7 @@ class BaseServer:
         stall_seconds = 2 * reader_timeout + 30
         self._listener = listen(service.settings.host, service.settings.port, stall_seconds)
         self.url = url_of(self._listener)
-        address, self._port = self._listener.getsockname()[:2]
-        self._on_loopback = is_loopback(address)
+        self._on_loopback = is_loopback(self._listener.getsockname()[0])
         self._stopping = anyio.Event()
         self._closing = anyio.Event()
 
@@ -74,24 +68,9 @@ class BaseServer:
 
     async def _answer_connections(self) -> None:
         # On asyncio the thread that decodes large bodies never ends, so it is there from the start.
-        framework, serve = await anyio.to_thread.run_sync(_stack_for, self.service.settings.loop)
-        release_connections_promptly(self.service.settings.loop)
-        config = Config()
-        config.bind = [f"fd://{self._listener.detach()}"]
-        config.backlog = BACKLOG
-        config.keep_alive_timeout = _IDLE_CONNECTION_SECONDS
-        config.include_server_header = False
-        config.errorlog = logging.getLogger("hypercorn.error")
-        app = create_app(framework, self.service, on_loopback=self._on_loopback)
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._cut_stalled_connections)
-            await serve(app, config, shutdown_trigger=self._closing.wait, mode="asgi")
-            tasks.cancel_scope.cancel()
-
-    async def _cut_stalled_connections(self) -> None:
-        await self._closing.wait()
-        await anyio.sleep(_LAST_WRITES_SECONDS)
-        cut_connections(self._port)
+        stack = await anyio.to_thread.run_sync(stack_for, self.service.settings.loop)
+        app = create_app(stack.framework, self.service, on_loopback=self._on_loopback)
+        await Connections(app, stack).serve(self._listener, self._closing)
 
 
 class Server(BaseServer):
@@ -100,7 +79,7 @@ class Server(BaseServer):
     def __init__(
         self, settings: ServerSettings, defaults: Mapping[str, object], engine: EngineSettings
     ) -> None:
-        super().__init__(Service(settings, defaults), engine.reader_timeout)
+        super().__init__(Service(settings, defaults, engine.metrics_prefix), engine.reader_timeout)
         self._engine_settings = engine
         self._loading_images = anyio.CancelScope()
 
@@ -135,16 +114,3 @@ class Server(BaseServer):
             await self.drain()
         if not engine.healthy:
             raise EngineError("the engine has failed; the log above says why")
-
-
-def _stack_for(loop: str) -> tuple[Any, Any]:
-    """The application's class, and Hypercorn's `serve`."""
-    if loop == "trio":
-        import hypercorn.trio
-        import quart_trio
-
-        return quart_trio.QuartTrio, hypercorn.trio.serve
-    import hypercorn.asyncio
-    import quart
-
-    return quart.Quart, hypercorn.asyncio.serve

@@ -11,6 +11,7 @@ from shohin import host
 from shohin.api.engine import Device, Engine
 from shohin.api.http.errors import HttpError, unavailable
 from shohin.api.http.foreign import Sieve
+from shohin.api.http.meters import ServerMeters
 from shohin.api.http.renderer import Renderer, open_images
 from shohin.api.http.settings import ServerSettings
 from shohin.api.http.store import Store
@@ -27,10 +28,13 @@ _REASONS: dict[Status, str] = {
 
 
 class Service:
-    def __init__(self, settings: ServerSettings, defaults: Mapping[str, object], name: str = "") -> None:
+    def __init__(
+        self, settings: ServerSettings, defaults: Mapping[str, object], metrics_prefix: str, name: str = ""
+    ) -> None:
         """A replica's `name` goes into the ids of what it stores, so that a gateway can find it again."""
         self.settings = settings
         self.defaults = defaults  # generation options, for requests that leave them out
+        self.meters = ServerMeters(metrics_prefix)
         self.sieve = Sieve()
         self.store = Store(name or secrets.token_hex(4), settings.max_stored_bytes)
         self.tokenizing = anyio.CapacityLimiter(1)  # so that /tokenize cannot take the model's cores

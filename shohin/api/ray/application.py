@@ -41,7 +41,7 @@ def build_app(args: dict[str, Any]) -> serve.Application:
         max_ongoing_requests=_GATEWAY_CALLS,
         graceful_shutdown_timeout_s=arguments.server.drain_timeout,
     )
-    return ingress.bind(replicas, arguments.server, arguments.engine.prefix_cache, arguments.require_api_key)
+    return ingress.bind(replicas, arguments.server, arguments.engine, arguments.require_api_key)
 
 
 def bind_replicas(
@@ -71,13 +71,17 @@ class Ingress:
     """A gateway in a process of Serve's."""
 
     async def __init__(  # type: ignore[misc]
-        self, replicas: DeploymentHandle[Any], settings: ServerSettings, by_prefix: bool, require_key: bool
+        self,
+        replicas: DeploymentHandle[Any],
+        settings: ServerSettings,
+        engine: EngineSettings,
+        require_key: bool,
     ) -> None:
         settle_in(settings)
         key = os.environ.get(KEY_VARIABLE, "").strip() or None  # a Secret made from a file ends in a newline
         if require_key and not key:
             raise SettingsError(f"require_api_key is set, but {KEY_VARIABLE} is not, on the gateway's node")
-        gateway = Gateway(msgspec.structs.replace(settings, api_key=key), by_prefix=by_prefix)
+        gateway = Gateway(msgspec.structs.replace(settings, api_key=key), engine)
         self._app = create_app(Quart, gateway, on_loopback=await _proxy_is_on_loopback())
         self._watching = await gateway.connect(Fleet(replicas))
 

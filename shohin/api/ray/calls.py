@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Mapping
 import anyio
 import msgspec
 
-from shohin.api.http.exchange import AsgiApp, Message
+from shohin.api.http.exchange import AsgiApp, Message, current_exchange
 
 DISCONNECT = {"type": "http.disconnect"}
 
@@ -27,7 +27,7 @@ class Call(msgspec.Struct, frozen=True):
     headers: dict[str, str] = {}
     body: bytes = b""
     prefixes: tuple[bytes, ...] = ()  # for the router
-    shunned: frozenset[str] = frozenset()  # likewise: the replicas whose engines have failed
+    shunned: frozenset[str] = frozenset()  # likewise: the replicas that have failed or fallen silent
     home: str | None = None  # likewise: the replica that has stored what the request refers to
     name: str = msgspec.field(default_factory=lambda: secrets.token_hex(8))  # request ids may repeat
 
@@ -38,10 +38,11 @@ class Head(msgspec.Struct, frozen=True):
 
 
 class Piece(msgspec.Struct, frozen=True):
-    """All of a reply that was written since the last piece. The first one has the head."""
+    """All of a reply that was written since the last piece. The first one that has any of it has the head."""
 
     head: Head | None
     body: bytes
+    failure: dict[str, str | None] = {}  # for the gateway's log
 
 
 def start_call(
@@ -85,10 +86,13 @@ class Answerer:
         inbox.put_nowait({"type": "http.request", "body": call.body})
         head: Head | None = None
         written: list[bytes] = []
+        failure: dict[str, str | None] = {}
         stirred = asyncio.Event()
 
         async def send(message: Message) -> None:
             nonlocal head
+            if exchange := current_exchange.get(None):
+                failure.update(exchange.failure)
             if message["type"] == "http.response.start":
                 head = _head(message)
             elif message.get("body"):
@@ -106,7 +110,7 @@ class Answerer:
                 await stirred.wait()
                 stirred.clear()
                 if head or written:
-                    piece, head = Piece(head, b"".join(written)), None
+                    piece, head = Piece(head, b"".join(written), dict(failure)), None
                     written.clear()
                     sent += 1
                     if sent >= _PROMPT_PIECES:  # a request that is still queued takes none of the budget

@@ -15,6 +15,7 @@ from shohin.errors import SettingsError
 
 _WORKER_ENVIRONMENT = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",  # on one loop, a busy replica sends tokens in batches
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a frozen one would keep its streams for a drain
     "RAY_SERVE_LOG_TO_STDERR": "0",
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve's controller warns of its own use of Ray
 }

@@ -1,8 +1,11 @@
 """The replicas as a gateway calls them, with Ray's failures turned into the server's errors."""
 
+import asyncio
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 from typing import Any
 
+import anyio
 from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
@@ -11,7 +14,7 @@ from shohin.api.http.errors import unavailable
 from shohin.api.ray.calls import Call, Piece
 from shohin.errors import OverloadedError
 
-_POLL_SECONDS = 5.0
+_POLL_SECONDS = 2.5
 
 
 class Fleet:
@@ -36,11 +39,16 @@ class Fleet:
             raise
 
     async def poll(self, method: str, *arguments: object) -> dict[str, Any]:
-        """What each living replica's `method` returns, by replica. Raises TimeoutError if one is stuck."""
-        try:
-            replies = await self._replicas.broadcast(method, *arguments).results_async(
-                timeout_s=_POLL_SECONDS, return_exceptions=True
-            )
-        except (RayError, RayServeException):
-            return {}
-        return dict(reply for reply in replies if not isinstance(reply, BaseException))
+        """What `method` returns, for each replica that answers in time."""
+        replies = {}
+
+        async def take(result: Any) -> None:
+            with suppress(RayError, RayServeException):
+                name, reply = await result.get_async()
+                replies[name] = reply
+
+        with anyio.move_on_after(_POLL_SECONDS), suppress(RayError, RayServeException):
+            # The public `results_async` gives no reply at all if one replica is stuck.
+            results = await self._replicas.broadcast(method, *arguments)._fetch_replica_results_async()
+            await asyncio.gather(*map(take, results))
+        return replies

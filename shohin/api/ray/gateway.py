@@ -1,8 +1,9 @@
 """The front of a set of replicas. It keeps the key, the limits and the drain, and passes requests on."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import Any, Protocol
 
 import anyio
@@ -19,15 +20,18 @@ from shohin.api.ray.affinity import prefix_keys
 from shohin.api.ray.calls import Call, Head, Piece
 from shohin.api.ray.reports import merge_metrics, merge_workloads
 from shohin.runtime.logs import get_log
+from shohin.runtime.settings import EngineSettings
 
 log = get_log(__name__)
 
 _LOOK_SECONDS = 1.0
+_REPLACED_SECONDS = 300.0  # by then Ray has given up on a silent replica
 _OWN_HEADERS = ("x-request-id", "content-length", "connection")
 
 
 class Replicas(Protocol):
-    def answer(self, call: Call) -> AsyncGenerator[Piece]: ...
+    def answer(self, call: Call) -> AsyncGenerator[Piece]:
+        """The first piece is empty, and says only that a replica has accepted the call."""
 
     async def poll(self, method: str, *arguments: object) -> dict[str, Any]: ...
 
@@ -35,19 +39,19 @@ class Replicas(Protocol):
 class Gateway(Service):
     """A service whose engines are elsewhere. It is ready while any of them is."""
 
-    def __init__(self, settings: ServerSettings, *, by_prefix: bool) -> None:
-        super().__init__(settings, {})
-        self._by_prefix = by_prefix
+    def __init__(self, settings: ServerSettings, engine: EngineSettings) -> None:
+        super().__init__(settings, {}, engine.metrics_prefix)
+        self._by_prefix = engine.prefix_cache
         self._replicas: Replicas | None = None
-        self._any_ready = False
-        self._failed: frozenset[str] = frozenset()  # replicas that Ray has yet to replace
-        self._unanswered: set[anyio.CancelScope] = set()
+        self._statuses: dict[str, Status] = {}  # of the replicas that answered last time
+        self._silent_since: dict[str, float] = {}
+        self._unaccepted: set[anyio.CancelScope] = set()
         self._writing: set[str] = set()  # calls that are waiting for their readers
         self._held: set[str] = set()
 
     @property
     def condition(self) -> Status:
-        return "ok" if self._any_ready else "loading"
+        return "ok" if "ok" in self._statuses.values() else "loading"
 
     def refusal(self) -> HttpError:
         return _none_ready() if self._replicas and self.status == "loading" else super().refusal()
@@ -70,16 +74,20 @@ class Gateway(Service):
         """Tell the replicas which readers are behind, and learn which replicas are ready."""
         behind = dict.fromkeys(self._held, False) | dict.fromkeys(self._writing, True)
         self._held = set(self._writing)
-        try:
-            statuses = await self._connected().poll("check_in", behind)
-        except TimeoutError:
-            return  # one stuck replica says nothing of the others; Ray will replace it
-        was_ready, self._any_ready = self._any_ready, "ok" in statuses.values()
-        self._failed = frozenset(name for name, status in statuses.items() if status != "ok")
-        if was_ready and not self._any_ready:
+        statuses = await self._connected().poll("check_in", behind)
+        now, was_ready = time.monotonic(), self.condition == "ok"
+        silent, self._statuses = self._statuses.keys() - statuses.keys(), statuses
+        for name in silent:
+            log.warning("a replica has died or is not answering; requests go round it", replica=name)
+        self._silent_since = {
+            name: since
+            for name, since in (self._silent_since | dict.fromkeys(silent, now)).items()
+            if name not in statuses and now - since < _REPLACED_SECONDS
+        }
+        if was_ready and self.condition != "ok":
             log.error("no replica is ready; requests are refused until Ray has started another")
-        if not statuses:
-            for scope in self._unanswered:  # Ray would keep them waiting until there was a replica
+        if silent:
+            for scope in self._unaccepted:
                 scope.cancel()
 
     def _connected(self) -> Replicas:
@@ -91,7 +99,7 @@ class Gateway(Service):
         if route.public:
             return await route.view(self, fields)
         if route.path == "/metrics":
-            return merge_metrics(await self._gather("metrics"))
+            return merge_metrics(await self._gather("metrics") | {"gateway": self.meters.collect()})
         if route.path == "/admin/workload-stats":
             return {"status": self.status, **merge_workloads(await self._gather("workload"))}
         return await self._forward(route, self._call(route, fields))
@@ -107,7 +115,6 @@ class Gateway(Service):
             headers,
             body=msgspec.json.encode(fields) if route.request else b"",
             prefixes=prefix_keys(prompt) if self._by_prefix and route.prompt else (),
-            shunned=self._failed,
             home=route.home(fields) if route.home else None,
         )
 
@@ -116,11 +123,11 @@ class Gateway(Service):
         head = Head(500, {})
         body: list[bytes] = []  # of a stream, only the latest events
         try:
-            with self.open_request(), self._while_any_replica_lives() as scope:
-                async with aclosing(self._connected().answer(call)) as pieces:
+            with self.open_request():
+                async with aclosing(await self._place(call)) as pieces:
                     async for piece in pieces:
+                        exchange.failure = piece.failure
                         if piece.head:
-                            self._unanswered.discard(scope)
                             head = await _begin(piece.head)
                         if exchange.started:
                             await self._write(call, piece.body)
@@ -129,20 +136,25 @@ class Gateway(Service):
                             body.append(piece.body)
         except HttpError as error:
             if exchange.started:
+                error.note()
                 return route.errors.event(error, b"".join(body))
             raise
         return b"" if exchange.started else Response(b"".join(body), head.status, head.headers)
 
-    @contextmanager
-    def _while_any_replica_lives(self) -> Iterator[anyio.CancelScope]:
-        with anyio.CancelScope() as scope:
-            self._unanswered.add(scope)
-            try:
-                yield scope
-            finally:
-                self._unanswered.discard(scope)
-        if scope.cancelled_caught:
-            raise _none_ready()
+    async def _place(self, call: Call) -> AsyncGenerator[Piece]:
+        """The reply of a replica that has accepted the call. Ray would wait for a silent one, or for any."""
+        while self.condition == "ok":
+            failed = (name for name, status in self._statuses.items() if status != "ok")
+            shunned = frozenset([*failed, *self._silent_since])
+            pieces = self._connected().answer(msgspec.structs.replace(call, shunned=shunned))
+            with anyio.CancelScope() as scope:
+                self._unaccepted.add(scope)
+                try:
+                    await anext(pieces)
+                    return pieces
+                finally:
+                    self._unaccepted.remove(scope)
+        raise _none_ready()
 
     async def _write(self, call: Call, data: bytes) -> None:
         self._writing.add(call.name)
@@ -152,11 +164,7 @@ class Gateway(Service):
             self._writing.remove(call.name)
 
     async def _gather(self, method: str) -> dict[str, Any]:
-        try:
-            reports = await self._connected().poll(method)
-        except TimeoutError:
-            raise unavailable("a replica is not answering", "replica_lost") from None
-        if not reports:
+        if not (reports := await self._connected().poll(method)):
             raise _none_ready()
         return reports
 

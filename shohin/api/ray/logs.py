@@ -1,6 +1,10 @@
 """Keeping the log in the server's own form, in a process that has imported Ray."""
 
 import logging
+import re
+
+# Serve says these for each call that was open, and the gateway has its own single warning.
+_OF_A_LOST_REPLICA = re.compile(r"because it has died|is temporarily unavailable|Failed to \w+ queue length")
 
 
 def tidy_logs(**fields: str) -> None:
@@ -20,7 +24,7 @@ def adopt_serve_log() -> None:
 
     def hand_over(record: logging.LogRecord) -> bool:
         root = logging.getLogger()
-        if root.isEnabledFor(record.levelno):
+        if root.isEnabledFor(record.levelno) and not _OF_A_LOST_REPLICA.search(record.getMessage()):
             root.handle(record)
         return False
 

@@ -53,7 +53,7 @@ class Replica:
         self._name = serve.get_replica_context().replica_id.unique_id
         settle_in(settings, replica=self._name)
         logging.getLogger(exchange.__name__).setLevel(logging.WARNING)  # the gateway logs each reply
-        self._service = Service(settings, defaults, self._name)
+        self._service = Service(settings, defaults, engine.metrics_prefix, self._name)
         self._answerer = Answerer(create_app(Quart, self._service))
         self._opened, self._closing = asyncio.Event(), asyncio.Event()
         # The engine must be opened and closed by one task, and Serve gives each call its own.
@@ -74,6 +74,7 @@ class Replica:
             raise EngineError("the engine has failed; the replica's log says why")
 
     async def answer(self, call: Call) -> AsyncIterator[Piece]:
+        yield Piece(None, b"")  # the call is accepted, and so the gateway will not send it elsewhere
         async with aclosing(self._answerer.answer(call)) as pieces:
             async for piece in pieces:
                 if piece.head:
@@ -86,7 +87,8 @@ class Replica:
         return self._name, self._service.status
 
     async def metrics(self) -> tuple[str, list[Metric]]:
-        return self._name, list(self._service.engine.metrics_registry.collect())
+        service = self._service  # whose replies the gateway counts
+        return self._name, [*service.engine.metrics_registry.collect(), *service.meters.process.collect()]
 
     async def workload(self) -> tuple[str, WorkloadStats]:
         return self._name, self._service.engine.workload_stats()

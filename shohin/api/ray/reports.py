@@ -5,9 +5,9 @@ from statistics import fmean
 from typing import Any
 
 import msgspec
-from prometheus_client import CollectorRegistry, Metric, generate_latest
-from prometheus_client.registry import Collector
+from prometheus_client import Metric
 
+from shohin.api.http.meters import as_text
 from shohin.runtime.kv_policy import KvCacheLevel
 
 
@@ -19,9 +19,7 @@ def merge_metrics(scrapes: Mapping[str, Iterable[Metric]]) -> str:
             family = families.setdefault(each.name, Metric(each.name, each.documentation, each.type))
             for sample in each.samples:
                 family.add_sample(sample.name, {**sample.labels, "replica": replica}, sample.value)
-    registry = CollectorRegistry()
-    registry.register(_Collected(families.values()))
-    return generate_latest(registry).decode()
+    return as_text(families.values())
 
 
 def merge_workloads(workloads: Mapping[str, msgspec.Struct]) -> dict[str, Any]:
@@ -39,11 +37,3 @@ def _merge(values: Sequence[Any]) -> Any:
         case float():
             return fmean([each for each in values if each] or [0])  # an unused replica reports 0
     return max(values, key=lambda level: KvCacheLevel(level).ordinal)
-
-
-class _Collected(Collector):
-    def __init__(self, families: Iterable[Metric]) -> None:
-        self._families = families
-
-    def collect(self) -> Iterable[Metric]:
-        return self._families

@@ -42,7 +42,7 @@ class GatewayServer(BaseServer):
         if not (find_spec("ray") and find_spec("fastapi")):  # Ray without its `serve` extra lacks the second
             raise SettingsError('--replicas needs Ray Serve: pip install "ray[serve]"')
         _ = engine.kv_bytes  # a bad size is refused here, rather than by a replica
-        self._gateway = Gateway(settings, by_prefix=engine.prefix_cache)
+        self._gateway = Gateway(settings, engine)
         super().__init__(self._gateway, engine.reader_timeout)
         self._count, self._address = scale.replicas, scale.ray_address
         self._engine, self._defaults = engine, defaults

@@ -65,7 +65,7 @@ def test_the_deadline_or_a_second_signal_ends_the_rest_with_an_error(start, drai
 
 @pytest.mark.anyio
 async def test_a_request_that_arrives_once_the_engine_has_closed_is_a_503(toy):
-    service = Service(ServerSettings(), {})
+    service = Service(ServerSettings(), {}, "shohin")
     async with Engine() as engine:
         service.open(engine)
         await service.drain()
@@ -110,7 +110,7 @@ async def test_freed_memory_is_returned_once_after_each_busy_spell(monkeypatch):
     releases = []
     monkeypatch.setattr("shohin.host.release_free_memory", lambda: releases.append(True))
     monkeypatch.setattr(Service, "condition", "ok")
-    service = Service(ServerSettings(), {})
+    service = Service(ServerSettings(), {}, "shohin")
 
     def releases_after(polls):
         for _ in range(polls):
@@ -126,7 +126,7 @@ async def test_freed_memory_is_returned_once_after_each_busy_spell(monkeypatch):
 
 @pytest.mark.anyio
 async def test_a_closed_service_refuses_instead_of_lending_its_engine(tmp_path):
-    service = Service(ServerSettings(), {})
+    service = Service(ServerSettings(), {}, "shohin")
     async with Engine(write_tiny_model(tmp_path / "tiny.gguf"), backend="reference") as engine:
         service.open(engine)
         await service.drain()

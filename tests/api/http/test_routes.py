@@ -1,7 +1,10 @@
 """The smaller routes, access, and request ids."""
 
+import platform
+import sys
 from contextlib import closing
 from http.client import HTTPConnection
+from importlib.metadata import version
 from uuid import UUID
 
 import jsonschema
@@ -9,7 +12,7 @@ import openai
 import pytest
 
 from shohin.api.http.routes import ROUTES
-from tests.support.server import CHAT, COMPLETIONS, HELLO, RESPONSES
+from tests.support.server import CHAT, COMPLETIONS, HELLO, RESPONSES, eventually
 
 PAGE = "https://app.example"
 PREFLIGHT = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
@@ -43,6 +46,25 @@ def test_workload_stats_and_metrics_count_a_request(server):
     server.will_say("abc")
     server.chat()
     assert completed() == (requests + 1, tokens + 4)
+
+
+def test_replies_are_counted_by_route_and_status_beside_the_process_and_its_build(start):
+    server = start()
+    for path in ("/v1/models/a", "/v1/models/b", "/nowhere", "/health/live"):
+        server.http.get(path)
+    server.http.post(CHAT, json={})
+    counts = {("/v1/models/<path:name>", "200"): 2, ("other", "404"): 1, ("/health/live", "200"): 1}
+    for (route, status), count in (counts | {(CHAT, "400"): 1}).items():
+        assert server.metric("http_replies_total", route=route, status=status) == count
+    assert server.metric("build_info", version=version("shohin"), python=platform.python_version()) == 1
+    assert sys.platform != "linux" or "\nprocess_resident_memory_bytes " in server.http.get("/metrics").text
+
+
+def test_a_refusal_is_logged_with_its_code_and_param(server, caplog):
+    caplog.set_level("INFO", "shohin")
+    server.http.post(CHAT, json={"messages": HELLO, "mirostat": 2})
+    [line] = eventually(lambda: [each for each in caplog.records if getattr(each, "status", 0) == 400])
+    assert (line.code, line.param) == ("unsupported_parameter", "mirostat")
 
 
 def test_the_openapi_description_fits_real_requests_and_replies(server):

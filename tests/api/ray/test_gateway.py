@@ -11,6 +11,7 @@ from shohin.api.http.errors import unavailable
 from shohin.api.http.settings import ServerSettings
 from shohin.api.ray import gateway
 from shohin.api.ray.calls import Head, Piece
+from shohin.runtime.settings import EngineSettings
 from tests.support.server import CHAT, COMPLETIONS, PATIENCE, RESPONSES, events_in
 
 
@@ -24,6 +25,10 @@ class Replicas:
         if call.path == "/tokenize":  # the last replica dies, and Ray waits for another
             self.statuses = {}
             await asyncio.Event().wait()
+        if b"freezes" in call.body and "b" not in call.shunned:
+            del self.statuses["b"]
+            await asyncio.Event().wait()
+        yield Piece(None, b"")
         if b"doomed" in call.body:
             said = b'data: {"type":"response.created","sequence_number":4}\n\n'
             yield Piece(Head(200, {"content-type": "text/event-stream"}), said)
@@ -31,7 +36,7 @@ class Replicas:
         yield Piece(Head(200, {}), b"{}")
 
     async def poll(self, *_):
-        return self.statuses
+        return dict(self.statuses)
 
 
 @pytest.fixture
@@ -39,7 +44,7 @@ def post(monkeypatch):
     monkeypatch.setattr(gateway, "_LOOK_SECONDS", 0.01)
 
     async def in_turn(replicas, *requests):
-        service = gateway.Gateway(ServerSettings(), by_prefix=True)
+        service = gateway.Gateway(ServerSettings(), EngineSettings())
         transport = httpx.ASGITransport(create_app(Quart, service))
         watching = await service.connect(replicas)
         async with asyncio.timeout(PATIENCE), httpx.AsyncClient(transport=transport) as client:
@@ -57,6 +62,14 @@ def test_a_request_is_not_left_waiting_when_the_last_replica_dies(post):
         assert (reply.status_code, reply.headers["retry-after"]) == (503, "1")
         assert reply.json()["error"]["message"] == "no replica is ready"
     assert len(replicas.calls) == 1
+
+
+def test_a_silent_replica_is_warned_of_once_and_what_it_never_accepted_goes_elsewhere(post, caplog):
+    replicas = Replicas(a="ok", b="ok")
+    replies = post(replicas, (COMPLETIONS, {"prompt": "freezes"}), COMPLETIONS)
+    assert [reply.status_code for reply in replies] == [200, 200]
+    assert [call.shunned for call in replicas.calls] == [set(), {"b"}, {"b"}]
+    assert [record.replica for record in caplog.records] == ["b"]
 
 
 def test_the_router_is_told_of_failed_engines_and_only_of_prompts_that_are_cached(post):

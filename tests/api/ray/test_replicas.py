@@ -21,6 +21,7 @@ from tests.support.server import CHAT, COMPLETIONS, PATIENCE, RESPONSES, events_
 pytestmark = [pytest.mark.ray, pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")]
 
 REPLICA = "x-shohin-replica"
+LOST = "a replica has died or is not answering; requests go round it"
 
 
 @pytest.fixture(scope="module")
@@ -53,12 +54,15 @@ def client(shared_client):
     return shared_client
 
 
-def test_the_routes_and_refusals_are_the_usual_ones(client):
+def test_the_routes_and_refusals_are_the_usual_ones(client, command):
     assert client.get("/health").json() == {"status": "ok"}
     assert client.get("/v1/models/any/name").json()["id"] == "tiny"
     assert client.post("/tokenize", json={"prompt": "Hi"}).json()["tokens"] == list(b"Hi")
     assert client.get("/ui").is_success and COMPLETIONS in client.get("/openapi.json").json()["paths"]
     assert client.complete(max_tokens=-2).json()["error"]["param"] == "max_tokens"
+    until(lambda: [line for line in command.lines("replied") if line.get("param") == "max_tokens"])
+    assert client.metric("http_replies_total", route=COMPLETIONS, status="400") == {"gateway": 1}
+    assert client.complete(headers={"Origin": "https://other.example"}).status_code == 403
     assert client.complete("x" * 50000).status_code == 413
     for path in ("/v1/models", "/metrics"):
         assert client.get(path, headers={"Authorization": "Bearer wrong"}).status_code == 401
@@ -124,6 +128,7 @@ def test_one_scrape_and_one_report_cover_every_replica(client, command):
     names = {line["replica"] for line in command.lines("replica ready")}
     assert len(names) == 2 and set(client.metric("generated_tokens_total")) == names
     assert set(client.metric("request_duration_seconds_bucket", le="+Inf")) == names
+    assert set(client.metric("build_info")) == {*names, "gateway"}
     stats = client.get("/admin/workload-stats").json()
     assert set(stats["replicas"]) == names
     assert stats["kv_cache"]["capacity_bytes"] == sum(client.metric("kv_cache_capacity_bytes").values())
@@ -165,8 +170,23 @@ def test_a_429_comes_only_when_every_replica_is_full_and_leaving_cancels(client)
     until(lambda: cancelled() == before + 7)
 
 
+def test_a_frozen_replica_is_routed_round_and_used_again_when_it_thaws(client, command):
+    pids = {line["replica"]: line["pid"] for line in command.lines("replica ready")}
+    victim = client.complete("g" * 300).headers[REPLICA]
+    frozen = psutil.Process(pids[victim])
+    frozen.suspend()
+    try:
+        [other] = {client.complete("g" * 300).headers[REPLICA] for _ in range(2)}
+        assert set(client.metric("running_sequences")) == {other} == set(pids) - {victim}
+    finally:
+        frozen.resume()
+    until(lambda: client.complete().headers[REPLICA] == victim)
+    assert [line["replica"] for line in command.lines(LOST)].count(victim) == 1
+
+
 def test_a_killed_replica_fails_its_own_streams_and_comes_back(client, command):
     pids = {line["replica"]: line["pid"] for line in command.lines("replica ready")}
+    warned = len(command.lines(LOST))
     with ExitStack() as stack:
         doomed = stack.enter_context(client.long_stream(prompt="k" * 300))
         victim = doomed.headers[REPLICA]
@@ -187,6 +207,8 @@ def test_a_killed_replica_fails_its_own_streams_and_comes_back(client, command):
 
     [newcomer] = until(lambda: set(client.metric("running_sequences")) - set(pids), 2 * PATIENCE)
     assert newcomer in {client.complete().headers[REPLICA] for _ in range(2)}
+    assert [line["replica"] for line in command.lines(LOST)[warned:]] == [victim]
+    assert "because it has died" not in command.log.read_text()
 
 
 def test_a_failed_engine_and_then_the_loss_of_every_replica_are_survived(client, command, tiny_model):

@@ -81,6 +81,7 @@ class ResponseGeneration(ItemGeneration[ResponseRequest]):
         except Exception as error:
             if not current_exchange.get().started or (failure := as_http_error(error)) is None:
                 raise
+            failure.note()
             self.writer.fail(failure)
             return self.writer.take()
 
