@@ -38,7 +38,7 @@ def links_of(page):
 
 def code_of(page):
     return [span.content for span in spans_of(page) if span.type == "code_inline"] + [
-        example.code for example in examples_of(page)
+        example.code for example in examples_of(page) if not example.file
     ]
 
 
