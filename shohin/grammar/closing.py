@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from shohin.grammar.budget import TooComplex, budget, spend
 from shohin.grammar.expressions import Rule, lowest_byte
 from shohin.grammar.parser import Parser, State
+from shohin.grammar.shortest import spell
 from shohin.grammar.slack import find_slack
 from shohin.grammar.vocabulary import Mask, Vocabulary
 
@@ -20,7 +21,7 @@ NEVER = 2**30  # the cost of an ending that does not exist or that the vocabular
 
 _MASK_WORK = 1_000_000  # counted as if nothing were cached, so that one mask always passes it or never does
 _MAX_STEPS = 4_000_000  # really spent; this stops the searches inside a pattern, which that count cannot see
-_MAX_REMEMBERED = 30_000
+_MAX_REMEMBERED = 10_000  # the collector goes through all that is kept, and holds the GIL meanwhile
 _MAX_COST_TABLES = 4
 _UNKNOWN = -1
 
@@ -94,7 +95,6 @@ class ChoiceCloser(Closer[bytes]):
         vocabulary, start = self._vocabulary, len(place)
         fewest: dict[bytes, int] = {}
         for index in range(bisect_left(self._choices, place), bisect_left(self._choices, place + b"\xff")):
-            spend(4)
             choice, costs = self._choices[index], self._costs[index]
             for end in vocabulary.token_ends(choice, start):
                 fewest[choice[start:end]] = min(costs[end], fewest.get(choice[start:end], NEVER))
@@ -120,7 +120,7 @@ class GrammarCloser(Closer[State]):
 
     def advance(self, place: State, token: int) -> State:
         with self._lock, budget(_MAX_STEPS):
-            if max(len(self._parser), len(self._suffixes) // 8) > _MAX_REMEMBERED:
+            if max(len(self._parser), len(self._suffixes) // 32) > _MAX_REMEMBERED:
                 self._parser.forget()
                 for cache in (self._costs, self._suffixes, self._peaks):
                     cache.clear()
@@ -128,12 +128,36 @@ class GrammarCloser(Closer[State]):
 
     def _costs_after(self, place: State, tokens: NDArray[np.intp]) -> _Costs:
         walk = _Walk(self._parser, place)
-        reached = walk.through(tokens, self._vocabulary)
-        costs = np.zeros(len(walk.states), np.int32)
+        costs = np.full(self._vocabulary.size, _UNKNOWN, np.int32)
+        for token, ending in self._listed_endings(place, walk).items():
+            walk.charge(len(ending) // 8)
+            costs[token] = _suffix_costs(spell(ending), self._vocabulary, self._suffixes)[0]
+        others = tokens[costs[tokens] == _UNKNOWN]
+        reached = walk.through(others, self._vocabulary)
+        of_states = np.zeros(len(walk.states), np.int32)
         for index in np.flatnonzero(np.bincount(reached)).tolist():
             walk.charge(len(walk.states[index].ending or b"") // 8)
-            costs[index] = self._cost(walk.states[index])
-        return costs[reached]
+            of_states[index] = self._cost(walk.states[index])
+        costs[others] = of_states[reached]
+        return costs[tokens]
+
+    def _listed_endings(self, place: State, walk: "_Walk") -> dict[int, bytes]:
+        """For the tokens that stay inside fixed texts. A long enum would need a state for each."""
+        texts, endings = set(), dict[bytes, bytes]()
+        for text, ending in place.listed():
+            if not text:
+                return {}
+            texts.add(text)
+            for end in self._vocabulary.token_ends(text, 0):
+                other, rest = endings.get(text[:end]), ending[end:]
+                if other is None or (len(rest), rest) < (len(other), other):
+                    endings[text[:end]] = rest
+        walk.charge(4 * len(texts))
+        return {
+            self._vocabulary.tokens[text]: ending
+            for text, ending in endings.items()
+            if texts.isdisjoint(text[:end] for end in range(1, len(text)))
+        }
 
     def _cost(self, state: State) -> int:
         if state.ending is None:
@@ -204,7 +228,6 @@ def _suffix_costs(text: bytes, vocabulary: Vocabulary, known: _Suffixes) -> list
     for start in reversed(range(len(text))):
         key = suffix << 8 | text[start]
         if key not in known:
-            spend(2)
             cost = NEVER
             for end in vocabulary.token_ends(text, start):
                 if costs[end] < cost:

@@ -69,6 +69,7 @@ class Compiler:
         if not (source or spec.min_tokens or spec.constraints or limits_thinking):
             return None
         language = source and self._language(source)
+        start = language and Cursor(language, self.vocabulary, language.new_parser())
         lengths = [each for each in spec.constraints if isinstance(each, LengthConstraint)]
         min_answer = max([spec.min_tokens, *(each.minimum for each in lengths)])
         max_answer = min([max_tokens + 1, *(each.maximum for each in lengths if each.maximum is not None)])
@@ -76,7 +77,7 @@ class Compiler:
         self._check_ids(stops)
         stop_tokens = self.vocabulary.stop_tokens.union(stops)
 
-        constraints, allowed = self._token_constraints(spec, language, stop_tokens, min_answer)
+        constraints, allowed = self._token_constraints(spec, start, stop_tokens, min_answer)
         fewest = min(map(len, allowed)) if allowed else language.closer.fewest_tokens if language else 0
         to_close = self._closing.most_tokens if self._closing and reasoning != "off" else 0
         owed = to_close if reasoning == "open" else 0
@@ -104,7 +105,7 @@ class Compiler:
                 fitting = AllowListConstraint(each for each in allowed if len(each) <= room)
         plan = Plan(
             vocabulary=self.vocabulary,
-            language=language,
+            start=start,
             constraints=constraints,
             stop_tokens=stop_tokens,
             max_tokens=max_tokens,
@@ -121,7 +122,7 @@ class Compiler:
         return Matcher(plan)
 
     def _token_constraints(
-        self, spec: Spec, language: Language | None, stop_tokens: frozenset[int], min_answer: int
+        self, spec: Spec, start: Cursor | None, stop_tokens: frozenset[int], min_answer: int
     ) -> tuple[list[TokenConstraint], list[tuple[int, ...]]]:
         """The callers' own constraints; and, if there are allow lists, the sequences that suit them all."""
         own: list[TokenConstraint] = []
@@ -136,7 +137,7 @@ class Compiler:
                 raise RequestError(f"constraints: {problem}", param="constraints")
         if not lists:
             return own, []
-        cursor = language and Cursor(language, self.vocabulary)
+        cursor = start and start.twin()
         allowed = []
         for sequence in frozenset.intersection(*lists):
             self._check_ids(sequence)

@@ -379,6 +379,17 @@ def order_rules(start: Rule) -> tuple[list[Rule], set[Rule]]:
     return order, recursive
 
 
+def forget_derivatives(start: Rule) -> None:
+    """A pattern can have states without number, and its parts keep all that were ever reached."""
+    pending, seen = [start.body], set()
+    while pending:
+        if (expr := pending.pop()) not in seen:
+            spend()
+            seen.add(expr)
+            expr.derivatives.clear()
+            pending += [expr.rule.body] if isinstance(expr, Call) else expr.parts
+
+
 def rebuild(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
     """An expression like `expr`, with each of its parts changed."""
     match expr:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import llguidance
 
@@ -15,7 +15,7 @@ from shohin.grammar.budget import TooComplex, budget
 from shohin.grammar.closing import NEVER, ChoiceCloser, Closer, GrammarCloser
 from shohin.grammar.expressions import Expr, Rule, Sealed, either, literal, order_rules
 from shohin.grammar.lark import definitions, name_of, to_lark
-from shohin.grammar.lexemes import is_bytewise, separate_lexemes
+from shohin.grammar.lexemes import ends_inside_words, has_unclear_loops, separate_lexemes
 from shohin.grammar.regex import PatternError, full_match
 from shohin.grammar.schema.document import MAX_SCHEMA_CHARACTERS
 from shohin.grammar.schema.writer import json_value
@@ -23,7 +23,8 @@ from shohin.grammar.shortest import settle
 from shohin.grammar.vocabulary import Vocabulary
 
 COMPILE_STEPS = 500_000
-MAX_CHOICE_CHARACTERS = 1_000_000
+MAX_CHOICES, MAX_CHOICE_CHARACTERS = 25_000, 1_000_000
+_MAX_LEXER_STATES = 250_000
 _RULES_PER_MEGABYTE = 128
 _LARGE_LARK = 20_000  # characters; about 150 choices of four words
 _stack_size_lock = threading.Lock()
@@ -48,9 +49,11 @@ def from_regex(pattern: str) -> Source:
 
 
 def from_choice(choices: Sequence[str]) -> Source:
-    if sum(map(len, choices)) + len(choices) > MAX_CHOICE_CHARACTERS:
-        raise RequestError(f"choice: longer than {MAX_CHOICE_CHARACTERS:,} characters in all", param="choice")
-    return Source("choice", tuple(choices), lambda: either(*map(literal, choices)), choices=choices)
+    if len(choices) > MAX_CHOICES or sum(map(len, choices)) + len(choices) > MAX_CHOICE_CHARACTERS:
+        limits = f"{MAX_CHOICES:,} strings, or {MAX_CHOICE_CHARACTERS:,} characters in all"
+        raise RequestError(f"choice: longer than {limits}", param="choice")
+    steps = 2 * COMPILE_STEPS  # enough for any list within those limits
+    return Source("choice", tuple(choices), lambda: either(*map(literal, choices)), None, steps, choices)
 
 
 def from_grammar(text: str) -> Source:
@@ -107,28 +110,35 @@ class Language:
         with blaming(self.param):
             with budget(source.steps):
                 start = start_rule(source)
-                lark = to_lark(safe := separate_lexemes(start))
-                self.is_bytewise = is_bytewise(safe)
-                self.is_large = len(lark) > _LARGE_LARK  # so that steering has many states to go through
+                self._lark = to_lark(safe := separate_lexemes(start))
+                self.masks_slowly = ends_inside_words(safe)
+                self.steers_slowly = len(self._lark) > _LARGE_LARK or has_unclear_loops(start)
                 if not source.choices:
                     self.closer = GrammarCloser(start, vocabulary)
             if source.choices:
                 self.closer = ChoiceCloser(source.choices, vocabulary)
         if self.closer.fewest_tokens == NEVER:
             raise RequestError(f"{self.param}: this model's tokens cannot spell it", param=self.param)
-        self._pristine = _load(lark, vocabulary.engine)
-        self._pristine.compute_bitmask()
-        if self._pristine.is_error():
-            self.fail(self._pristine)
+        self._tokenizer = vocabulary.engine
+        self._unused = [self._new_parser()]
 
     def new_parser(self) -> llguidance.LLMatcher:
-        return self._pristine.deep_copy()
+        """Never a copy: copies share a lexer, and with it a lock, a count of work and any failure."""
+        try:
+            return self._unused.pop()
+        except IndexError:
+            return self._new_parser()
 
-    def fail(self, parser: llguidance.LLMatcher) -> NoReturn:
-        cause = parser.get_error().partition("\n")[0][:200]
-        raise RequestError(
-            f"{self.param}: too complex: {cause}", param=self.param, code="constraint_too_complex"
-        )
+    def check(self, parser: llguidance.LLMatcher) -> None:
+        if parser.is_error():
+            with blaming(self.param):
+                raise TooComplex(parser.get_error().partition("\n")[0].partition(";")[0][:200])
+
+    def _new_parser(self) -> llguidance.LLMatcher:
+        parser = _load(self._lark, self._tokenizer)
+        parser.compute_bitmask()
+        self.check(parser)
+        return parser
 
 
 def _load(lark: str, tokenizer: llguidance.LLTokenizer) -> llguidance.LLMatcher:
@@ -138,7 +148,7 @@ def _load(lark: str, tokenizer: llguidance.LLTokenizer) -> llguidance.LLMatcher:
         max_items_in_row=20_000,
         step_max_items=max(_ITEMS_PER_TOKEN * tokenizer.vocab_size, _LEAST_ITEMS),
         step_lexer_fuel=2_000_000,
-        max_lexer_states=250_000,
+        max_lexer_states=_MAX_LEXER_STATES,
         verbose_errors=False,
     )
     with ThreadPoolExecutor(1, "shohin-grammar") as pool:

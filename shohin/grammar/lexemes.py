@@ -107,12 +107,32 @@ def separate_lexemes(start: Rule) -> Rule:
         return _rewrite(start, shatter)
 
 
-def is_bytewise(start: Rule) -> bool:
-    """Whether it takes letters one to a lexeme, so that a mask parses most of the vocabulary."""
-    lexemes = {part for rule in order_rules(start)[0] for part in rule.body.pieces}
-    return not start.body.regular and any(
-        isinstance(each, OneOf) and (each.allowed & _LETTERS).bit_count() > 4 for each in lexemes
+def ends_inside_words(start: Rule) -> bool:
+    """Whether lexemes can part a word at many letters, so that a mask parses most of the vocabulary."""
+    return any(
+        min((lexeme.first & _LETTERS).bit_count(), (after & _LETTERS).bit_count()) > 4
+        for lexeme, after in _follows(order_rules(start)[0]).items()
     )
+
+
+def has_unclear_loops(start: Rule) -> bool:
+    """Whether a byte can both go on with a repetition and follow it, which is how states multiply."""
+
+    @cache
+    def is_unclear(expr: Expr, after: int) -> bool:
+        spend()
+        if isinstance(expr, Repeat):
+            if expr.low != expr.high and expr.first & after:
+                return True
+            after |= 0 if expr.high == 1 else expr.first
+        for part in reversed(expr.parts):
+            if part.parts and is_unclear(part, after):
+                return True
+            if isinstance(expr, Concat):
+                after = part.first | (after if part.nullable else 0)
+        return False
+
+    return any(is_unclear(rule.body, 0) for rule in order_rules(start)[0])
 
 
 def _is_useless(expr: Expr) -> bool:
@@ -176,6 +196,7 @@ def _overrunning(rules: list[Rule]) -> set[Expr]:
             for rival in rivals
             if rival.first & longer.first
             and places[rival] & places[longer]
+            and follows[rival]
             and follows[rival] & alphabet(longer)
         ):
             found.add(longer)

@@ -10,7 +10,6 @@ import numpy as np
 from shohin.errors import RequestError
 from shohin.grammar.constraints import AllowListConstraint, TokenConstraint
 from shohin.grammar.cursor import Cursor
-from shohin.grammar.language import Language
 from shohin.grammar.tags import Tag
 from shohin.grammar.vocabulary import Mask, Vocabulary, allows
 
@@ -27,7 +26,7 @@ class Plan(msgspec.Struct, frozen=True):
     """A request's constraints, checked against each other and against its budget."""
 
     vocabulary: Vocabulary
-    language: Language | None
+    start: Cursor | None  # it never moves
     constraints: Sequence[TokenConstraint]
     stop_tokens: frozenset[int]
     max_tokens: int  # thinking included
@@ -67,7 +66,7 @@ class Matcher:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._vocabulary = plan.vocabulary
-        self._cursor = Cursor(plan.language, plan.vocabulary) if plan.language else None
+        self._cursor = plan.start and plan.start.twin()
         self._answer: list[int] = []
         self._steps = [_Step(_FIRST_PHASE[plan.reasoning], 0, False)]
         self._known: dict[int, _Options] = {}  # by position, for the last few
@@ -121,7 +120,7 @@ class Matcher:
             length += len(texts[token])
         spelt = self._vocabulary.tokens
         tokens += [spelt[byte] for byte in (bytes([value]) for value in kept[length:]) if byte in spelt]
-        cursor = Cursor(plan.language, plan.vocabulary) if plan.language else None
+        cursor = plan.start and plan.start.twin()
         if cursor and not (all(map(cursor.consume, tokens)) and cursor.is_accepting):
             return False
         return all(_ask(each, each.is_satisfied, tokens, bool) for each in plan.constraints)

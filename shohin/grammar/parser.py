@@ -4,13 +4,24 @@ States are immutable and shared between equal situations, so the parser turns in
 used, and going back costs nothing.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from weakref import WeakValueDictionary
 
 from shohin.grammar.budget import spend
-from shohin.grammar.expressions import NOTHING, Expr, Rule, byte_classes, lowest_byte
-from shohin.grammar.shortest import least, shortest, spell
+from shohin.grammar.expressions import (
+    NOTHING,
+    Concat,
+    Either,
+    Expr,
+    Literal,
+    OneOf,
+    Rule,
+    byte_classes,
+    forget_derivatives,
+    lowest_byte,
+)
+from shohin.grammar.shortest import least, ranks_of, shortest, spell
 
 # What is left of a rule, that rule, and where it began; None stands for the present position.
 _Item = tuple[Expr, Rule, "_Origin | None"]
@@ -47,6 +58,14 @@ class State:
         """Sets of bytes that lead to one state. Bytes in none of them lead to the dead state."""
         return byte_classes(frozenset().union(*(expr.heads for expr, _, _ in self.items)))
 
+    def listed(self) -> Iterator[tuple[bytes, bytes]]:
+        """Each way to go on: the fixed text that it begins with, if any, and its ending, as ranks."""
+        for expr, rule, origin in self.items:
+            if origin and (after := origin.endings[rule]) is not None:
+                for text, rest in _alternatives((expr,)):
+                    if (text or rest) and None not in (endings := list(map(shortest, rest))):
+                        yield text, b"".join([ranks_of(text), *filter(None, endings), after])
+
 
 class Parser:
     """Not thread-safe. `start` must be settled, and no rule may call it."""
@@ -66,6 +85,7 @@ class Parser:
     def forget(self) -> None:
         """Free memory. States that callers hold stay usable, and stay the only ones of their kind."""
         self._steps.clear()
+        forget_derivatives(self._top)
 
     def feed(self, state: State, data: bytes) -> State:
         for byte in data:
@@ -133,3 +153,22 @@ def _ending(items: Iterable[_Item], here: _Origin | None) -> bytes | None:
         if began and (after := began.endings[rule]) is not None and (rest := shortest(expr)) is not None:
             endings.append(rest + after)
     return least(endings)
+
+
+def _alternatives(parts: tuple[Expr, ...]) -> Iterator[tuple[bytes, tuple[Expr, ...]]]:
+    """The ways to match these parts in a row, each as a fixed text and the parts after it."""
+    spend()
+    text = b""
+    for index, part in enumerate(parts):
+        if isinstance(part, Literal):
+            text += part.data
+        elif isinstance(part, OneOf) and part.allowed.bit_count() == 1:
+            text += bytes([lowest_byte(part.allowed)])
+        elif not text and isinstance(part, Concat | Either):
+            for inner in [part.parts] if isinstance(part, Concat) else zip(part.parts):
+                yield from _alternatives((*inner, *parts[index + 1 :]))
+            return
+        else:
+            yield text, parts[index:]
+            return
+    yield text, ()

@@ -40,6 +40,10 @@ def spell(ranks: bytes) -> bytes:
     return ranks.translate(_ORDER)
 
 
+def ranks_of(text: bytes) -> bytes:
+    return text.translate(_RANKS)
+
+
 def least(texts: Iterable[bytes | None]) -> bytes | None:
     return min((text for text in texts if text is not None), key=lambda text: (len(text), text), default=None)
 
@@ -86,7 +90,7 @@ def _from_parts(expr: Expr, of: Callable[[Expr], bytes | None]) -> bytes | None:
         case OneOf():
             return _best_rank(expr.allowed)
         case Literal():
-            return expr.data.translate(_RANKS)
+            return ranks_of(expr.data)
         case Call() | Sealed():
             return expr.rule.shortest
         case Unordered(missing=[]):

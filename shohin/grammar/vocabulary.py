@@ -8,6 +8,7 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
+from shohin.grammar.budget import spend
 from shohin.kernels.batch import mask_words
 
 Mask = NDArray[np.uint32]
@@ -79,6 +80,7 @@ class Vocabulary:
         """Where in `text` a token that begins at `start` may end."""
         tokens, longest = self.tokens, self._longest.get(text[start : start + _FEW], _FEW - 1)
         ends = range(start + 1, min(start + longest, len(text)) + 1)
+        spend(2 + len(ends) // 4)
         return [end for end in ends if text[start:end] in tokens]
 
     def everything(self) -> Mask:

@@ -106,11 +106,16 @@ def at_every_budget(spec, extra=12):
         yield decode(generate(spec, budget)[0])
 
 
+_latest = {}  # a matcher for the spec last asked about, since each new one loads its grammar
+
+
 def accepts(spec, text):
     """Whether the masks let `text` through, which must not depend on how it is tokenized."""
+    if _latest.get("spec") is not spec:
+        _latest.update(spec=spec, matcher=COMPILER.matcher(spec, max_tokens=10**6, close_on_length=False))
     verdicts = set()
     for tokens in (text.encode(), encode(text)):
-        matcher = COMPILER.matcher(spec, max_tokens=10**6, close_on_length=False)
+        matcher = _latest["matcher"].twin()
         verdicts.add(all(map(matcher.consume, tokens)) and STOP in allowed(matcher))
     [verdict] = verdicts
     return verdict

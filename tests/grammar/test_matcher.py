@@ -18,6 +18,7 @@ from shohin.grammar import (
     Vocabulary,
     closing,
     compiler,
+    language,
 )
 from shohin.grammar.expressions import concat, literal, repeat
 from shohin.grammar.language import Language, Source, from_grammar, from_schema
@@ -171,6 +172,57 @@ def test_steering_that_takes_too_much_work_fails_at_one_place_however_often_it_i
     assert len(lengths) == 1 and min(lengths) > 0
 
 
+NAMES = ["", "a", "ab", "abc", "aab ba", "hello", "hello world", "hello worlds!", "é日本", "10", "123"]
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        Spec(json_schema={"type": "array", "minItems": 2, "items": {"enum": NAMES[2:]}}),
+        Spec(json_schema={"enum": [*NAMES, 10, 1023, None]}),
+        Spec(json_schema={"properties": dict.fromkeys(NAMES, True), "required": ["ab"], "maxProperties": 2}),
+        Spec(regex=f"({'|'.join(NAMES)})(ba|bb|c+)(hello)?"),
+    ],
+)
+def test_fixed_texts_are_steered_as_the_parser_would_steer_them(spec, monkeypatch):
+    def masks():
+        fresh, seen = Compiler(VOCABULARY), []
+        for seed in range(12):
+            matcher, rng = fresh.matcher(spec, max_tokens=least + seed % 4), np.random.default_rng(seed)
+            while not matcher.is_complete:
+                seen.append(allowed(matcher))
+                assert matcher.consume(pick(matcher, rng))
+        return seen
+
+    least = smallest_budget(spec)
+    expected = masks()
+    monkeypatch.setattr(closing.GrammarCloser, "_listed_endings", lambda *_: {})
+    assert masks() == expected
+
+
+def test_steering_a_long_enum_makes_no_state_for_each_value():
+    matcher = COMPILER.matcher(Spec(json_schema={"enum": [f"{n} hello" for n in range(900)]}), max_tokens=5)
+    assert matcher.consume(ord('"')) and ord("9") in allowed(matcher) and matcher.consume(ord("9"))
+    assert ord("9") not in allowed(matcher) and len(matcher._cursor._closer._parser) < 5
+
+
+def test_a_pattern_that_fails_one_request_still_serves_others(monkeypatch):
+    monkeypatch.setattr(language, "_MAX_LEXER_STATES", 60)
+    shared, spec = Compiler(VOCABULARY), Spec(regex="xy|z-[a-c]*a[a-c]{90}")
+    before, failing = (shared.matcher(spec, max_tokens=999) for _ in range(2))
+    with pytest.raises(RequestError, match="too complex"):
+        all(map(failing.consume, b"z-" + b"ab" * 50))
+    for matcher in (before, shared.matcher(spec, max_tokens=999)):
+        assert all(map(matcher.consume, b"xy")) and matcher.is_complete
+
+
+def test_a_long_answer_does_not_use_up_the_lexer(monkeypatch):
+    monkeypatch.setattr(language, "_MAX_LEXER_STATES", 900)
+    matcher = Compiler(VOCABULARY).matcher(Spec(regex="[^é]{200}"), max_tokens=9999)
+    first = matcher._cursor._parser
+    assert all(map(matcher.consume, b"a" * 200)) and matcher.is_complete and first.is_error()
+
+
 @pytest.mark.parametrize("budget", range(2, 7))
 def test_exactly_the_choices_that_fit_can_be_reached(budget):
     rng = np.random.default_rng(0)
@@ -289,6 +341,10 @@ def test_spelt_thinking_ends_in_time(reasoning):
         (Spec(regex="[a-z]"), 1, False),
         (Spec(grammar='root ::= root root | [a-z ] | ""'), 9, False),
         (Spec(grammar='root ::= root " "? root | [a-z]'), 99, True),
+        (Spec(grammar='root ::= root " "? root | [a-z] | ""'), 99, True),
+        (Spec(regex="[a-z]*[a-m][a-z]{9}"), 9, True),
+        (Spec(regex="[a-z]*[a-m][a-z]{9}"), 99, False),
+        (Spec(regex="([a-z]{1,9} ){3}"), 9, False),
         (Spec(choice=[f"choice {n}" for n in range(2000)]), 99, False),
         (Spec(choice=[f"choice {n}" for n in range(2000)]), 9, True),
         (Spec(constraints=[EvenTokens()]), 99, True),
@@ -353,7 +409,7 @@ def test_threads_share_a_bounded_cache(monkeypatch):
             assert isinstance(json.loads(text), dict)
     for pattern in "bacab":
         shared.matcher(Spec(regex=pattern), max_tokens=5)
-    assert compiled == list("abcb")
+    assert [key for key in compiled if len(key) == 1] == list("abcb")
 
 
 def test_languages_can_be_put_together():

@@ -36,7 +36,7 @@ def compiler():
 def test_random_output_is_valid_at_every_budget(compiler, spec, check):
     vocabulary, rng = compiler.vocabulary, np.random.default_rng(0)
     preference = np.array([4.0 * bool(re.search(rb'["\[\]{},\\]', text)) for text in vocabulary.texts])
-    smallest = max(1, compiler.matcher(spec, max_tokens=1000)._plan.language.closer.fewest_tokens)
+    smallest = max(1, compiler.matcher(spec, max_tokens=1000)._plan.start._closer.fewest_tokens)
     for budget in [*range(smallest, smallest + 16), smallest + 60]:
         matcher, output = compiler.matcher(spec, max_tokens=budget), []
         while len(output) < budget and not matcher.is_complete:
