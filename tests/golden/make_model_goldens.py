@@ -28,15 +28,17 @@ def transformers_logits(source):
         return model(torch.tensor([cases.PROMPT])).logits[0, -cases.DRAWS :].numpy()
 
 
-def llama_cpp_logits(scratch, checkout, libraries):
+def llama_cpp_runner(scratch, checkout, libraries):
     program = scratch / "llama_logits"
     includes = [f"-I{checkout}/include", f"-I{checkout}/ggml/include"]
     linking = [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lllama"]
     subprocess.run(["c++", cases.GOLDEN / "llama_logits.cpp", "-o", program, *includes, *linking], check=True)
-    for case, options in cases.GGUFS.items():
-        path = write_tiny_model(scratch / f"{case}.gguf", **options)
+
+    def logits(path):
         output = subprocess.check_output([program, path, *map(str, cases.PROMPT)])
-        yield case, np.frombuffer(output, np.float32).reshape(len(cases.PROMPT), -1)[-cases.DRAWS :]
+        return np.frombuffer(output, np.float32).reshape(len(cases.PROMPT), -1)[-cases.DRAWS :]
+
+    return logits
 
 
 def byte_level_ids(smollm2):
@@ -47,7 +49,8 @@ def byte_level_ids(smollm2):
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=520, initial_alphabet=byte_level.alphabet())
     engine.train_from_iterator(cases.TEXTS, trainer)
     model, ids = json.loads(engine.to_str())["model"], {}
-    for name, family in {"qwen2": transformers.Qwen2Tokenizer().backend_tokenizer, "smollm": smollm2}.items():
+    qwens = {"qwen2": transformers.Qwen2Tokenizer(), "qwen35": transformers.Qwen3_5Tokenizer()}
+    for name, family in ({k: v.backend_tokenizer for k, v in qwens.items()} | {"smollm": smollm2}).items():
         engine.pre_tokenizer = family.pre_tokenizer
         engine.normalizer = family.normalizer
         ids[name] = [engine.encode(text).ids for text in cases.TEXTS]
@@ -102,7 +105,9 @@ def folder_facts(scratch):
 
 
 def main(scratch, checkout, libraries):
-    logits = {f"llama.cpp {case}": values for case, values in llama_cpp_logits(scratch, checkout, libraries)}
+    logits, llama_cpp_logits = {}, llama_cpp_runner(scratch, checkout, libraries)
+    for case, options in cases.GGUFS.items():
+        logits[f"llama.cpp {case}"] = llama_cpp_logits(write_tiny_model(scratch / f"{case}.gguf", **options))
     for case, options in cases.FOLDERS.items():
         logits[f"transformers {case}"] = transformers_logits(write_tiny_folder(scratch / case, **options))
     logits["transformers smollm2"] = transformers_logits(cases.SMOLLM2)[:, :: cases.SMOLLM2_STRIDE]

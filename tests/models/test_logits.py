@@ -5,12 +5,10 @@ import pytest
 
 from shohin.models import load_model
 from tests.support import model_cases as cases
-from tests.support.model_cases import logits_of, relative_error
+from tests.support.model_cases import HALF_PRECISION_KV, INT8_ACTIVATIONS, logits_of, relative_error
 from tests.support.model_files import write_tiny_folder, write_tiny_model
 
 GOLDEN = dict(np.load(cases.GOLDEN / "model_logits.npz"))
-HALF_PRECISION_KV = 2e-3
-INT8_ACTIVATIONS = 4e-2  # llama.cpp has them for quantized weights, and so has the CPU back end
 
 pytestmark = pytest.mark.parametrize("backend", ["reference", "cpu"])
 

@@ -46,7 +46,7 @@ def chat(*turns):
     return [{"role": role, "content": content} for role, content in turns]
 
 
-@pytest.mark.parametrize("family", ["qwen2", "smollm"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen35", "smollm"])
 def test_byte_level_ids_agree_with_hugging_face(family):
     golden = GOLDEN["byte_level"]
     tokenizer = gguf_tokenizer(model="gpt2", pre=family, tokens=golden["tokens"], merges=golden["merges"])

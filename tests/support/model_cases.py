@@ -16,6 +16,9 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = [(37 * position + 11) % 256 for position in range(70)]
 DRAWS = 3  # the last positions, whose logits are compared
 SMOLLM2_STRIDE = 64  # only every so many of its logits are kept
+# The relative errors that these account for.
+HALF_PRECISION_KV = 2e-3
+INT8_ACTIVATIONS = 4e-2  # llama.cpp has them for quantized weights, and so has the CPU back end
 
 _LLAMA3_ROPE = {
     "rope_type": "llama3",

@@ -77,7 +77,8 @@ _GGUF_MODULES = {
 }
 
 
-_Share = Annotated[float, msgspec.Meta(gt=0, le=1)]
+class _RopeShare(msgspec.Struct):
+    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1
 
 
 class _Fields(msgspec.Struct):
@@ -90,7 +91,6 @@ class _Fields(msgspec.Struct):
     head_dim: Count | None = None
     rms_norm_eps: Epsilon = 1e-6
     rope_theta: float = 10000.0
-    partial_rotary_factor: _Share = 1
     rope_scaling: dict[str, Any] = {}
     rope_parameters: dict[str, Any] = {}
     sliding_window: Count | None = None
@@ -167,9 +167,7 @@ def _read_config(path: Path) -> tuple[Config, _Fields, Manifest | None]:
         for key, neutral in _NEUTRAL_VALUES.items():
             if (value := rope_values.get(key, values.get(key, neutral))) != neutral:
                 raise ModelError(f"{key} is {value!r}, which is not supported")
-        share = msgspec.convert(
-            rope_values.get("partial_rotary_factor", fields.partial_rotary_factor), _Share
-        )
+        share = msgspec.convert(values | rope_values, _RopeShare, strict=False).partial_rotary_factor
         if share != 1 and not recurrence:
             raise ModelError(f"partial_rotary_factor is {share!r}, which is not supported")
         if method := fields.quantization_config.get("quant_method"):
