@@ -31,8 +31,10 @@ class Contents(NamedTuple):
 
     def profiles(self, name: str) -> Profiles:
         """`name` is the one that the model was asked for by."""
-        recorded = (self.metadata.get(f"general.{key}", "") for key in ("name", "basename"))
-        return choose_profiles(self.profile, self.checkpoint, [name, *map(str, recorded)])
+        whole, base, size = (
+            self.metadata.get(f"general.{key}") for key in ("name", "basename", "size_label")
+        )
+        return choose_profiles(self.profile, self.checkpoint, [name, str(whole), f"{base} {size}"])
 
 
 def read_contents(path: Path, tokenizer: Path | None, progress: Progress, notify: Notify) -> Contents:

@@ -24,7 +24,8 @@ _GGUF_KEYS = {  # llama.cpp reads all but the last two
     "frequency_penalty": "general.sampling.penalty_freq",
 }
 
-_BONSAI_NAME = re.compile(r"bonsai(?:[-_ ]?(2(?:\.5)?)(?![a-z\d.]))?", re.IGNORECASE)
+# With a size, since the word alone may be in any model's name.
+_BONSAI_NAME = re.compile(r"bonsai(?:[-_ ]?(2(?:\.5)?))?[-_ :][\d.]+b(?![a-z])", re.IGNORECASE)
 _BONSAI_VOCAB_SIZES = {"qwen3": 151669, "qwen35": 248320}
 _LAYERS_OF_27B = 64
 _DENSE = {"temperature": 0.5, "top_k": 20, "top_p": 0.85}

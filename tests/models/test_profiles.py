@@ -49,6 +49,11 @@ def test_a_gguf_files_keys_outrank_the_published_profile(tmp_path):
     assert sampling_of(write_tiny_model(tmp_path / "m.gguf", layers=1, metadata=keys)) == expected
 
 
+def test_a_renamed_file_is_known_by_its_base_name_and_size(tmp_path):
+    keys = {"general.name": "Hf", "general.basename": "Ternary-Bonsai", "general.size_label": "1.7B"}
+    assert sampling_of(write_tiny_model(tmp_path / "m.gguf", layers=1, metadata=keys)) == DENSE
+
+
 def test_a_whole_gguf_file_ignores_its_neighbours_settings(tmp_path):
     folder_asking(tmp_path, temperature=0.1)
     assert sampling_of(write_tiny_model(tmp_path / "m.gguf", layers=1)) == Sampling()
@@ -91,6 +96,8 @@ def test_converting_keeps_the_sampling_under_llama_cpps_keys(tmp_path):
             shaped_like("qwen35", 64, "F16", 248320, True),
             (Sampling(1, 20, 0.95, 0.05), NOT_THINKING),
         ),
+        ("Qwen3.5-4B-bonsai-care", shaped_like("qwen35", 32, "F16", 248320), (Sampling(), Sampling())),
+        ("bonsai-gardener-8b", shaped_like("qwen3", 36, "Q8_0", 151936), (Sampling(), Sampling())),
         ("Qwen3.5-9B", shaped_like("qwen35", 32, "Q2_K", 248320), (Sampling(), Sampling())),
     ],
 )
