@@ -51,12 +51,13 @@ def bench(
         async with open_engine(plain) as engine:
             if (needed := prompt_tokens + decode_tokens + 1) > engine.context_length:
                 raise SettingsError(f"the run needs {needed} tokens; the context has {engine.context_length}")
-            model = load_model(settings.model, tokenizer=settings.tokenizer, quantize=settings.quantize)
+            model = load_model(
+                settings.model, tokenizer=settings.tokenizer, quantize=settings.quantize, notify=_said_already
+            )
             prompt = random.Random(0).choices(range(model.network.vocab_size), k=prompt_tokens)
             _warm_up, *runs = [await _time(engine, prompt, decode_tokens) for _ in range(1 + repeats)]
         prefill, decode = map(median, zip(*runs, strict=True))
-        # The engine has said already why it took the back end that it did.
-        backend = Resources(settings.threads).backend(settings.backend, lambda _: None, [model.network])
+        backend = Resources(settings.threads).backend(settings.backend, _said_already, [model.network])
         bandwidth = backend.bandwidth()
         sizes, read = (prompt_tokens, decode_tokens), _bytes_per_token(model)
         return Speeds(
@@ -77,6 +78,10 @@ def bench(
         show_table(_rows(speeds))
 
 
+def _said_already(line: str) -> None:
+    """The engine has given the same notices."""
+
+
 async def _time(engine: "Engine", prompt: list[int], decode_tokens: int) -> tuple[float, float]:
     """Tokens a second, in prefill and in decode."""
     options = {"max_tokens": 1 + decode_tokens, "temperature": 0, "ignore_eos": True}
@@ -87,9 +92,10 @@ async def _time(engine: "Engine", prompt: list[int], decode_tokens: int) -> tupl
 
 
 def _bytes_per_token(model: "Model") -> int:
-    """A step reads every weight, but only one row of an embedding table that is not also the head."""
-    tensors = model.checkpoint.tensors
-    return model.weight_bytes - (tensors["token_embd.weight"].nbytes if "output.weight" in tensors else 0)
+    """A step reads every weight but an untied embedding's, and both reads and writes any recurrent state."""
+    tensors, slot = model.checkpoint.tensors, model.network.kv_shape.slot
+    unread = tensors["token_embd.weight"].nbytes if "output.weight" in tensors else 0
+    return model.weight_bytes - unread + 2 * slot.pieces * slot.committed_bytes
 
 
 def _rows(speeds: Speeds) -> dict[str, str]:

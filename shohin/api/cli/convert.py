@@ -15,7 +15,7 @@ TokenizerSetting = Annotated[EngineSettings, Omit(set(EngineSettings.__struct_fi
 _SOURCE_HELP = "A GGUF file, a Hugging Face or MLX folder, or owner/repo[:file-or-quant]."
 _QUANT_HELP = (
     "The matrices' format: f32, f16, bf16, q8_0, q4_0, f8_e4m3 or f8_e5m2; for a binary or ternary model, "
-    "q1_0, q2_0, pq2_0, tq1_0, tq2_0 or tq2_0_g128."
+    "q1_0, q2_0, pq2_0, ptq1_0, tq1_0, tq2_0 or tq2_0_g128."
 )
 _FORCE_HELP = "Round to 1 or 2 bits even where that ruins the model."
 

@@ -11,6 +11,7 @@ from shohin.api.cli import main
 from shohin.api.cli.progress import show_progress
 from shohin.api.engine import Engine
 from shohin.models import Model, load_model
+from tests.support.hybrid_files import write_hybrid_folder
 from tests.support.messages import PARTICULAR_TEMPLATE
 from tests.support.model_files import CHATML, write_tiny_model
 
@@ -212,6 +213,17 @@ def test_bench_relates_decode_to_the_bandwidth(shohin, on_tiny_model, tiny_model
     read = speeds["decode_tokens_per_second"] * speeds["bytes_per_token"]
     assert speeds["bandwidth_share"] == pytest.approx(read / 2e9)
     assert "% of 2.0 GB/s" in shohin(*flags)[1]
+
+
+def test_bench_counts_a_hybrids_state_and_gives_each_notice_once(shohin, tmp_path, monkeypatch):
+    monkeypatch.setattr("shohin.kernels.reference.ReferenceBackend.bandwidth", lambda _: 2e9)
+    folder = write_hybrid_folder(tmp_path, multimodal=True, tied=True, kinds="DA")
+    sizes = ["--prompt-tokens", 2, "--decode-tokens", 1, "--repeats", 1]
+    _, out, err = shohin("bench", "-m", folder, "--backend", "reference", *sizes, "--json")
+    state = (json.loads(out)["bytes_per_token"] - load_model(folder).weight_bytes) / 2
+    matrices, window = 8 * 32 * 32, 3 * 384
+    assert state == pytest.approx(4 * (matrices + window), rel=0.02)
+    assert err.count("Skipping") == 1
 
 
 @pytest.mark.parametrize("command", [["info"], ["run", "-p", "a"], ["chat"], ["bench"]])
