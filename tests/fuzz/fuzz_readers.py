@@ -1,8 +1,9 @@
 """Fuzz the model readers. Any file must load or raise ShohinError, in little time and memory.
 
     pip install atheris
-    python -m tests.fuzz.fuzz_readers gguf|gguf-values|safetensors|folder-values [libFuzzer's flags]
+    python -m tests.fuzz.fuzz_readers TARGET [libFuzzer's flags]
 
+The targets are gguf, gguf-values, hybrid-values, safetensors, folder-values and pack-values.
 A run lasts a minute unless -max_total_time=SECONDS says otherwise. A failing input is saved as crash-*,
 timeout-* or oom-*; give that file as the last argument to run it again.
 """
@@ -13,6 +14,7 @@ import math
 import struct
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import atheris
@@ -24,12 +26,15 @@ with atheris.instrument_imports(include=["shohin.models"]):
     from shohin.models.validation import find_damage
 
 from shohin.errors import ShohinError
+from shohin.kernels.layers import Attention
 from shohin.models.files import DataFile
+from tests.support.hybrid_files import TinyHybrid, write_hybrid_pack, write_tiny_hybrid
 from tests.support.model_files import TinyModel, write_tiny_folder, write_tiny_model
 
 LIMITS = ["-max_total_time=60", "-timeout=10", "-rss_limit_mb=1024", "-max_len=16384"]
 SIZES = {"layers": 1, "hidden": 128, "inner": 128, "heads": 2, "kv_heads": 1, "head_size": 64, "yarn": True}
-ODD_NUMBERS = [0, 1, -1, 3, 64, 300, 2**22 - 1, 2**31 - 1, 2**63, 0.5, 1e-320, 1e29, True]
+HYBRID = {"kinds": "DA", "heads": 2, "kv_heads": 1, "value_heads": 4}
+ODD_NUMBERS = [0, 1, -1, 2, 3, 64, 300, 2**22 - 1, 2**31 - 1, 2**63, 0.5, 1e-320, 1e29, True]
 ODD_TEXTS = ["", "a", "a b", "llama", "llama3", "yarn", "linear", "U32", "F16", "<|im_end|>", "{{", "\0"]
 ODD_JSON = [*ODD_NUMBERS, *ODD_TEXTS, 10**400, None, [], [1], ["a"], [[]], {}, {"a": 1}]
 ODD_METADATA = [*ODD_NUMBERS, *ODD_TEXTS, math.nan, math.inf, None, [], ["a", "a"], np.arange(3), np.zeros(0)]
@@ -41,6 +46,26 @@ OPTIONAL_KEYS = [
     *(f"tokenizer.ggml.{key}" for key in ("scores", "add_bos_token", "eot_token_id")),
     "tokenizer.chat_template.tool_use",
     "llm.block_count",
+]
+HYBRID_KEYS = [
+    *(key for key in TinyHybrid(**HYBRID).metadata() if key.startswith(("qwen35.", "prism."))),
+    "qwen35.nextn_predict_layers",
+]
+ODD_HYBRID_METADATA = [
+    *ODD_METADATA,
+    *(
+        False,
+        "identity",
+        ["token_embd.weight"],
+        ["output.weight"] * 2,
+        ["blk.0.ssm_alpha.weight"],
+        ["blk.0.ssm_a"],
+    ),
+    *(
+        np.array(values)
+        for values in ([True, False], [False, True], [128, 256], [256, 128], [-128, 512], [0.5])
+    ),
+    *(np.full(384, value) for value in (1, 0, True, math.nan, 1e300)),
 ]
 OPTIONAL_BPE_FIELDS = ["unk_token", "dropout", "continuing_subword_prefix", "end_of_word_suffix"]
 OPTIONAL_FIELDS = {
@@ -60,7 +85,10 @@ def exercise(path):
         if model.template:
             tokens += model.template.encode([{"role": "user", "content": "hello"}])
         assert all(0 <= token < model.network.vocab_size for token in tokens)
-        assert np.isfinite(model.network.blocks[0].mixer.rope.table(np.arange(4))).all()
+        for block in model.network.blocks:
+            if isinstance(block.mixer, Attention):
+                assert np.isfinite(block.mixer.rope.table(np.arange(4))).all()
+        assert model.network.kv_shape.sequence_bytes(1) < 1 << 24
     except ShohinError as error:
         assert "\n" not in str(error)
 
@@ -73,6 +101,8 @@ def gguf(folder, seeds):
         start = read_header(DataFile(path)).data_start
         (seeds / name).write_bytes(whole[:start])
     data = whole[start:] * 5  # enough for the widest of the formats
+    whole = write_tiny_hybrid(path, format="PTQ1_0", **HYBRID).read_bytes()
+    (seeds / "hybrid").write_bytes(whole[: read_header(DataFile(path)).data_start])
 
     def run(header):
         path.write_bytes(header if len(header) % 2 else header + data)
@@ -81,25 +111,37 @@ def gguf(folder, seeds):
     return run
 
 
-def gguf_values(folder, seeds):
-    """A well-formed file, with odd values under some of its keys."""
-    options = {"architecture": "llama", "format": "Q8_0", **SIZES}
-    keys = [*TinyModel(**options).metadata(), *OPTIONAL_KEYS]
-
+def with_odd_metadata(write, keys, values):
     def run(data):
         choose = atheris.FuzzedDataProvider(data).PickValueInList
-        metadata = {choose(keys): choose(ODD_METADATA) for _ in range(choose([1, 2, 3]))}
-        exercise(write_tiny_model(folder / "model.gguf", metadata=metadata, **options))
+        exercise(write(metadata={choose(keys): choose(values) for _ in range(choose([1, 2, 3]))}))
 
     return run
 
 
-def split_safetensors(folder):
-    """A folder with one MLX pack in it; returns the header and the data of its safetensors file."""
+def gguf_values(folder, seeds):
+    """A well-formed file, with odd values under some of its keys."""
+    options = {"architecture": "llama", "format": "Q8_0", **SIZES}
+    keys = [*TinyModel(**options).metadata(), *OPTIONAL_KEYS]
+    return with_odd_metadata(partial(write_tiny_model, folder / "model.gguf", **options), keys, ODD_METADATA)
+
+
+def hybrid_values(folder, seeds):
+    """The same for a rotated hybrid."""
+    write = partial(write_tiny_hybrid, folder / "model.gguf", format="F16", **HYBRID)
+    return with_odd_metadata(write, HYBRID_KEYS, ODD_HYBRID_METADATA)
+
+
+def write_dense_folder(folder):
+    """It has one MLX pack in it."""
     factors = np.ones((128, 2), np.float16)
     pack = {"weight": np.ones((128, 16), np.uint32), "scales": factors, "biases": factors}
     packed = {f"model.layers.0.mlp.up_proj.{part}": values for part, values in pack.items()}
-    write_tiny_folder(folder, config=OPTIONAL_FIELDS, edit=lambda tensors: tensors | packed, **SIZES)
+    return write_tiny_folder(folder, config=OPTIONAL_FIELDS, edit=lambda tensors: tensors | packed, **SIZES)
+
+
+def split_safetensors(folder):
+    """The header and the data."""
     whole = (folder / "model.safetensors").read_bytes()
     end = 8 + int.from_bytes(whole[:8], "little")
     return whole[8:end], whole[end:]
@@ -111,7 +153,7 @@ def join_safetensors(folder, header, data):
 
 def safetensors(folder, seeds):
     """The input is a header or, if it does not start like one, the whole file."""
-    header, data = split_safetensors(folder)
+    header, data = split_safetensors(write_dense_folder(folder))
     (seeds / "header").write_bytes(header)
 
     def run(header):
@@ -124,12 +166,13 @@ def safetensors(folder, seeds):
     return run
 
 
-def folder_values(folder, seeds):
-    """Well-formed JSON in the header and in each file beside it, with odd values in some places."""
+def with_odd_json(folder, names, values):
+    """Well-formed JSON in the header and in the named files, with odd values in some places."""
     header, tensors = split_safetensors(folder)
-    originals = {path.name: json.loads(path.read_bytes()) for path in sorted(folder.glob("*.json"))}
+    originals = {name: json.loads((folder / name).read_bytes()) for name in names}
     originals["header"] = json.loads(header)
-    originals["tokenizer.json"]["model"] |= dict.fromkeys(OPTIONAL_BPE_FIELDS)
+    if tokenizer := originals.get("tokenizer.json"):
+        tokenizer["model"] |= dict.fromkeys(OPTIONAL_BPE_FIELDS)
 
     def run(data):
         choose, documents = atheris.FuzzedDataProvider(data).PickValueInList, copy.deepcopy(originals)
@@ -137,7 +180,7 @@ def folder_values(folder, seeds):
             parent, key = documents, choose(list(documents))
             while isinstance(child := parent[key], dict | list) and child and choose([1, 1, 1, 0]):
                 parent, key = child, choose(list(child if isinstance(child, dict) else range(len(child))))
-            parent[key] = copy.deepcopy(choose(ODD_JSON))
+            parent[key] = copy.deepcopy(choose(values))
         join_safetensors(folder, json.dumps(documents.pop("header")).encode(), tensors)
         for name, document in documents.items():
             (folder / name).write_text(json.dumps(document))
@@ -146,10 +189,23 @@ def folder_values(folder, seeds):
     return run
 
 
+def folder_values(folder, seeds):
+    names = sorted(path.name for path in write_dense_folder(folder).glob("*.json"))
+    return with_odd_json(folder, names, ODD_JSON)
+
+
+def pack_values(folder, seeds):
+    """A rotated hybrid's MLX pack."""
+    text = TinyHybrid(**HYBRID).text_config() | {"layer_types": ["linear_attention", "full_attention"]}
+    write_hybrid_pack(folder, config={"text_config": text}, **HYBRID)
+    return with_odd_json(
+        folder, ["config.json"], [*ODD_JSON, "qwen3_5", "qwen3_5_text", "lm_head", "model.norm"]
+    )
+
+
 def main():
-    targets = {
-        each.__name__.replace("_", "-"): each for each in (gguf, gguf_values, safetensors, folder_values)
-    }
+    kinds = gguf, gguf_values, hybrid_values, safetensors, folder_values, pack_values
+    targets = {each.__name__.replace("_", "-"): each for each in kinds}
     program, name, *flags = sys.argv if len(sys.argv) > 1 else [*sys.argv, None]
     if name not in targets:
         sys.exit(__doc__)
