@@ -1,7 +1,8 @@
-"""A check of any back end against the reference, on a one-layer network of random weights."""
+"""A check of any back end against the reference, on a tiny network of random weights."""
 
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,9 +11,10 @@ from shohin.errors import BackendError
 from shohin.kernels.backend import Backend, Ops, Tensor
 from shohin.kernels.batch import Draw, Limits, Sampler, Span
 from shohin.kernels.formats import Format
-from shohin.kernels.kv import KvShape, pages_for
-from shohin.kernels.layers import Attention, Linear, Norm, Rope
+from shohin.kernels.kv import KvShape
+from shohin.kernels.layers import Attention, DeltaNet, Linear, Norm, Rope
 from shohin.kernels.reference import ReferenceBackend
+from shohin.kernels.rotation import Rotation
 from shohin.kernels.weights import FLOAT_TYPES, Blocks, Floats, Weight, dequantize
 
 # Rounding activations to 8 bits, as the CPU does, costs about 0.02. A wrong kernel costs about 1.
@@ -21,14 +23,17 @@ QUICK_STEPS = (7, 1)  # a short prompt and one more token
 FULL_STEPS = (70, 1, 9)
 
 _WIDTH, _HEADS, _KV_HEADS, _HEAD_SIZE = 256, 4, 2, 64
+_ROTATION_BLOCK, _TAPS = 64, 4
 
 
-def probe(backend: Backend, form: Format, steps: Sequence[int] = FULL_STEPS) -> float:
+def probe(
+    backend: Backend, form: Format, steps: Sequence[int] = FULL_STEPS, *, hybrid: bool = False
+) -> float:
     """The greatest relative error of the logits, over steps of these many tokens.
 
     Raises BackendError if that is beyond TOLERANCE, or if the back end fails in any way.
     """
-    network = _Network(form)
+    network = _Network(form, hybrid)
     _, expected = _run(ReferenceBackend(), network, steps)
     try:
         tokens, logits = _run(backend, network, steps)
@@ -45,45 +50,69 @@ def probe(backend: Backend, form: Format, steps: Sequence[int] = FULL_STEPS) -> 
     return worst
 
 
+def runs_hybrids(backend: Backend, form: Format) -> bool:
+    try:
+        backend.check(_Network(form, hybrid=True))
+    except BackendError:
+        return False
+    return True
+
+
 def _run(backend: Backend, network: "_Network", steps: Sequence[int]) -> tuple[list[int], Floats]:
-    context, page_bytes = sum(steps), network.kv_shape.page_bytes
-    limits = Limits(max(steps), 1, 1, context, pages_for(context) * page_bytes)
+    context, kv = sum(steps), network.kv_shape
+    limits = Limits(max(steps), 1, 1, context, kv.sequence_bytes(context))
     tokens, logits, start = [], [], 0
     with closing(backend.load(network, limits)) as executor:
         for count in steps:
             ids = [position * 37 % network.vocab_size for position in range(start, start + count)]
-            tokens += executor.run(
-                [Span(ids, start, range(0, limits.kv_bytes, page_bytes), [Draw(Sampler())])]
-            )
+            tokens += executor.run([Span.alone(kv, ids, start, [Draw(Sampler())])])
             logits.append(executor.logits(0))
             start += count
     return tokens, np.array(logits)
 
 
 class _Network:
-    vocab_size = 77
-    kv_shape = KvShape(1, _KV_HEADS, _HEAD_SIZE)
+    """One block. A hybrid is rotated, has a gate and a partial rope, and starts with a recurrent layer."""
 
-    def __init__(self, form: Format) -> None:
+    vocab_size = 77
+
+    def __init__(self, form: Format, hybrid: bool) -> None:
         random = np.random.default_rng(0)
+        signs = random.choice(np.array([-1, 1], np.float32), _WIDTH) if hybrid else None
+        rotation = None if signs is None else Rotation(_ROTATION_BLOCK, signs)
 
         def weights(*rows: int) -> tuple[Weight, ...]:
-            return tuple(_random_weight(random, form, count) for count in rows)
+            return tuple(replace(_random_weight(random, form, count), rotation=rotation) for count in rows)
+
+        def floats(low: float, high: float, *shape: int) -> Floats:
+            return random.uniform(low, high, shape).astype(np.float32)
 
         def norm(size: int) -> Norm:
-            return Norm(random.uniform(0.5, 1.5, size).astype(np.float32), 1e-6)
+            return Norm(floats(0.5, 1.5, size), 1e-6)
 
-        rope = Rope(np.geomspace(1, 1e-4, _HEAD_SIZE // 2))
+        rope = Rope(np.geomspace(1, 1e-4, _HEAD_SIZE // (8 if hybrid else 2)))
         self._attention = Attention(
-            0, _HEADS, _KV_HEADS, _HEAD_SIZE, rope, norm(_HEAD_SIZE), norm(_HEAD_SIZE)
+            0, _HEADS, _KV_HEADS, _HEAD_SIZE, rope, norm(_HEAD_SIZE), norm(_HEAD_SIZE), gated=hybrid
         )
         self._qkv = Linear(weights(self._attention.columns), norm(_WIDTH))
         self._gate_up = Linear(weights(_WIDTH, _WIDTH), norm(_WIDTH), gated=True)
         self._output, self._down = Linear(weights(_WIDTH)), Linear(weights(_WIDTH))
         self._head = Linear(weights(self.vocab_size), norm(_WIDTH))
+        self.kv_shape = KvShape(1, _KV_HEADS, _HEAD_SIZE)
+        self._recurrent: list[tuple[Linear, DeltaNet, Linear]] = []
+        if hybrid:
+            taps = floats(-1, 1, (2 * _KV_HEADS + _HEADS) * _HEAD_SIZE, _TAPS)
+            decay = floats(-0.1, 0, _HEADS), floats(-1, 1, _HEADS)
+            delta = DeltaNet(0, _KV_HEADS, _HEADS, _HEAD_SIZE, _HEAD_SIZE, taps, *decay, norm(_HEAD_SIZE))
+            self._recurrent.append(
+                (Linear(weights(delta.columns), norm(_WIDTH)), delta, Linear(weights(_WIDTH)))
+            )
+            self.kv_shape = replace(self.kv_shape, slot=delta.slot_shape(1))
 
     def forward(self, ops: Ops[Tensor]) -> Tensor:
         x = ops.embed(self._head.weights[0])
+        for inputs, delta, output in self._recurrent:
+            x = ops.linear(ops.recur(ops.linear(x, inputs), delta), output, x)
         x = ops.linear(ops.attend(ops.linear(x, self._qkv), self._attention), self._output, x)
         x = ops.linear(ops.linear(x, self._gate_up), self._down, x)
         return ops.linear(ops.keep_drawn(x), self._head)

@@ -26,12 +26,14 @@ Formats = Annotated[
 def doctor(backends: Backends = None, formats: Formats = None) -> None:
     """List the back ends, and check each one's results against the reference for every weight format."""
     from shohin.kernels.formats import FORMATS
+    from shohin.kernels.probe import runs_hybrids
     from shohin.kernels.registry import BACKEND_NAMES, open_unchecked
 
     for name in formats or ():
         if name.upper() not in FORMATS:
             raise SettingsError(f"unknown format {name!r}; choose from {', '.join(FORMATS)}")
     forms = [FORMATS[name.upper()] for name in formats or FORMATS]
+    hybrid_form = forms[0] if formats else FORMATS["Q2_0_G128"]  # what Bonsai 2's short names fetch
 
     passed: list[bool] = []
     for name in backends or [name for name in BACKEND_NAMES if name not in ("auto", "reference")]:
@@ -44,17 +46,22 @@ def doctor(backends: Backends = None, formats: Formats = None) -> None:
             continue
         _show_line(f"{backend.name}: {backend.description}; {backend.free_memory() / 2**30:,.1f} GiB free")
         passed += [_check(backend, form) for form in forms]
+        if runs_hybrids(backend, hybrid_form):
+            passed.append(_check(backend, hybrid_form, hybrid=True))
+        else:
+            _show_line(f"  {'hybrids':<11} not supported; --backend auto runs them on the CPU")
     if not all(passed):
         raise typer.Exit(1)
 
 
-def _check(backend: "Backend", form: "Format") -> bool:
+def _check(backend: "Backend", form: "Format", *, hybrid: bool = False) -> bool:
     from shohin.kernels.probe import probe
 
+    name = "hybrids" if hybrid else form.name
     try:
-        _show_line(f"  {form.name:<11} ok, relative error {probe(backend, form):.1e}")
+        _show_line(f"  {name:<11} ok, relative error {probe(backend, form, hybrid=hybrid):.1e}")
     except BackendError as error:
-        _show_line(f"  {form.name:<11} FAILED: {error}")
+        _show_line(f"  {name:<11} FAILED: {error}")
         return False
     return True
 

@@ -9,6 +9,8 @@ from typer.testing import CliRunner
 from shohin.api.cli.commands import app
 from shohin.errors import BackendError, SettingsError
 from shohin.kernels import registry
+from shohin.kernels.batch import Slot
+from shohin.kernels.cuda.backend import CudaBackend
 from shohin.kernels.formats import FORMATS
 from shohin.kernels.probe import QUICK_STEPS, probe
 from shohin.kernels.reference.executor import ReferenceBackend, ReferenceExecutor
@@ -25,6 +27,19 @@ def broken(**methods):
 
 def crash(*_):
     raise RuntimeError("an illegal\nmemory access")
+
+
+def forgetting(_, network, limits):
+    """An executor that loses a recurrent layer's state between steps."""
+
+    class Forgetting(ReferenceExecutor):
+        def run(self, spans):
+            [span] = spans
+            if span.slot and span.start:
+                span.slot = Slot(span.slot.pages[::-1], span.slot.committed, span.slot.commits)
+            return super().run(spans)
+
+    return Forgetting(network, limits)
 
 
 def no_driver():
@@ -97,7 +112,7 @@ def test_doctor_checks_every_format_and_lists_what_is_missing(gpu, doctor):
     gpu(no_driver)
     result = doctor()
     assert result.exit_code == 0
-    assert result.output.count(" ok, relative error ") == len(FORMATS)
+    assert result.output.count(" ok, relative error ") == len(FORMATS) + 1  # and hybrids
     assert "cuda: unavailable: there is no driver\nmlx: unavailable: MLX is not installed" in result.output
     assert str(doctor("--backend", "cuda").exception) == "there is no driver"
 
@@ -106,7 +121,22 @@ def test_doctor_goes_on_after_a_failure_and_then_fails(gpu, doctor):
     gpu(FAULTS["off by"])
     result = doctor("--backend", "cuda", "--format", "q1_0", "--format", "F16")
     assert result.exit_code == 1
-    assert result.output.count("FAILED: the cuda back end is off by 0.1") == 2
+    assert result.output.count("FAILED: the cuda back end is off by 0.1") == 3
+
+
+@pytest.mark.parametrize(
+    ("methods", "line", "status"),
+    [
+        ({}, "hybrids     ok", 0),
+        ({"check": CudaBackend.check}, "hybrids     not supported", 0),
+        ({"load": forgetting}, "hybrids     FAILED: the cuda back end is off by", 1),
+    ],
+)
+def test_doctor_checks_hybrids_where_they_run(gpu, doctor, methods, line, status):
+    gpu(type("Gpu", (Sound,), methods))
+    result = doctor("--backend", "cuda", "--format", "ptq1_0")
+    assert "PTQ1_0      ok" in result.output and line in result.output
+    assert result.exit_code == status
 
 
 def test_doctor_refuses_an_unknown_format(doctor):
