@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import anyio
 import msgspec
+import numpy as np
 from anyio.lowlevel import RunVar
 from quart import request
 from werkzeug.exceptions import RequestTimeout
@@ -19,14 +20,17 @@ MAX_NESTING = 64
 # Routes read these on the event loop, where millions would stall every stream.
 MAX_FIELDS = 1000
 MAX_CONTAINERS = 100_000
+MAX_KEYS = 160_000  # room for a bias on each of Qwen3's tokens
+MAX_VALUES = 1_000_000
 UPLOAD_SECONDS = 60
 
 _INLINE_BYTES = 64 << 10  # a larger body is examined off the event loop
 # One at a time. Decoding holds the GIL, so more threads would gain nothing, and on asyncio they would stay.
 _decoding: RunVar[anyio.CapacityLimiter] = RunVar("decoding")
-# Up to half of a surrogate pair, which JavaScript writes when it cuts an emoji in two.
-_BEFORE_HALF = re.compile(
-    rb"(?i)((?:[^\\]++|\\(?!ud[89a-f]).|\\ud[89ab]..\\ud[c-f]..)*+)(?:(\\ud[89a-f][0-9a-f]{2})|.*)", re.DOTALL
+# Half of a surrogate pair is what JavaScript writes when it cuts an emoji in two. Text comes in short runs,
+# between which other threads get the GIL.
+_TEXT_OR_HALF = re.compile(
+    rb"(?is)((?:[^\\]{1,64}+|\\(?!ud[89a-f]).|\\ud[89ab]..\\ud[c-f]..){1,1024}+)|\\ud[89a-f][0-9a-f]{2}"
 )
 
 Fields = dict[str, Any]
@@ -74,27 +78,34 @@ def _load(body: bytes) -> Any:
     try:
         return msgspec.json.decode(body)
     except msgspec.DecodeError:
-        return msgspec.json.decode(_BEFORE_HALF.sub(lambda m: m[1] + rb"\ufffd" if m[2] else m[0], body))
+        return msgspec.json.decode(_TEXT_OR_HALF.sub(lambda found: found[1] or rb"\ufffd", body))
+
+
+def _check_counts(body: bytes) -> None:
+    """By its punctuation, since decoding is one call that holds the GIL for as long as there are values."""
+    text = np.frombuffer(body.replace(rb"\\", b"").replace(rb"\"", b""), np.uint8)
+    marks = text[~np.logical_xor.accumulate(text == ord('"'))] | 0x20  # which turns brackets into braces
+    opens = marks == ord("{")
+    for found, most, what in (
+        (opens, MAX_CONTAINERS, "objects and arrays"),
+        (marks == ord(":"), MAX_KEYS, "keys"),
+        (marks == ord(","), MAX_VALUES, "values"),
+    ):
+        if np.count_nonzero(found) > most:
+            raise RequestError(f"the body has more than {most:,} {what}")
+    depths = np.where(opens[opens | (marks == ord("}"))], 1, -1).cumsum()
+    if depths.max(initial=0) > MAX_NESTING:
+        raise RequestError(f"the body is nested more than {MAX_NESTING} levels deep")
 
 
 def _decode(body: bytes) -> Fields:
-    too_deep = RequestError(f"the body is nested more than {MAX_NESTING} levels deep")
+    _check_counts(body)
     try:
         fields = _load(body.removeprefix(codecs.BOM_UTF8))
-    except RecursionError:
-        raise too_deep from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise RequestError("the body must be a JSON object")
     if len(fields) > MAX_FIELDS:
         raise RequestError(f"the body has more than {MAX_FIELDS:,} fields")
-    level: list[Any] = [fields]
-    containers = 0
-    for _ in range(MAX_NESTING):
-        members = (m for node in level for m in (node.values() if isinstance(node, dict) else node))
-        if not (level := [member for member in members if isinstance(member, dict | list)]):
-            return {name: value for name, value in fields.items() if value is not None}
-        if (containers := containers + len(level)) > MAX_CONTAINERS:
-            raise RequestError(f"the body has more than {MAX_CONTAINERS:,} objects and arrays")
-    raise too_deep
+    return {name: value for name, value in fields.items() if value is not None}

@@ -134,25 +134,23 @@ class ChatGeneration(ChoiceGeneration[ChatRequest]):
         opening = ChatMessage("", "assistant")
         return [ChatChunkChoice(index, opening, None, None) for index in range(self.options.n)]
 
-    def whole_choice(self, index: int, choice: Choice) -> ChatChoice:
+    def whole_choice(self, index: int, choice: Choice, logprobs: ChatLogprobs | None) -> ChatChoice:
         calls = [
             ChatCall(CalledFunction(call.arguments_json, call.name), None, call.id, "function")
             for call in choice.tool_calls
         ]
         thought = choice.reasoning or None
         message = ChatMessage(choice.text or (None if calls else ""), "assistant", thought, thought, calls)
-        return ChatChoice(
-            index, message, _logprobs(choice.logprobs), choice.finish_reason, choice.stop_reason
-        )
+        return ChatChoice(index, message, logprobs, choice.finish_reason, choice.stop_reason)
 
-    def chunk_choice(self, index: int, delta: Delta) -> ChatChunkChoice | None:
+    def chunk_choice(self, index: int, delta: Delta, logprobs: ChatLogprobs | None) -> ChatChunkChoice | None:
         thought, ending = delta.reasoning or None, delta.finish_reason
         if not (delta.text or thought or delta.tool_calls or delta.logprobs or ending):
             return None
         said = ChatMessage(delta.text, None, thought, thought)
         for call in delta.tool_calls:
             said.tool_calls.append(self._piece(index, call))
-        return ChatChunkChoice(index, said, _logprobs(delta.logprobs), ending, delta.stop_reason)
+        return ChatChunkChoice(index, said, logprobs, ending, delta.stop_reason)
 
     def _piece(self, index: int, call: ToolCall) -> ChatCall:
         if call.index < self._calls[index]:
@@ -160,13 +158,10 @@ class ChatGeneration(ChoiceGeneration[ChatRequest]):
         self._calls[index] += 1
         return ChatCall(CalledFunction(call.arguments_json, call.name), call.index, call.id, "function")
 
-
-def _logprobs(scored: Sequence[TokenLogprob] | None) -> ChatLogprobs | None:
-    if scored is None:
-        return None
-    return ChatLogprobs(
-        [ChosenToken(*_entry(token), [Candidate(*_entry(other)) for other in token.top]) for token in scored]
-    )
+    def logprobs(self, index: int, scored: Sequence[TokenLogprob]) -> ChatLogprobs:
+        return ChatLogprobs(
+            [ChosenToken(*_entry(each), [Candidate(*_entry(other)) for other in each.top]) for each in scored]
+        )
 
 
 def _entry(token: TokenLogprob) -> tuple[str, float, list[int]]:

@@ -6,14 +6,17 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import anyio
 import msgspec
+from msgspec.structs import astuple
 
 from shohin.api.engine import Stream
 from shohin.api.http.events import DONE, event, open_event_stream
 from shohin.api.http.generation import Generation, Request, kv_precision_of, metrics_of
 from shohin.runtime.kv_policy import KvCacheLevel
-from shohin.runtime.results import Choice, Delta, GenerationMetrics, Usage
+from shohin.runtime.results import Choice, Delta, GenerationMetrics, TokenLogprob, Usage
 
 WireChoice = TypeVar("WireChoice")
+
+_SLICE = 512  # log-probabilities, which take about a millisecond
 
 
 class PromptTokensDetails(msgspec.Struct):
@@ -60,11 +63,15 @@ class ChoiceGeneration(Generation[Request]):
     chunk_object: ClassVar[str]
 
     @abstractmethod
-    def whole_choice(self, index: int, choice: Choice) -> msgspec.Struct: ...
+    def whole_choice(self, index: int, choice: Choice, logprobs: Any) -> msgspec.Struct: ...
 
     @abstractmethod
-    def chunk_choice(self, index: int, delta: Delta) -> msgspec.Struct | None:
+    def chunk_choice(self, index: int, delta: Delta, logprobs: Any) -> msgspec.Struct | None:
         """None if the delta gives nothing to say yet."""
+
+    @abstractmethod
+    def logprobs(self, index: int, scored: Sequence[TokenLogprob]) -> msgspec.Struct:
+        """For the choice's next tokens. Each list in it has an item for each of them."""
 
     def begin(self, streams: Sequence[Stream]) -> Sequence[msgspec.Struct]:
         """Get ready to read, and give the choices that a stream sends before its first delta."""
@@ -76,7 +83,9 @@ class ChoiceGeneration(Generation[Request]):
 
         async def collect(stream: Stream, first_index: int) -> None:
             for index, choice in enumerate((await stream.result()).choices, first_index):
-                choices[index] = self.whole_choice(index, choice)
+                choices[index] = self.whole_choice(
+                    index, choice, await self._logprobs(index, choice.logprobs)
+                )
 
         await self._for_each(streams, collect)
         ordered = [choices[index] for index in sorted(choices)]
@@ -91,8 +100,9 @@ class ChoiceGeneration(Generation[Request]):
             nonlocal unfinished
             while deltas := await stream.receive():  # all that are waiting, which share one write
                 for delta in deltas:
+                    index = first_index + delta.index
+                    choice = self.chunk_choice(index, delta, await self._logprobs(index, delta.logprobs))
                     unfinished -= delta.finish_reason is not None
-                    choice = self.chunk_choice(first_index + delta.index, delta)
                     if choice and (unfinished or with_usage):
                         unsent.append(self._chunk(choice))
                     elif choice:
@@ -104,6 +114,19 @@ class ChoiceGeneration(Generation[Request]):
         async with open_event_stream(self.service.settings.keep_alive) as write:
             await self._for_each(streams, relay)
         return event(self._last(self.chunk_object, [], streams, with_usage)) + DONE if with_usage else DONE
+
+    async def _logprobs(self, index: int, scored: Sequence[TokenLogprob] | None) -> msgspec.Struct | None:
+        """Many take seconds, so they become JSON a slice at a time. A thread would only fight for the GIL."""
+        if scored is None or len(scored) <= 1:
+            return None if scored is None else self.logprobs(index, scored)
+        whole, step = self.logprobs(index, ()), _SLICE // (2 + self.options.top_logprobs)
+        for start in range(0, len(scored), step):
+            async with self.service.encoding:
+                part = self.logprobs(index, scored[start : start + step])
+                for joined, items in zip(astuple(whole), astuple(part), strict=True):
+                    if items:
+                        joined.append(msgspec.Raw(msgspec.json.encode(items)[1:-1]))
+        return whole
 
     async def _for_each(
         self, streams: Sequence[Stream], read: Callable[[Stream, int], Coroutine[Any, Any, None]]

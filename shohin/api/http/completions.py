@@ -82,34 +82,40 @@ class CompletionGeneration(ChoiceGeneration[CompletionRequest]):
         ]
 
     def begin(self, streams: Sequence[Stream]) -> Sequence[msgspec.Struct]:
-        if self.options.wants_logprobs:
-            language, n = self.service.engine.language, self.options.n
-            for position, (prompt, stream) in enumerate(zip(self._prompts, streams, strict=True)):
-                text = prompt if isinstance(prompt, str) else language.detokenize(prompt)
-                echoed = len(stream.prompt_tokens) if self.options.echo else 0
-                self._offsets |= {position * n + i: TextOffsets(language, text, echoed) for i in range(n)}
+        self._streams = streams
         return ()
 
-    def whole_choice(self, index: int, choice: Choice | Delta) -> CompletionChoice:
-        logprobs = None if choice.logprobs is None else _logprobs(choice.logprobs, self._offsets[index])
+    def whole_choice(
+        self, index: int, choice: Choice | Delta, logprobs: CompletionLogprobs | None
+    ) -> CompletionChoice:
         return CompletionChoice(index, choice.text, logprobs, choice.finish_reason, choice.stop_reason)
 
-    def chunk_choice(self, index: int, delta: Delta) -> CompletionChoice | None:
-        return (
-            self.whole_choice(index, delta) if delta.text or delta.logprobs or delta.finish_reason else None
+    def chunk_choice(
+        self, index: int, delta: Delta, logprobs: CompletionLogprobs | None
+    ) -> CompletionChoice | None:
+        says_something = delta.text or delta.logprobs or delta.finish_reason
+        return self.whole_choice(index, delta, logprobs) if says_something else None
+
+    def logprobs(self, index: int, scored: Sequence[TokenLogprob]) -> CompletionLogprobs:
+        return CompletionLogprobs(
+            [_name(token) for token in scored],
+            [token.logprob for token in scored],
+            [
+                None if token.logprob is None else {_name(each): each.logprob for each in (*token.top, token)}
+                for token in scored
+            ],
+            [self._offsets_of(index).advance(token.token) for token in scored],
         )
 
-
-def _logprobs(scored: Sequence[TokenLogprob], offsets: TextOffsets) -> CompletionLogprobs:
-    return CompletionLogprobs(
-        [_name(token) for token in scored],
-        [token.logprob for token in scored],
-        [
-            None if token.logprob is None else {_name(each): each.logprob for each in (*token.top, token)}
-            for token in scored
-        ],
-        [offsets.advance(token.token) for token in scored],
-    )
+    def _offsets_of(self, index: int) -> TextOffsets:
+        if index not in self._offsets:
+            language, n = self.service.engine.language, self.options.n
+            position = index // n
+            prompt = self._prompts[position]
+            text = prompt if isinstance(prompt, str) else language.detokenize(prompt)
+            echoed = len(self._streams[position].prompt_tokens) if self.options.echo else 0
+            self._offsets |= {position * n + i: TextOffsets(language, text, echoed) for i in range(n)}
+        return self._offsets[index]
 
 
 def _name(token: TokenLogprob) -> str:

@@ -38,6 +38,7 @@ class Service:
         self.sieve = Sieve()
         self.store = Store(name or secrets.token_hex(4), settings.max_stored_bytes)
         self.tokenizing = anyio.CapacityLimiter(1)  # so that /tokenize cannot take the model's cores
+        self.encoding = anyio.Lock()  # so that long replies together take one slice in a turn of the loop
         self.renderer: Renderer | None = None
         self._images: ImageSession | None = None
         self._engine: Engine | None = None

@@ -40,7 +40,9 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
         Seconds, Meta(description="Seconds that open requests get to finish after SIGTERM or Ctrl-C.")
     ] = 25.0
     max_body_bytes: Annotated[int, Meta(ge=1, description="The largest request body.")] = 8 << 20
-    max_messages: Annotated[int, Meta(ge=1, description="The most messages in a chat request.")] = 4096
+    max_messages: Annotated[
+        int, Meta(ge=1, description="The most messages, items or blocks in a request.")
+    ] = 4096
     max_tools: Annotated[int, Meta(ge=0, description="The most tools in a request.")] = 128
     max_stored_bytes: Annotated[
         int, Meta(ge=0, description="Memory for the responses that later ones may refer to; 0 stores none.")

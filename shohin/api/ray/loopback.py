@@ -45,6 +45,7 @@ def private_ray(cpus: int, **options: Any) -> Iterator[str]:
     parent = os.environ.get("RAY_TMPDIR") or ("/tmp" if sys.platform == "darwin" else None)
     with tempfile.TemporaryDirectory(prefix="shohin-", dir=parent, ignore_cleanup_errors=True) as folder:
         try:
+            os.environ["RAY_TMPDIR"] = folder
             # With the dashboard and usage statistics both off, Ray still starts the dashboard's process,
             # which asks three clouds' metadata services where it is. Serve has no need of it.
             with mock.patch("ray._private.node.Node.start_api_server"):
@@ -54,7 +55,6 @@ def private_ray(cpus: int, **options: Any) -> Iterator[str]:
                     resources={"TPU": 0},  # looking at a TPU asks Google's metadata service
                     include_dashboard=False,
                     object_store_memory=_OBJECT_STORE_BYTES,
-                    _temp_dir=folder,
                     **options,
                 )
             yield context.address_info["gcs_address"]

@@ -82,9 +82,17 @@ def test_a_body_of_countless_parts_is_refused(agent):
     for body, cause in (
         (dict.fromkeys(map(str, range(1000)), 1), "1,000 fields"),
         ({"metadata": {"a": [{}] * 100_000}}, "100,000 objects"),
+        ({"metadata": dict.fromkeys(range(160_000), 0)}, "160,000 keys"),
+        ({"metadata": [0] * 1_000_001}, "1,000,000 values"),
         ({"tools": [{"type": "namespace", "name": "a", "tools": members}]}, "more than 128"),
     ):
         assert cause in agent.http.post(RESPONSES, json={"input": "a", **body}).json()["error"]["message"]
+
+
+def test_punctuation_in_text_is_not_counted(agent):
+    text = '\\"' + "[{" * 60_000 + '"\\'
+    fields = {"prompt": "a", "max_tokens": 0, "metadata": {"a": text, "b": text}}
+    assert agent.http.post(COMPLETIONS, json=fields).status_code == 200
 
 
 def test_names_that_disagree_are_refused(agent):

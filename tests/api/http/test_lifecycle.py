@@ -88,7 +88,7 @@ def test_an_engine_fault_is_an_error_event_and_ends_the_server(start):
 
 def test_a_bug_in_one_request_is_a_500_that_gives_nothing_away(server, monkeypatch, caplog):
     with monkeypatch.context() as patch:
-        patch.setattr("shohin.api.http.chat._logprobs", lambda _: {}["secret"])
+        patch.setattr(ChatGeneration, "_logprobs", lambda *_: {}["secret"])
         with pytest.raises(openai.InternalServerError, match="internal error") as caught:
             server.chat(max_tokens=1)
         with pytest.raises(openai.APIError, match="internal error"):

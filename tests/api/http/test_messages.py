@@ -143,6 +143,11 @@ def test_hosted_tools_are_left_out_with_a_notice(agent):
     assert (reply.status_code, reply.headers["x-shohin-ignored"]) == (200, "tools.web_search_20250305")
 
 
+def test_blocks_count_as_messages_do(agent):
+    messages = [{"role": "user", "content": [{"type": "text", "text": ""}] * 4097}]
+    assert "4097 blocks" in agent.http.post(MESSAGES, json={"messages": messages}).json()["error"]["message"]
+
+
 def test_a_thread_is_refused_so_that_no_history_is_lost(agent):
     reply = agent.http.post(MESSAGES, json={**ASKED, "thread": {"type": "create"}})
     assert (reply.status_code, reply.json()["error"]["details"]) == (

@@ -144,3 +144,14 @@ def test_messages_are_tokenized_as_a_chat_would_be(agent):
     assert [token for step in agent.device.steps for token in step[0].tokens] == tokens
     for unclear in ({}, body | {"prompt": "a"}):
         assert agent.http.post("/tokenize", json=unclear).status_code == 400
+
+
+def test_log_probabilities_are_the_same_in_slices(agent, monkeypatch):
+    def replies():
+        fields = {"max_tokens": 5, "n": 2, "seed": 1}
+        completion = agent.complete(["héllo", "🌱 x"], echo=True, logprobs=2, **fields)
+        return completion.choices, agent.chat(logprobs=True, top_logprobs=2, **fields).choices
+
+    whole = replies()
+    monkeypatch.setattr("shohin.api.http.choices._SLICE", 8)
+    assert replies() == whole and len(whole[0][0].logprobs.tokens) > 6

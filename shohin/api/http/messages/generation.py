@@ -16,6 +16,7 @@ from shohin.api.http.messages.request import MessagesRequest
 from shohin.api.http.service import Service
 from shohin.api.http.shaping import apply_effort, apply_format
 from shohin.api.http.tokens import tokenize_chat
+from shohin.errors import RequestError
 
 
 class MessageGeneration(ItemGeneration[MessagesRequest]):
@@ -26,6 +27,9 @@ class MessageGeneration(ItemGeneration[MessagesRequest]):
         exchange.headers["request-id"] = str(exchange.request_id)  # where Anthropic's clients look
         check_counts(fields, "messages", service.settings)
         super().__init__(MessagesRequest, fields, service)
+        blocks = sum(len(each.content) for each in self.request.messages if isinstance(each.content, list))
+        if blocks > (most := service.settings.max_messages):
+            raise RequestError(f"messages: their {blocks} blocks are more than {most}", param="messages")
         transcript = Transcript(self.request)
         service.sieve.ignore(dict.fromkeys(transcript.left_out))
         self.messages = transcript.messages

@@ -56,6 +56,12 @@ class _Tools(msgspec.Struct):
 _Item = _Message | _Reasoning | _FunctionCall | _CustomCall | _Output | _CustomOutput
 
 
+def _is_of_a_hosted_tool(kind: str) -> bool:
+    """A call or its output, from another server."""
+    call = kind.removesuffix("_output")
+    return (call.endswith("_call") and call not in _CALLS) or kind.startswith("mcp_")
+
+
 class Transcript:
     """Items that the assistant wrote in a row make one turn."""
 
@@ -68,7 +74,7 @@ class Transcript:
             if kind in _BRINGING_TOOLS:
                 added: _Tools = convert(item, _Tools, "input", place)
                 self.tools += added.tools
-            elif str(kind).endswith("_call") and kind not in _CALLS:  # of a hosted tool, on another server
+            elif _is_of_a_hosted_tool(str(kind)):
                 self.left_out.append(f"input.{kind}")
             else:
                 self._add(convert(item | {"type": kind}, _Item, "input", place))
