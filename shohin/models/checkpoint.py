@@ -93,7 +93,8 @@ class Tensor:
     def holding(self, values: Floats) -> "Tensor":
         """The same tensor with other values, or another shape, kept in memory."""
         rows = np.ascontiguousarray(np.atleast_2d(values))
-        weight = FORMATS["F32"].weight(*rows.shape, lambda start, stop: rows[start:stop].view(np.uint8))
+        count, columns = rows.shape
+        weight = FORMATS["F32"].weight(count, columns, lambda start, stop: rows[start:stop].view(np.uint8))
         return replace(self, shape=values.shape, format="F32", weight=weight)
 
     @property

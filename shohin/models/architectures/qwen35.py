@@ -10,6 +10,8 @@ from shohin.models.assembly import Assembly
 from shohin.models.checkpoint import Config, Recurrence
 from shohin.models.decoder import Block
 
+_Mixing = tuple[Linear, Attention | DeltaNet, Linear]
+
 
 def blocks(parts: Assembly, config: Config) -> Iterator[Block]:
     assert config.recurrence is not None
@@ -23,7 +25,7 @@ def blocks(parts: Assembly, config: Config) -> Iterator[Block]:
         yield Block(*mixing, *block.swiglu(norm="post_attention_norm"))
 
 
-def _attention(block: Assembly, config: Config, rope: Rope, place: int) -> tuple[Linear, Attention, Linear]:
+def _attention(block: Assembly, config: Config, rope: Rope, place: int) -> _Mixing:
     hidden, size = config.hidden_size, config.head_size
     queries, keys = config.heads * size, config.kv_heads * size
     norms = block.norm("attn_q_norm", size), block.norm("attn_k_norm", size)
@@ -34,9 +36,7 @@ def _attention(block: Assembly, config: Config, rope: Rope, place: int) -> tuple
     )
 
 
-def _delta_net(
-    block: Assembly, config: Config, sizes: Recurrence, place: int, tiled: bool
-) -> tuple[Linear, DeltaNet, Linear]:
+def _delta_net(block: Assembly, config: Config, sizes: Recurrence, place: int, tiled: bool) -> _Mixing:
     hidden, heads, values = config.hidden_size, sizes.value_heads, sizes.values
     inputs = {"attn_qkv": sizes.channels, "attn_gate": values, "ssm_alpha": heads, "ssm_beta": heads}
     return (
