@@ -39,8 +39,8 @@ class Conversation:
                     await self._answer(line)
                 except (RequestError, CutAnswerError) as error:
                     failures += 1
-                    hint = " (/clear forgets the conversation)" if isinstance(error, RequestError) else ""
-                    say(f"error: {error}{hint}")
+                    is_full = isinstance(error, RequestError) and error.code == "context_length_exceeded"
+                    say(f"error: {error}{' (/clear forgets the conversation)' if is_full else ''}")
         if failures and not is_typed:
             raise ShohinError(f"{failures} of the lines failed")
 

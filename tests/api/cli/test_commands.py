@@ -191,6 +191,12 @@ def test_chat_remembers_clears_and_outlives_a_refusal(shohin, on_tiny_model, say
     assert conversations[2:] == [[("user", "one"), ("assistant", "zz"), ("user", "two")], [("user", "three")]]
 
 
+@pytest.mark.parametrize(("flags", "is_hinted"), [(["--context-length", 8], True), (["--regex", "("], False)])
+def test_chat_suggests_clearing_only_where_that_could_help(shohin, on_tiny_model, flags, is_hinted):
+    status, _, err = shohin("chat", *on_tiny_model, *flags, stdin=b"one\n")
+    assert (status, "/clear forgets" in err) == (1, is_hinted)
+
+
 def test_info_as_json(shohin, on_tiny_model, tiny_model):
     status, out, _ = shohin("info", "--json", *on_tiny_model)
     facts = json.loads(out)
