@@ -100,6 +100,7 @@ def test_contested_type_ids_are_told_apart(path, name, type_id):
         ({"edit": retyped(999)}, "type 999"),
         ({"edit": retyped(43)}, "type 43, but not the size"),
         ({"format": "Q1_0", "metadata": {"general.quantization_version": "Q1_0G128"}}, "OxiBonsai"),
+        ({"format": "Q4_0", "metadata": {"general.quantization_version": "Q4_0"}}, "OxiBonsai"),
         ({"edit": adding("rope_factors_long.weight")}, "'rope_factors_long.weight' has no place"),
         ({"edit": adding("output_norm.weight")}, "appears twice"),
         ({"edit": lambda tensors: tensors[1:]}, "'token_embd.weight' is missing"),

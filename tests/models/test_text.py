@@ -53,6 +53,12 @@ def test_byte_level_ids_agree_with_hugging_face(family):
     assert [tokenizer.encode(text) for text in cases.TEXTS] == golden["ids"][family]
 
 
+@pytest.mark.parametrize(("family", "ids"), [("llama-bpe", [4]), ("qwen2", [3, 2])])
+def test_only_llama_3_takes_a_known_word_whole(family, ids):
+    tokenizer = gguf_tokenizer(model="gpt2", pre=family, tokens=["a", "b", "c", "ab", "abc"], merges=["a b"])
+    assert tokenizer.encode("abc") == ids
+
+
 def test_sentencepiece_ids_agree_with_sentencepiece():
     golden = GOLDEN["sentencepiece"]
     tokenizer = gguf_tokenizer(
