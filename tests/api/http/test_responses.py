@@ -209,10 +209,14 @@ def test_free_text_is_the_same_however_its_json_is_cut():
 def test_hosted_tools_are_left_out_with_a_notice(agent):
     searched = {"type": "web_search_call", "id": "ws_1", "status": "completed"}
     added = {"type": "additional_tools", "role": "developer", "tools": TOOLS[:1]}
-    body = {"input": [searched, added, {"role": "user", "content": "Hi"}], "tools": [{"type": "web_search"}]}
+    items = [searched, {"type": "shell_call_output"}, added, {"role": "user", "content": "Hi"}]
+    body = {"input": items, "tools": [{"type": "web_search"}]}
     agent.will_say(CALL)
     reply = agent.http.post(RESPONSES, json=body)
-    assert reply.headers["x-shohin-ignored"] == "tools.web_search, input.web_search_call"
+    assert (
+        reply.headers["x-shohin-ignored"]
+        == "tools.web_search, input.web_search_call, input.shell_call_output"
+    )
     assert reply.json()["output"][0]["name"] == "weather" and "web_search" not in agent.seen()
 
 
