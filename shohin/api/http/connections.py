@@ -160,6 +160,8 @@ class Connection:
                 with suppress(BlockingIOError):
                     data = self.socket.recv(_READ_BYTES)
                     await protocol.handle(RawData(data))
+                if getattr(protocol.protocol, "idle", False):  # HTTP/2 says so only once it has had a request
+                    self.idle_since = min(self.idle_since, time.monotonic())
         self.close()
         await protocol.handle(Closed())
 

@@ -53,7 +53,7 @@ def open_ray(address: str | None, cpus: int) -> Iterator[None]:
             else:
                 stack.callback(ray.shutdown)
                 ray.init(address, runtime_env={"env_vars": _WORKER_ENVIRONMENT}, **options)
-        except (OSError, RuntimeError, ValueError) as error:
+        except Exception as error:  # a node that is slow to start raises the base class
             doing = f"join the Ray cluster at {address}" if address else "start Ray"
             raise SettingsError(f"cannot {doing}: {' '.join(str(error).split())}") from None
         yield

@@ -104,9 +104,10 @@ def test_a_connection_that_stays_idle_is_closed(start, monkeypatch):
     server = start()
     server.device.allow(0)
     stream = server.chat(stream=True, max_tokens=1)
-    with connect(server) as unfinished:
-        unfinished.sendall(b"GET /health HTT")
-        assert unfinished.recv(1) == b""
+    for opening in b"GET /health HTT", b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n":
+        with connect(server) as unfinished, unfinished.makefile("rb") as reply:
+            unfinished.sendall(opening)
+            assert b"status" not in reply.read()
     server.device.allow()
     assert list(stream)[-1].choices[0].finish_reason
 
