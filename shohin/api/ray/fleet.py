@@ -39,7 +39,7 @@ class Fleet:
             raise
 
     async def poll(self, method: str, *arguments: object) -> dict[str, Any]:
-        """What `method` returns, for each replica that answers in time."""
+        """What `method` returns, by replica, if it is in time. Raises TimeoutError if all are late."""
         replies = {}
 
         async def take(result: Any) -> None:
@@ -47,8 +47,10 @@ class Fleet:
                 name, reply = await result.get_async()
                 replies[name] = reply
 
-        with anyio.move_on_after(_POLL_SECONDS), suppress(RayError, RayServeException):
+        with anyio.move_on_after(_POLL_SECONDS) as waiting, suppress(RayError, RayServeException):
             # The public `results_async` gives no reply at all if one replica is stuck.
             results = await self._replicas.broadcast(method, *arguments)._fetch_replica_results_async()
             await asyncio.gather(*map(take, results))
+        if waiting.cancelled_caught and not replies:
+            raise TimeoutError
         return replies

@@ -74,7 +74,10 @@ class Gateway(Service):
         """Tell the replicas which readers are behind, and learn which replicas are ready."""
         behind = dict.fromkeys(self._held, False) | dict.fromkeys(self._writing, True)
         self._held = set(self._writing)
-        statuses = await self._connected().poll("check_in", behind)
+        try:
+            statuses = await self._connected().poll("check_in", behind)
+        except TimeoutError:
+            return  # there is nowhere else to send a request, and it may be this process that was held up
         now, was_ready = time.monotonic(), self.condition == "ok"
         silent, self._statuses = self._statuses.keys() - statuses.keys(), statuses
         for name in silent:
@@ -164,7 +167,11 @@ class Gateway(Service):
             self._writing.remove(call.name)
 
     async def _gather(self, method: str) -> dict[str, Any]:
-        if not (reports := await self._connected().poll(method)):
+        try:
+            reports = await self._connected().poll(method)
+        except TimeoutError:
+            raise unavailable("no replica is answering", "replica_lost") from None
+        if not reports:
             raise _none_ready()
         return reports
 

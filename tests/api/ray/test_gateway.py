@@ -72,6 +72,24 @@ def test_a_silent_replica_is_warned_of_once_and_what_it_never_accepted_goes_else
     assert [record.replica for record in caplog.records] == ["b"]
 
 
+def test_a_pause_of_every_replica_refuses_nothing(post):
+    class Paused(Replicas):
+        async def answer(self, call):
+            self.calls.append(call)
+            while len(self.calls) < 4:  # noqa: ASYNC110 - the gateway's own task makes it true
+                await asyncio.sleep(0.001)
+            yield Piece(None, b"")
+            yield Piece(Head(200, {}), b"{}")
+
+        async def poll(self, *_):
+            if self.calls:
+                self.calls.append(None)
+                raise TimeoutError
+            return self.statuses
+
+    assert [reply.status_code for reply in post(Paused(a="ok"), COMPLETIONS, COMPLETIONS)] == [200, 200]
+
+
 def test_the_router_is_told_of_failed_engines_and_only_of_prompts_that_are_cached(post):
     replicas = Replicas(a="ok", b="failed")
     post(replicas, COMPLETIONS, "/v1/images/generations")
