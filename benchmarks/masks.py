@@ -1,4 +1,4 @@
-"""Time masks, and the compiling of tools, with a real model's vocabulary.
+"""The CPU time of masks, and of compiling tools, with a real model's vocabulary.
 
 python benchmarks/masks.py MODEL
 """
@@ -64,10 +64,10 @@ def mask_times(compiler, spec, tokens, max_tokens, rounds):
     for _ in range(rounds):
         matcher = compiler.matcher(spec, max_tokens=max_tokens)
         for token in tokens:
-            start = time.perf_counter()
+            start = time.process_time()
             matcher.mask()
             taken = matcher.consume(token)
-            times.append(1e6 * (time.perf_counter() - start))
+            times.append(1e6 * (time.process_time() - start))
             assert taken
     return times
 
@@ -104,19 +104,19 @@ def main():
     parser.add_argument("model", help="only its tokenizer is used")
     model = load_model(parser.parse_args().model)
     tokenizer = model.tokenizer
-    start = time.perf_counter()
+    start = time.process_time()
     vocabulary = Vocabulary(
         tokenizer.token_bytes, tokenizer.control_tokens, model.stop_tokens, tokenizer.encode
     )
     compiler = Compiler(vocabulary)
     compiler.matcher(Spec(regex="ab"), max_tokens=2)
-    print(f"{vocabulary.size:,} tokens, prepared once in {time.perf_counter() - start:.2f} s")
+    print(f"{vocabulary.size:,} tokens, prepared once in {time.process_time() - start:.2f} s")
     print(f"{'':22}{'compile ms':>11}{'p50 µs':>9}{'p99 µs':>9}{'tight, first use':>18}{'tight, later':>14}")
     for name, (spec, text) in CASES.items():
         tokens = tokenizer.encode(text)
-        start = time.perf_counter()
+        start = time.process_time()
         compiler.matcher(spec, max_tokens=4096)
-        compile_ms = 1e3 * (time.perf_counter() - start)
+        compile_ms = 1e3 * (time.process_time() - start)
         p50, p99 = np.percentile(mask_times(compiler, spec, tokens, 4096, ROUNDS), [50, 99])
         first, later = (np.mean(mask_times(compiler, spec, tokens, len(tokens) + 8, 1)) for _ in range(2))
         print(f"{name:22}{compile_ms:11.1f}{p50:9.0f}{p99:9.0f}{first:18.0f}{later:14.0f}")

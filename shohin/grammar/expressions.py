@@ -386,6 +386,7 @@ def forget_derivatives(start: Rule) -> None:
         if (expr := pending.pop()) not in seen:
             spend()
             seen.add(expr)
+            pending += expr.derivatives.values()  # their cycles would wait for one long collection
             expr.derivatives.clear()
             pending += [expr.rule.body] if isinstance(expr, Call) else expr.parts
 

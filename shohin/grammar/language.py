@@ -26,7 +26,7 @@ COMPILE_STEPS = 500_000
 MAX_CHOICES, MAX_CHOICE_CHARACTERS = 25_000, 1_000_000
 _MAX_LEXER_STATES = 250_000
 _RULES_PER_MEGABYTE = 128
-_LARGE_LARK = 20_000  # characters; about 150 choices of four words
+_LARGE = 20_000  # bytes of an ending, or of Lark, where that is about 150 choices of four words
 _stack_size_lock = threading.Lock()
 
 # Single-byte lexemes make a row for every token of the vocabulary, far more than llguidance expects.
@@ -111,14 +111,14 @@ class Language:
             with budget(source.steps):
                 start = start_rule(source)
                 self._lark = to_lark(safe := separate_lexemes(start))
-                self.masks_slowly = ends_inside_words(safe)
-                self.steers_slowly = len(self._lark) > _LARGE_LARK or has_unclear_loops(start)
                 if not source.choices:
                     self.closer = GrammarCloser(start, vocabulary)
             if source.choices:
                 self.closer = ChoiceCloser(source.choices, vocabulary)
         if self.closer.fewest_tokens == NEVER:
             raise RequestError(f"{self.param}: this model's tokens cannot spell it", param=self.param)
+        self.masks_slowly = ends_inside_words(safe)
+        self.steers_slowly = max(len(self._lark), self.closer.slack) > _LARGE or has_unclear_loops(start)
         self._tokenizer = vocabulary.engine
         self._unused = [self._new_parser()]
 
