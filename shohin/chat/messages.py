@@ -40,12 +40,14 @@ class Message(msgspec.Struct, frozen=True):
     def text(self) -> str:
         return "\n".join(self.parts)
 
-    def joined(self, other: "Message") -> "Message":
-        """One message that says both, a blank line apart."""
-        gap = ("",) if self.parts and other.parts else ()
-        reasoning = "\n\n".join(filter(None, (self.reasoning, other.reasoning)))
+    def joined(self, *others: "Message") -> "Message":
+        """One message that says them all, a blank line apart."""
+        every = self, *others
         return replace(
-            self, parts=self.parts + gap + other.parts, reasoning=reasoning, calls=self.calls + other.calls
+            self,
+            parts=tuple(part for each in every if each.parts for part in ("", *each.parts))[1:],
+            reasoning="\n\n".join(each.reasoning for each in every if each.reasoning),
+            calls=tuple(call for each in every for call in each.calls),
         )
 
 
@@ -56,7 +58,7 @@ class _Function(msgspec.Struct):
 
 class _Call(msgspec.Struct):
     function: _Function
-    id: str | None = None
+    id: str | int | None = None
 
 
 class _Sent(msgspec.Struct):
@@ -67,7 +69,7 @@ class _Sent(msgspec.Struct):
     reasoning: Any = None  # some clients keep an object of their own here
     tool_calls: list[_Call] | None = None
     function_call: _Function | None = None
-    tool_call_id: str | None = None
+    tool_call_id: str | int | None = None
     name: str | None = None
 
 
@@ -93,11 +95,15 @@ def _read(fields: Json, place: str) -> Message:
         role,
         parts,
         reasoning or "\n".join(thoughts),
-        tuple(Call(each.id or "", each.function.name, _arguments(each.function.arguments)) for each in calls),
-        sent.tool_call_id or "",
+        tuple(Call(_id(each.id), each.function.name, _arguments(each.function.arguments)) for each in calls),
+        _id(sent.tool_call_id),
         sent.name or "",
         {key: value for key, value in fields.items() if value is not None and not hasattr(sent, key)},
     )
+
+
+def _id(sent: str | int | None) -> str:
+    return "" if sent is None else str(sent)
 
 
 def _content(content: Any, role: str, place: str) -> tuple[tuple[Part, ...], list[str]]:
@@ -106,6 +112,7 @@ def _content(content: Any, role: str, place: str) -> tuple[tuple[Part, ...], lis
         return (content,) if content else (), []
     if role == "tool":
         return tuple(map(_result_part, content if isinstance(content, list | tuple) else [content])), []
+    content = [content] if isinstance(content, Mapping) else content
     if not isinstance(content, list | tuple):
         raise RequestError(f"{place}: it must be text, or a list of parts", param="messages")
     parts: list[Part] = []

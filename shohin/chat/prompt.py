@@ -3,7 +3,6 @@
 import json
 import secrets
 from collections.abc import Iterator, Sequence
-from functools import reduce
 from itertools import groupby
 
 from msgspec.structs import replace
@@ -11,7 +10,7 @@ from msgspec.structs import replace
 from shohin.chat.dialect import Dialect
 from shohin.chat.messages import Message
 from shohin.chat.tools.formats import CallFormat
-from shohin.chat.tools.toolbox import Json
+from shohin.chat.tools.toolbox import Json, mend
 from shohin.errors import RequestError
 from shohin.runtime.thinking import CLOSING, OPENING
 
@@ -55,8 +54,7 @@ def write_prompt(
     if continued and _CUT not in text:
         problem = "this model's chat template leaves out the last message"
         raise RequestError(f"continue_final_message: {problem}", param="continue_final_message")
-    # A client that cuts a text to length may cut an emoji in half.
-    return text.partition(_CUT)[0].encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return mend(text.partition(_CUT)[0])
 
 
 def instructed(messages: list[Message], text: str) -> list[Message]:
@@ -140,7 +138,7 @@ def _in_known_roles(messages: list[Message], dialect: Dialect) -> list[Message]:
     merged: list[Message] = []
     for role, run in groupby(cast, lambda message: message.role):
         same = list(run)
-        merged += [reduce(Message.joined, same)] if role in single else same
+        merged += [Message.joined(*same)] if role in single else same
     return merged
 
 

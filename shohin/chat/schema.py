@@ -6,6 +6,7 @@ from typing import Any
 
 from shohin.chat.messages import Message
 from shohin.chat.prompt import instructed
+from shohin.chat.tools.toolbox import mend
 from shohin.models import Tokenizer
 
 _INSTRUCTION = "Answer in JSON that fits this schema:\n{schema}"
@@ -22,17 +23,13 @@ def with_schema(messages: list[Message], schema: Any, tokenizer: Tokenizer, room
         return messages  # compiling it will say what is wrong
     if not isinstance(schema, dict) or schema in ({}, {"type": "object"}):
         return messages
-    if len(text) > room * _MOST_CHARACTERS_PER_TOKEN or len(tokenizer.encode(_whole(text))) > room:
+    if len(text) > room * _MOST_CHARACTERS_PER_TOKEN or len(tokenizer.encode(mend(text))) > room:
         return messages
     # Clients that show a schema themselves lay it out in their own ways, and drop its outer keys.
     core = _bare(json.dumps(schema.get("properties") or schema, ensure_ascii=False, default=dict))
     if any(core in _bare(message.text) for message in messages if message.role != "assistant"):
         return messages
     return instructed(messages, _INSTRUCTION.format(schema=text))
-
-
-def _whole(text: str) -> str:
-    return text.encode(errors="replace").decode()
 
 
 def _bare(text: str) -> str:

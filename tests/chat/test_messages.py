@@ -40,6 +40,7 @@ def test_results_follow_their_calls_in_whatever_order_they_arrive():
         ([calls("a", "b"), result("x", "0"), result("a", "1")], ["assistant", "a=1", "b=0"]),
         ([calls("a", "b"), said("tool", "2"), result("a", "1")], ["assistant", "a=1", "b=2"]),
         ([calls("a"), result("a", "1"), result("a", "again")], ["assistant", "a=1", "a=again"]),
+        ([calls(0, 1), result(1, "y"), result(0, "x")], ["assistant", "0=x", "1=y"]),
         ([result("lost", "1"), said("user", "?")], ["lost=1", "user"]),
     ],
 )
@@ -58,6 +59,7 @@ def test_a_result_without_an_id_goes_by_its_tools_name():
     [
         (said("assistant", [{"type": "refusal", "refusal": "No."}]), "No.", ""),
         (said("assistant", None, refusal="No."), "No.", ""),
+        (said("user", {"type": "text", "text": "Hi"}), "Hi", ""),
         (said("assistant", "a", reasoning="hm"), "a", "hm"),
         (said("assistant", "a", reasoning={"id": "rs_1"}), "a", ""),
         (said("assistant", [{"type": "thinking", "thinking": "hm"}, "a", {"text": "b"}]), "a\nb", "hm"),

@@ -1,5 +1,6 @@
 """A request's tools and its `tool_choice`, checked."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
@@ -28,8 +29,8 @@ class Parameters(NamedTuple):
 
 
 class Tool(msgspec.Struct):
-    type: Literal["function"]
     function: Function
+    type: Literal["function"] = "function"
 
 
 class _Allowed(msgspec.Struct):
@@ -57,7 +58,14 @@ class Toolbox(msgspec.Struct, frozen=True):
     @classmethod
     def parse(cls, tools: Sequence[Json], choice: str | Json, *, parallel: bool = True) -> Self:
         """`tools` and `choice` are shaped as in a chat request."""
-        if len(msgspec.json.encode(tools)) > MAX_TOOLS_BYTES:
+        try:
+            size = len(msgspec.json.encode(tools))
+        except UnicodeEncodeError:
+            mended = json.loads(mend(json.dumps(tools, ensure_ascii=False, default=str)))
+            return cls.parse(mended, choice, parallel=parallel)
+        except (TypeError, RecursionError):
+            raise RequestError("tools: they are not JSON, or are nested too deeply", param="tools") from None
+        if size > MAX_TOOLS_BYTES:
             raise RequestError(f"tools: they take more than {MAX_TOOLS_BYTES:,} bytes", param="tools")
         schemas: dict[str, Parameters] = {}
         checked: list[Tool] = convert(tools, list[Tool], "tools")
@@ -83,6 +91,11 @@ class Toolbox(msgspec.Struct, frozen=True):
         if mode == "none" or not names:
             return cls((), {}, "none", parallel, withheld=bool(tools))
         return cls(tools, {name: schemas[name] for name in names}, mode, parallel)
+
+
+def mend(text: str) -> str:
+    """A client that cuts a text to length may cut an emoji in half."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def convert(value: object, shape: type[Shape] | Any, param: str, place: str | None = None) -> Shape:

@@ -25,6 +25,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "type": (str, list),
     **dict.fromkeys(["nullable", "uniqueItems"], (bool,)),
 }
+KEYWORDS = frozenset([*_ONE, *_TYPES, "const", "default"])
 
 
 class Node:

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from shohin.grammar.budget import spend
-from shohin.grammar.schema.document import is_malformed, with_subschemas
+from shohin.grammar.schema.document import KEYWORDS, is_malformed, with_subschemas
 
 _NAMES = {
     "string": ("str", "text"),
@@ -25,6 +25,8 @@ def as_meant(schema: Any) -> Any:
         return schema
     if not isinstance(schema, dict):
         schema = {"type": schema}
+    if schema and all(_is_property(*each) for each in schema.items()):
+        schema = {"type": "object", "properties": schema}
     found: dict[str, Any] = {}
     for keyword, value in schema.items():
         readings = (value, _decoded(value), [value] if isinstance(value, str | dict) else value or {})
@@ -42,6 +44,11 @@ def as_meant(schema: Any) -> Any:
     if required := _required(found):
         found["required"] = required
     return with_subschemas(found, as_meant)
+
+
+def _is_property(key: str, value: Any) -> bool:
+    """Properties are often listed with no `properties` around them."""
+    return key not in KEYWORDS and not key.startswith("x-") and isinstance(value, dict) and "type" in value
 
 
 def _decoded(value: Any) -> Any:

@@ -128,3 +128,20 @@ def test_changing_one_tool_compiles_no_other_again(form, monkeypatch):
         tools = [tool(key, closed(**{key: WHOLE})) for key in keys]
         compiler.matcher(spec(form=form, tools=tools), max_tokens=999)
     assert [json.loads(text)["required"] for text in compiled] == [["kept"], ["old"], ["also"], ["new"]]
+
+
+def test_properties_with_nothing_around_them_are_properties():
+    assert allows({"city": TEXT}, {"city": "Oslo"}) and not allows({"days": WHOLE}, {"days": "many"})
+    assert allows(closed(a={"not": TEXT}), {"a": 1})
+
+
+def test_a_tool_may_lack_its_type_or_hold_half_an_emoji():
+    tools = [{"function": {"name": "f", "parameters": closed(mood={"const": "glad \ud83d"})}}]
+    assert accepts(
+        spec(tools=tools), '<tool_call>\n{"name": "f", "arguments": {"mood": "glad \ufffd"}}\n</tool_call>'
+    )
+
+
+def test_a_tool_that_is_not_json_is_refused():
+    with pytest.raises(RequestError, match="tools: they are not JSON"):
+        spec(tools=[tool("f", {"default": object()})])
