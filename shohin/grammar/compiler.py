@@ -69,7 +69,7 @@ class Compiler:
         if not (source or spec.min_tokens or spec.constraints or limits_thinking):
             return None
         language = source and self._language(source)
-        start = language and Cursor(language, self.vocabulary, language.new_parser())
+        start = Cursor(language, self.vocabulary, language.new_parser()) if language else None
         lengths = [each for each in spec.constraints if isinstance(each, LengthConstraint)]
         min_answer = max([spec.min_tokens, *(each.minimum for each in lengths)])
         max_answer = min([max_tokens + 1, *(each.maximum for each in lengths if each.maximum is not None)])
