@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -72,6 +73,13 @@ def serving(command: list[str]) -> Iterator[Server]:
             yield Server(port, process.pid, time.perf_counter() - started)
         finally:
             process.terminate()
+
+
+def peak_memory(pid: int) -> float:
+    """Only Linux keeps the figure."""
+    status = Path(f"/proc/{pid}/status")
+    found = re.search(r"VmHWM:\s+(\d+) kB", status.read_text()) if status.exists() else None
+    return int(found[1]) * 1024 if found else float("nan")
 
 
 def _ready(port: int) -> bool:

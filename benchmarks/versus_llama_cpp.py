@@ -8,13 +8,12 @@ shared machine's speed drifts. Prompts are fresh random tokens, so that no cache
 
 import argparse
 import random
-import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
 import psutil
-from servers import Server, llama_command, serving, shohin_command
+from servers import Server, llama_command, peak_memory, serving, shohin_command
 
 STREAMS = 8
 DEPTH = 4096
@@ -53,13 +52,6 @@ def deep_decode(server: Server, seed: int) -> float:
 
 
 WORK = {each.__name__: each for each in (decode, prefill, streams, long_prefill, deep_decode)}
-
-
-def peak_memory(pid: int) -> float:
-    """Only Linux keeps the figure."""
-    status = Path(f"/proc/{pid}/status")
-    found = re.search(r"VmHWM:\s+(\d+) kB", status.read_text()) if status.exists() else None
-    return int(found[1]) * 1024 if found else float("nan")
 
 
 def compare(model: Path, arguments: argparse.Namespace) -> None:
