@@ -8,13 +8,14 @@ defines it, and the result is compiled for AVX2. It checks tiles, tables and lay
 
 import os
 import tempfile
+from functools import partial
 
 import numba
 from llvmlite import ir
 
 from shohin.kernels.cpu import compiler, isa, library
 from shohin.kernels.cpu.native import language, products
-from shohin.kernels.cpu.native.language import INT32, like, shuffle
+from shohin.kernels.cpu.native.language import INT8, INT16, INT32, like, shuffle
 
 
 def _vpdpbusd(builder, sums, unsigned, signed):
@@ -25,17 +26,18 @@ def _vpdpbusd(builder, sums, unsigned, signed):
     return sums
 
 
-def _vpshufb(builder, table, indices):
+def _by_halves(name, result, builder, *operands):
     halves = [
         language.intrinsic(
-            builder,
-            "llvm.x86.avx2.pshuf.b",
-            ir.VectorType(table.type.element, 32),
-            *(shuffle(builder, operand, range(start, start + 32)) for operand in (table, indices)),
+            builder, name, result, *(shuffle(builder, each, range(start, start + 32)) for each in operands)
         )
         for start in (0, 32)
     ]
-    return shuffle(builder, halves[0], range(64), halves[1])
+    return shuffle(builder, halves[0], range(2 * result.count), halves[1])
+
+
+_vpshufb = partial(_by_halves, "llvm.x86.avx2.pshuf.b", ir.VectorType(INT8, 32))
+_vpmaddubsw = partial(_by_halves, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(INT16, 16))
 
 
 def _vpermb(builder, table, indices):
@@ -53,6 +55,7 @@ _SPELLED_OUT = {
     "llvm.x86.avx512.vpdpbusd.256": _vpdpbusd,
     "llvm.x86.avx512.vpdpbusd.512": _vpdpbusd,
     "llvm.x86.avx512.pshuf.b.512": _vpshufb,
+    "llvm.x86.avx512.pmaddubs.w.512": _vpmaddubsw,
     "llvm.x86.avx512.permvar.qi.512": _vpermb,
 }
 

@@ -136,7 +136,8 @@ class Tiling:
         if self.method is Method.FLOATS:
             return Activations(self.method)
         zero = self.zero + self.centre - 128 * self.signed
-        return Activations(self.method, self.group, 8 // self.layout.planes[0], zero, self.base_3)
+        fields = TRITS_IN_BYTE if self.base_3 else 8 // self.layout.planes[0]
+        return Activations(self.method, self.group, fields, zero, self.base_3)
 
     @cached_property
     def record(self) -> np.dtype[np.void]:
@@ -201,7 +202,7 @@ def _trit_columns() -> list[int]:
     columns, first = [], 0
     for size, digits in trits.RUNS:
         run = np.arange(first, first := first + size * digits).reshape(digits, -1, min(size, 4))
-        columns += run.swapaxes(0, 1).ravel().tolist()
+        columns += (run[[0, 2, 1, 3]] if size < 4 else run).swapaxes(0, 1).ravel().tolist()
     return columns
 
 

@@ -4,9 +4,9 @@ from shohin.kernels.cpu.abi import Address
 from shohin.kernels.cpu.native.arithmetic import fma, to_floats, zeros
 from shohin.kernels.cpu.native.language import Function, Tile, inline
 from shohin.kernels.cpu.native.memory import I8, I32, U16, load
-from shohin.kernels.cpu.native.products import leading_trits, nonlinear_levels, triple
-from shohin.kernels.cpu.tiling import TRIT_WORDS, TRITS_IN_BYTE, Tiling
-from shohin.kernels.weights import Coding
+from shohin.kernels.cpu.native.products import byte_multiplier, join_upper_bytes, looker
+from shohin.kernels.cpu.tiling import TRIT_WORDS, Tiling
+from shohin.kernels.weights import NONLINEAR_LEVELS, Coding
 
 EACH_BYTE = 0x01010101
 
@@ -48,7 +48,8 @@ def offset_reader(tiling: Tiling) -> Function:
 def code_reader(tiling: Tiling) -> Function:
     """`read(block, word, field)` gives one step: four codes in each lane, unsigned."""
     if tiling.base_3:
-        return _trit_reader(tiling)
+        read, unpack = trit_readers(tiling)
+        return inline(lambda block, word, field: unpack(read(block, word), word, field))
     layout, lanes = tiling.layout, tiling.shape.lanes
     width, high_width = layout.planes[0], layout.planes[-1]
     low, high = tiling.place("low"), tiling.place("high")
@@ -66,26 +67,41 @@ def code_reader(tiling: Tiling) -> Function:
         return read_low(block, word, field) | upper << width
 
     if layout.coding is Coding.NONLINEAR:
-        return inline(lambda block, word, field: nonlinear_levels(read_low(block, word, field)))
+        levels = looker([level + 128 for level in NONLINEAR_LEVELS])
+        return inline(lambda block, word, field: levels(read_low(block, word, field)))
     return read_both if len(layout.planes) > 1 else read_low
 
 
-def _trit_reader(tiling: Tiling) -> Function:
-    """Its steps are numbered as if a word had four. Once loops are unrolled, they share their triplings."""
+def trit_readers(tiling: Tiling) -> tuple[Function, Function]:
+    """`read(block, word)` gives a word, of which the tail is the last; `unpack(it, word, step)` a step.
+
+    A byte is a fraction, so nine times it carries out two trits at once, and leaves the rest below them.
+    Once loops are unrolled, the steps of a word share those products.
+    """
     lanes, low, tail = tiling.shape.lanes, tiling.place("low"), tiling.place("tail")
+    ninefold, upper_ninefold, threefold = byte_multiplier(0, 9), byte_multiplier(1, 9), byte_multiplier(0, 3)
+    first_of, second_of = looker([pair // 3 for pair in range(9)]), looker([pair % 3 for pair in range(9)])
+    if tiling.isa.name == "portable":  # it has no byte shuffle
+        first_of = inline(lambda pairs: pairs * 11 >> 5 & 3 * EACH_BYTE)
+        second_of = inline(lambda pairs: pairs - first_of(pairs) * 3)
 
     @inline
-    def read(block: Address, word: int, field: int) -> Tile:
-        index, digit = divmod(4 * word + field, TRITS_IN_BYTE)
-        if index < TRIT_WORDS:
-            fractions = load(I32, block + low + 4 * lanes * index, lanes)
-        else:  # two bytes of four digits, beside their own triples, make a word of two steps
-            fractions, digit = load(U16, block + tail, lanes), 2 * digit
-            fractions |= triple(fractions) << 16
-        fractions ^= 0x80 * EACH_BYTE
-        for done in range(TRITS_IN_BYTE - 1):
-            if done < digit:
-                fractions = triple(fractions)
-        return leading_trits(fractions, triple(fractions))
+    def read(block: Address, word: int) -> Tile:
+        if word < TRIT_WORDS:
+            return load(I32, block + low + 4 * lanes * word, lanes)
+        return load(U16, block + tail, lanes)
 
-    return read
+    @inline
+    def unpack(fractions: Tile, word: int, step: int) -> Tile:
+        even, odd = ninefold(fractions), upper_ninefold(fractions)
+        pairs = join_upper_bytes(even, odd)
+        even, odd = ninefold(even), ninefold(odd)
+        if step == 4:
+            return join_upper_bytes(threefold(even), threefold(odd))
+        if word == TRIT_WORDS:  # two bytes of four trits fill a word with their pairs
+            pairs |= join_upper_bytes(even, odd) << 16
+        elif step >= 2:
+            pairs = join_upper_bytes(even, odd)
+        return second_of(pairs) if step & 1 else first_of(pairs)
+
+    return read, unpack

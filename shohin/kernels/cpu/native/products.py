@@ -1,6 +1,6 @@
 """Byte products: the only arithmetic that differs by instruction set. Each 32-bit lane holds four bytes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from llvmlite import ir
@@ -19,7 +19,6 @@ from shohin.kernels.cpu.native.language import (
     primitive,
     shuffle,
 )
-from shohin.kernels.weights import NONLINEAR_LEVELS
 
 _AVX512 = "avx512vnni" in ISA.features
 _VNNI = _AVX512 or "avxvnni" in ISA.features
@@ -55,7 +54,8 @@ def _per_register(builder: Builder, emit: Function, *operands: Tile) -> Tile:
 
 
 def _pair_products(builder: Builder, codes: Value, values: Value) -> Value:
-    return intrinsic(builder, "llvm.x86.avx2.pmadd.ub.sw", _HALVES, codes, values)
+    name = "llvm.x86.avx512.pmaddubs.w.512" if _AVX512 else "llvm.x86.avx2.pmadd.ub.sw"
+    return intrinsic(builder, name, _HALVES, codes, values)
 
 
 def _short_products(builder: Builder, x: Value, y: Value) -> Value:
@@ -177,55 +177,51 @@ def join_picks(builder: Builder, sums: Tile) -> Tile:
     return [join(row) for row in sums]
 
 
+def looker(entries: Sequence[int]) -> Function:
+    """`look_up(codes)` replaces each byte by the one of up to 16 `entries` that it numbers."""
+    table = _BYTES([*entries, *[0] * (16 - len(entries))] * (REGISTER_LANES // 4))
+
+    @primitive
+    def look_up(builder: Builder, codes: Tile) -> Tile:
+        def emit(part: Value) -> Value:
+            indices = builder.bitcast(part, _BYTES)
+            if ISA.name != "portable":
+                return intrinsic(builder, _SHUFFLE, _BYTES, table, indices)
+            found = _BYTES(None)
+            for place in map(INT32, range(_BYTES.count)):
+                entry = builder.extract_element(table, builder.extract_element(indices, place))
+                found = builder.insert_element(found, entry, place)
+            return found
+
+        return _per_register(builder, emit, codes)
+
+    return look_up
+
+
+def byte_multiplier(byte: int, factor: int) -> Function:
+    """`multiply(x)` replaces each 16 bits by `factor` times their lower (0) or upper (1) `byte`."""
+    factors = _BYTES([factor * (place % 2 == byte) for place in range(_BYTES.count)])
+
+    @primitive
+    def multiply(builder: Builder, x: Tile) -> Tile:
+        def emit(part: Value) -> Value:
+            if "avx2" in ISA.features:
+                return _pair_products(builder, builder.bitcast(part, _BYTES), factors)
+            halves = builder.lshr(builder.bitcast(part, _HALVES), _HALVES(8 * byte))
+            return builder.mul(builder.and_(halves, _HALVES(0xFF)), _HALVES(factor))
+
+        return _per_register(builder, emit, x)
+
+    return multiply
+
+
 @primitive
-def nonlinear_levels(builder: Builder, codes: Tile) -> Tile:
-    """Replace each 4-bit code by its level plus 128."""
-    table = _BYTES([level + 128 for level in NONLINEAR_LEVELS] * (REGISTER_LANES // 4))
+def join_upper_bytes(builder: Builder, first: Tile, second: Tile) -> Tile:
+    """Each 16 bits get the upper byte of `first` below the upper byte of `second`."""
 
-    def emit(part: Value) -> Value:
-        indices = builder.bitcast(part, _BYTES)
-        if ISA.name != "portable":
-            return intrinsic(builder, _SHUFFLE, _BYTES, table, indices)
-        levels = _BYTES(None)
-        for place in map(INT32, range(_BYTES.count)):
-            level = builder.extract_element(table, builder.extract_element(indices, place))
-            levels = builder.insert_element(levels, level, place)
-        return levels
+    def emit(lower: Value, upper: Value) -> Value:
+        lowered = builder.bitcast(builder.lshr(builder.bitcast(lower, _HALVES), _HALVES(8)), _BYTES)
+        places = [place + place % 2 * _BYTES.count for place in range(_BYTES.count)]
+        return shuffle(builder, lowered, places, builder.bitcast(upper, _BYTES))
 
-    return _per_register(builder, emit, codes)
-
-
-@primitive
-def triple(builder: Builder, x: Tile) -> Tile:
-    """Three times each byte, wrapping around, behind an empty instruction: LLVM would merge two into a
-    multiplication, which x86 lacks for bytes."""
-
-    def emit(part: Value) -> Value:
-        fractions = builder.bitcast(part, _BYTES)
-        tripled = builder.add(builder.add(fractions, fractions), fractions)
-        if "avx2" not in ISA.features:
-            return tripled
-        halves = [shuffle(builder, tripled, range(start, start + 32)) for start in range(0, _BYTES.count, 32)]
-        fence = ir.InlineAsm(ir.FunctionType(halves[0].type, [halves[0].type]), "", "=x,0")
-        first, *others = (builder.call(fence, [half], attrs=["readnone", "nounwind"]) for half in halves)
-        return shuffle(builder, first, range(_BYTES.count), *others)
-
-    return _per_register(builder, emit, x)
-
-
-@primitive
-def leading_trits(builder: Builder, fractions: Tile, tripled: Tile) -> Tile:
-    """What tripling carried out of each byte. Both have their top bits flipped, which tripling keeps.
-
-    Doubling carried if the byte was at least 128, and adding it once more carried if the sum is less.
-    """
-
-    def emit(before: Value, after: Value) -> Value:
-        before, after = builder.bitcast(before, _BYTES), builder.bitcast(after, _BYTES)
-        if "avx2" in ISA.features:  # a shuffle gives zero where an index has its top bit set
-            high = intrinsic(builder, _SHUFFLE, _BYTES, _BYTES([1] * _BYTES.count), before)
-        else:
-            high = builder.zext(builder.icmp_signed(">=", before, _BYTES(None)), _BYTES)
-        return builder.sub(high, builder.sext(builder.icmp_signed(">", before, after), _BYTES))
-
-    return _per_register(builder, emit, fractions, tripled)
+    return _per_register(builder, emit, first, second)

@@ -2,17 +2,18 @@
 
 from shohin.kernels.cpu.abi import Address
 from shohin.kernels.cpu.native.arithmetic import integer_zeros, lane_numbers, where
+from shohin.kernels.cpu.native.blocks import trit_readers
 from shohin.kernels.cpu.native.language import Function, Tile, inline
 from shohin.kernels.cpu.native.memory import I32, load, load_rows
 from shohin.kernels.cpu.native.products import add_entries, add_picks, join_picks
 from shohin.kernels.cpu.native.steps import steps_of
-from shohin.kernels.cpu.tiling import TABLE_BIAS, Method, Tiling
+from shohin.kernels.cpu.tiling import TABLE_BIAS, TRIT_WORDS, TRITS_IN_BYTE, Method, Tiling
 
 
 def group_summer(tiling: Tiling, height: int) -> Function:
     """`sum_group(block, group, values, starts, stride)`, for `height` tokens that lie `stride` apart."""
     makers = {Method.TABLES: _by_tables, Method.NARROW_TABLES: _by_narrow_tables}
-    return makers.get(tiling.method, _by_steps)(tiling, height)
+    return makers.get(tiling.method, _by_trits if tiling.base_3 else _by_steps)(tiling, height)
 
 
 def _by_steps(tiling: Tiling, height: int) -> Function:
@@ -31,6 +32,33 @@ def _by_steps(tiling: Tiling, height: int) -> Function:
                 four = load_rows(I32, values + 4 * (word * per_word + step), stride, height, 1)
                 sums = add(sums, read_codes(block, group * words + word, step), four)
         return sums if starts_early else sums * spacing + load_rows(I32, starts, stride, height, 1)
+
+    return sum_group
+
+
+def _by_trits(tiling: Tiling, height: int) -> Function:
+    """As `_by_steps`, but a word is read once, so that its steps can share their unpacking."""
+    lanes, (read, unpack), add = tiling.shape.lanes, trit_readers(tiling), steps_of(tiling).add
+
+    def word_adder(steps: int) -> Function:
+        @inline
+        def add_word(sums: Tile, block: Address, word: int, values: Address, stride: int) -> Tile:
+            fractions = read(block, word)
+            for step in range(steps):
+                four = load_rows(I32, values + 4 * (word * TRITS_IN_BYTE + step), stride, height, 1)
+                sums = add(sums, unpack(fractions, word, step), four)
+            return sums
+
+        return add_word
+
+    add_word, add_tail = word_adder(TRITS_IN_BYTE), word_adder(2)
+
+    @inline
+    def sum_group(block: Address, group: int, values: Address, starts: Address, stride: int) -> Tile:
+        sums = integer_zeros(height, lanes) + load_rows(I32, starts, stride, height, 1)
+        for word in range(TRIT_WORDS):
+            sums = add_word(sums, block, word, values, stride)
+        return add_tail(sums, block, TRIT_WORDS, values, stride)
 
     return sum_group
 
