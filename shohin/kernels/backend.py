@@ -67,6 +67,9 @@ class Executor(Protocol):
     def logits(self, draw: int) -> Floats:
         """The model's own logits, before adjustments and masks, for one draw of the last run."""
 
+    def hidden(self, draw: int) -> Floats:
+        """The final hidden state from which the head made those logits, before its norm."""
+
     def move_pages(self, moves: Sequence[tuple[int, int]]) -> None:
         """Apply (source, destination) page references in order; the two of a move never overlap.
 

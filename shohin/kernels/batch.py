@@ -1,6 +1,6 @@
 """What one step asks of a back end: spans of tokens to compute, and draws of next tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, reduce
 from operator import or_
 
@@ -63,6 +63,13 @@ class Slot(msgspec.Struct, frozen=True):
     commits: int  # and after it
 
 
+class Inputs(msgspec.Struct, frozen=True):
+    """Where a span is not plain text. A picture has rows of its own, and moves the rope out of step."""
+
+    rows: Mapping[int, Floats]  # in place of some tokens' embeddings, by their index in the span
+    rope_positions: _Integers  # (tokens, axes); rope pair i turns by the position on axis i % axes
+
+
 class Span(msgspec.Struct):
     """One sequence's share of a step: `tokens` take the positions from `start` on."""
 
@@ -71,6 +78,7 @@ class Span(msgspec.Struct):
     pages: Sequence[int]  # references in order of position, at least up to the last of `tokens`
     draws: Sequence[Draw] = ()  # one for the token after each of the last len(draws) tokens
     slot: Slot | None = None  # for a network that has one
+    inputs: Inputs | None = None
 
     @classmethod
     def alone(cls, kv: KvShape, tokens: Sequence[int], start: int, draws: Sequence[Draw] = ()) -> "Span":

@@ -1,8 +1,9 @@
-"""The layers that the GPU back ends run: attention of the plain kind, and matrices that are not rotated."""
+"""What the GPU back ends run: plain text, through plain attention and matrices that are not rotated."""
 
 from collections.abc import Iterable, Iterator
 
 from shohin.errors import BackendError
+from shohin.kernels.batch import Span
 from shohin.kernels.layers import Attention, DeltaNet, Linear
 from shohin.kernels.weights import Weight
 
@@ -10,6 +11,11 @@ from shohin.kernels.weights import Weight
 def require_dense(layers: Iterable[object], backend: str) -> None:
     if lacking := sorted({feature for layer in layers for feature in _beyond_dense(layer)}):
         raise BackendError(f"the {backend} back end cannot run this model, which has {', '.join(lacking)}")
+
+
+def require_text(spans: Iterable[Span], backend: str) -> None:
+    if any(span.inputs for span in spans):
+        raise BackendError(f"the {backend} back end takes no input rows or rope positions")
 
 
 def _beyond_dense(layer: object) -> Iterator[str]:

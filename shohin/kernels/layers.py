@@ -83,8 +83,9 @@ class Rope:
     magnitude: float = 1.0
 
     def table(self, positions: NDArray[np.number]) -> Floats:
-        """For each position, the cosines and then the sines."""
-        angles = positions[:, None] * self.frequencies
+        """For each position, the cosines and then the sines. Of several axes, pair i has i % axes."""
+        axes = positions.reshape(len(positions), -1)
+        angles = axes[:, np.arange(len(self.frequencies)) % axes.shape[1]] * self.frequencies
         return np.asarray(np.hstack([np.cos(angles), np.sin(angles)]) * self.magnitude, np.float32)
 
 

@@ -73,6 +73,7 @@ class Token(NamedTuple):
     id: int
     position: int
     page: int
+    rope_row: int
 
 
 class QueryRun(NamedTuple):

@@ -1,5 +1,6 @@
 """A network's constants in memory, and the kernel calls that apply a linear layer."""
 
+import ctypes
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -28,6 +29,11 @@ class Tensor:
     rows: Rows
     columns: int
     counter: Address  # where its number of rows stands
+
+    def row(self, index: int) -> Floats:
+        """A view of its memory."""
+        floats = (ctypes.c_float * self.columns).from_address(self.rows.start + index * self.rows.stride)
+        return np.frombuffer(floats, np.float32)
 
 
 class Matrix(NamedTuple):

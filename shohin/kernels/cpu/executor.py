@@ -1,6 +1,5 @@
 """Loading a network onto the CPU, and running its steps."""
 
-import ctypes
 from collections.abc import Sequence
 from itertools import combinations
 
@@ -12,12 +11,13 @@ from shohin.kernels.backend import HostBackend, Network, Progress, no_progress
 from shohin.kernels.batch import Limits, Span, check_batch, check_moves
 from shohin.kernels.cpu import abi
 from shohin.kernels.cpu.abi import Kernel
+from shohin.kernels.cpu.calls import Tensor
 from shohin.kernels.cpu.eager import CpuOps
 from shohin.kernels.cpu.isa import Isa, choose_isa
 from shohin.kernels.cpu.library import load_kernels
 from shohin.kernels.cpu.memory import address_of, reserve
 from shohin.kernels.cpu.recorder import Recorder
-from shohin.kernels.cpu.team import HELP, LEAD, Program, Team
+from shohin.kernels.cpu.team import HELP, LEAD, Team
 from shohin.kernels.kv import KvPrecision, page_offset, page_precision
 from shohin.kernels.layers import Linear
 from shohin.kernels.trace import trace
@@ -81,7 +81,7 @@ class CpuExecutor:
         self._limits, self._kv, self._vocab_size = limits, network.kv_shape, network.vocab_size
         self._pool = reserve(limits.kv_bytes, huge_pages=True)
         recorder = Recorder(backend.isa, backend.threads, limits, self._kv, address_of(self._pool))
-        self._logits = recorder.record(trace(network))
+        recorder.record(trace(network))
 
         kernels = [call.kernel for call in recorder.calls]
         kernels += [self._compressor(*pair) for pair in combinations(KvPrecision, 2)]
@@ -93,19 +93,19 @@ class CpuExecutor:
         self._backend, self._team = backend, backend.join_team()
 
     def run(self, spans: Sequence[Span]) -> list[int]:
-        return self._replay(spans, self._program)
+        return self._replay(spans, 0, self._program.length)
 
     def compute(self, spans: Sequence[Span]) -> None:
-        self._replay(spans, self._program.part(0, self._program.length - 1))
+        self._replay(spans, 0, self._program.length - 1)
 
     def draw(self, spans: Sequence[Span]) -> list[int]:
-        return self._replay(spans, self._program.part(self._program.length - 1, self._program.length))
+        return self._replay(spans, self._program.length - 1, self._program.length)
 
     def logits(self, draw: int) -> Floats:
-        self._open()
-        start, stride = self._logits.rows
-        row = ctypes.string_at(start + range(self._drawn)[draw] * stride, 4 * self._vocab_size)
-        return np.frombuffer(row, np.float32)
+        return self._open().logits.row(range(self._drawn)[draw]).copy()
+
+    def hidden(self, draw: int) -> Floats:
+        return self._open().hidden.row(range(self._drawn)[draw]).copy()
 
     def move_pages(self, moves: Sequence[tuple[int, int]]) -> None:
         self._open()
@@ -127,12 +127,15 @@ class CpuExecutor:
             self._recorder, self._pool = None, np.empty(0, np.uint8)
             self._backend.leave_team()
 
-    def _replay(self, spans: Sequence[Span], program: Program) -> list[int]:
-        step = self._open().step
+    def _replay(self, spans: Sequence[Span], start: int, stop: int) -> list[int]:
+        recorder = self._open()
         check_batch(spans, self._limits, self._kv, self._vocab_size)
-        step.write(spans)
-        self._team.run(program)
-        tokens = step.picked()
+        recorder.step.write(spans)
+        if not start and any(span.inputs for span in spans):
+            self._team.run(self._program.part(0, start := recorder.embedding_calls))
+            _put_rows(spans, recorder.embedded)
+        self._team.run(self._program.part(start, stop))
+        tokens = recorder.step.picked()
         self._drawn = len(tokens)
         return tokens
 
@@ -143,3 +146,11 @@ class CpuExecutor:
 
     def _compressor(self, source: KvPrecision, target: KvPrecision) -> Kernel:
         return Kernel("cache.make_compress", (self._kv.head_size, source, target))
+
+
+def _put_rows(spans: Sequence[Span], embedded: Tensor) -> None:
+    first = 0
+    for span in spans:
+        rows = range(first, first := first + len(span.tokens))
+        for index, values in span.inputs.rows.items() if span.inputs else ():
+            embedded.row(rows[index])[:] = values

@@ -24,13 +24,14 @@ class Recorder:
         self.parameters = Parameters(isa)
         self.calls: list[Call] = []
 
-    def record(self, nodes: list[Node]) -> Tensor:
-        """Add the calls of the forward pass and of sampling, and return the logits."""
+    def record(self, nodes: list[Node]) -> None:
+        """Add the calls of the forward pass and of sampling."""
         for node in nodes:
             x, y = self._tensor(node.source or node), self._tensor(node)
             match node.layer:
                 case Weight():
                     self._embed(node.layer, y)
+                    self.embedded, self.embedding_calls = y, len(self.calls)
                 case Linear():
                     self._linear(x, node.layer, y, adds=node.residual is not None)
                 case Attention():
@@ -40,8 +41,8 @@ class Recorder:
                 case None:
                     arguments = abi.GatherArguments(self.step.draws, x.rows, x.columns, y.rows)
                     self.calls.append(Call(Kernel("rows.make_gather"), arguments, y.counter))
+        self.hidden, self.logits = x, y
         self._sample(y)
-        return y
 
     def link(self, code: dict[Kernel, Address]) -> Program:
         operations, upcoming = [], (0, 0)

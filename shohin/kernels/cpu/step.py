@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shohin.kernels.batch import Draw, Limits, Span
+from shohin.kernels.batch import Draw, Inputs, Limits, Span
 from shohin.kernels.cpu.abi import (
     ATTENTION_ROWS,
     FIELD_BYTES,
@@ -30,7 +30,7 @@ _ROPE_CHUNK = 256
 class Step:
     def __init__(self, limits: Limits, arena: Arena) -> None:
         self._arena = arena
-        self._context = limits.context
+        self._context, self._rope_rows = limits.context, limits.context + limits.tokens
         counts, picks = arena.take(4 * FIELD_BYTES), arena.take(limits.draws * FIELD_BYTES)
         tokens, runs = arena.take(limits.tokens * _TOKEN.size), arena.take(limits.tokens * _RUN.size)
         slots, draws = arena.take(limits.spans * _SLOT.size), arena.take(limits.draws * _DRAW.size)
@@ -51,9 +51,12 @@ class Step:
         self._run_tokens = min(self._run_tokens, max(1, ATTENTION_ROWS // sharing))
 
     def rope_table(self, rope: Rope) -> Rows:
+        """It has a row for each position, and then one for each of a step's tokens that brings its own."""
         size = 2 * len(rope.frequencies)
         if rope not in self._ropes:
-            self._ropes[rope] = self._arena.take(4 * size * self._context).view(np.float32).reshape(-1, size)
+            self._ropes[rope] = (
+                self._arena.take(4 * size * self._rope_rows).view(np.float32).reshape(-1, size)
+            )
         return Rows(address_of(self._ropes[rope]), 4 * size)
 
     def write(self, spans: Sequence[Span]) -> None:
@@ -76,10 +79,10 @@ class Step:
                 run = row + first, min(self._run_tokens, count - first), span.start + first
                 _RUN.pack_into(self._runs, runs * _RUN.size, *run, pages.buffer_info()[0])
                 runs += 1
+            shift = self._own_ropes(span.inputs, row, count) - span.start if span.inputs else 0
             for position, token in enumerate(span.tokens, span.start):
-                _TOKEN.pack_into(
-                    self._tokens, row * _TOKEN.size, token, position, pages[position // PAGE_TOKENS]
-                )
+                page = pages[position // PAGE_TOKENS]
+                _TOKEN.pack_into(self._tokens, row * _TOKEN.size, token, position, page, position + shift)
                 row += 1
             for back, draw in enumerate(span.draws, -len(span.draws)):
                 _DRAW.pack_into(
@@ -112,6 +115,12 @@ class Step:
         dense = np.ascontiguousarray(values, dtype)
         self._borrowed.append(dense)
         return address_of(dense)
+
+    def _own_ropes(self, inputs: Inputs, row: int, count: int) -> int:
+        first = self._context + row
+        for rope, table in self._ropes.items():
+            table[first : first + count] = rope.table(inputs.rope_positions)
+        return first
 
     def _extend_ropes(self, end: int) -> None:
         while self._rotated < end:

@@ -14,6 +14,7 @@ from shohin.kernels.cuda.device import CudaDevice
 from shohin.kernels.cuda.kernels import Launch, record, round_up
 from shohin.kernels.cuda.step import Shape, StepWriter
 from shohin.kernels.cuda.tiling import compress_kernel
+from shohin.kernels.dense import require_text
 from shohin.kernels.kv import PAGE_ALIGNMENT, KvPrecision, page_offset, page_precision
 from shohin.kernels.lookahead import RunAhead
 from shohin.kernels.weights import Bytes, Floats
@@ -53,16 +54,16 @@ class CudaExecutor:
             raise
 
     def run(self, spans: Sequence[Span]) -> list[int]:
-        check_batch(spans, self._limits, self._kv, self._vocab_size)
+        self._check(spans)
         return self._finish(self._ahead.start(spans, self._drawn), spans)
 
     def compute(self, spans: Sequence[Span]) -> None:
-        check_batch(spans, self._limits, self._kv, self._vocab_size)
+        self._check(spans)
         self._ahead.forget()
         self._graph(Blueprint.forward, self._writer.send(spans, self._sides[0].staging), 0)()
 
     def draw(self, spans: Sequence[Span]) -> list[int]:
-        check_batch(spans, self._limits, self._kv, self._vocab_size)
+        self._check(spans)
         shape = self._writer.send(spans, self._sides[1].staging)  # the first may not have been read yet
         if shape.draws:
             self._graph(Blueprint.sampling, shape, 0)()
@@ -73,6 +74,9 @@ class CudaExecutor:
         row = range(len(self._drawn))[draw]
         self._queue.download(logits, self._sides[self._side].results.logits + row * logits.nbytes)
         return logits
+
+    def hidden(self, draw: int) -> Floats:
+        raise BackendError("the CUDA back end keeps no hidden states")
 
     def move_pages(self, moves: Sequence[tuple[int, int]]) -> None:
         check_moves(moves, self._limits, self._kv)
@@ -134,6 +138,10 @@ class CudaExecutor:
             launches = self._blueprint.whole(shape._replace(all_drawn=False), self._sides[0].results)
             kernels.update(launch.kernel for launch in launches)
         self._device.compile(kernels, progress)
+
+    def _check(self, spans: Sequence[Span]) -> None:
+        check_batch(spans, self._limits, self._kv, self._vocab_size)
+        require_text(spans, "CUDA")
 
     def _start(self, spans: Sequence[Span], after: _Running | None) -> _Running:
         side = 1 - after.side if after else 0

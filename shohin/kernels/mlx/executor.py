@@ -9,6 +9,7 @@ import numpy as np
 from shohin.errors import BackendError
 from shohin.kernels.backend import Network, Progress
 from shohin.kernels.batch import NO_TOKEN, Limits, Span, check_batch, check_moves
+from shohin.kernels.dense import require_text
 from shohin.kernels.lookahead import RunAhead
 from shohin.kernels.mlx.device import MlxDevice, failure, queue
 from shohin.kernels.mlx.forward import Computation, LoadedNetwork
@@ -35,7 +36,7 @@ class MlxExecutor:
         return self.draw(spans)
 
     def compute(self, spans: Sequence[Span]) -> None:
-        check_batch(spans, self._limits, self._kv, self._vocab_size)
+        self._check(spans)
         loaded, self._computed = self._open(), None
         self._ahead.forget()
         with suppress(Exception):  # `draw` then runs the whole step, and deals with the fault
@@ -44,7 +45,7 @@ class MlxExecutor:
             self._computed = step
 
     def draw(self, spans: Sequence[Span]) -> list[int]:
-        check_batch(spans, self._limits, self._kv, self._vocab_size)
+        self._check(spans)
         loaded, device = self._open(), self._device
         try:
             return self._run(loaded, spans)
@@ -67,6 +68,9 @@ class MlxExecutor:
         assert self._logits is not None
         return np.array(self._logits[range(len(self._drawn))[draw]].astype(mx.float32))
 
+    def hidden(self, draw: int) -> Floats:
+        raise BackendError("the MLX back end keeps no hidden states")
+
     def move_pages(self, moves: Sequence[tuple[int, int]]) -> None:
         check_moves(moves, self._limits, self._kv)
         for source, destination in moves:
@@ -83,6 +87,10 @@ class MlxExecutor:
         if self._loaded is None:
             raise BackendError("the executor is closed")
         return self._loaded
+
+    def _check(self, spans: Sequence[Span]) -> None:
+        check_batch(spans, self._limits, self._kv, self._vocab_size)
+        require_text(spans, "MLX")
 
     def _start(self, spans: Sequence[Span], after: Computation | None) -> Computation:
         step = self._open().step(spans, after)

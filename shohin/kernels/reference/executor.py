@@ -39,7 +39,7 @@ class ReferenceExecutor:
         self.arrays = ReferenceOps()
         self.pool = Pool(network.kv_shape, limits.kv_bytes)
         self._nodes = trace(network)
-        self._logits: list[Floats] = []
+        self._results: list[tuple[Floats, Floats]] = []  # the hidden state and the logits of each draw
 
     def run(self, spans: Sequence[Span]) -> list[int]:
         self.compute(spans)
@@ -47,7 +47,7 @@ class ReferenceExecutor:
 
     def compute(self, spans: Sequence[Span]) -> None:
         check_batch(spans, self.limits, self.network.kv_shape, self.network.vocab_size)
-        self._logits = [row for span in spans for row in self._forward(span)]
+        self._results = [each for span in spans for each in zip(*self._forward(span), strict=True)]
 
     def draw(self, spans: Sequence[Span]) -> list[int]:
         draws = [
@@ -55,10 +55,13 @@ class ReferenceExecutor:
             for span in spans
             for position, draw in enumerate(span.draws, span.start + len(span.tokens) - len(span.draws) + 1)
         ]
-        return [sample(logits, *draw) for logits, draw in zip(self._logits, draws, strict=True)]
+        return [sample(logits, *draw) for (_, logits), draw in zip(self._results, draws, strict=True)]
 
     def logits(self, draw: int) -> Floats:
-        return self._logits[draw]
+        return self._results[draw][1]
+
+    def hidden(self, draw: int) -> Floats:
+        return self._results[draw][0]
 
     def move_pages(self, moves: Sequence[tuple[int, int]]) -> None:
         check_moves(moves, self.limits, self.network.kv_shape)
@@ -69,16 +72,18 @@ class ReferenceExecutor:
         self.arrays.close()
         self.pool = Pool(self.network.kv_shape, 0)
 
-    def _forward(self, span: Span) -> Floats:
+    def _forward(self, span: Span) -> tuple[Floats, Floats]:
         buffers: dict[int, Floats] = {}
         for node in self._nodes:
             buffers[node.buffer] = self._compute(node, span, *(buffers[read.buffer] for read in node.inputs))
-        return buffers[self._nodes[-1].buffer]
+        head = self._nodes[-1]
+        return buffers[head.inputs[0].buffer], buffers[head.buffer]
 
     def _compute(self, node: Node, span: Span, *inputs: Floats) -> Floats:
         match node.layer:
             case Weight():
-                return self.arrays.dense(node.layer)[list(span.tokens)]
+                table, given = self.arrays.dense(node.layer), span.inputs.rows if span.inputs else {}
+                return np.array([given.get(index, table[token]) for index, token in enumerate(span.tokens)])
             case Linear():
                 return self.arrays.linear(inputs[0], node.layer, inputs[-1] if node.residual else None)
             case Attention():
@@ -94,7 +99,7 @@ class ReferenceExecutor:
         heads = qkv.reshape(len(qkv), -1, layer.head_size)
         queries, keys, values = np.split(heads, [-2 * layer.kv_heads, -layer.kv_heads], axis=1)
         gates = self.arrays.sigmoid(queries[:, 1::2]) if layer.gated else 1
-        table = layer.rope.table(positions)
+        table = layer.rope.table(span.inputs.rope_positions if span.inputs else positions)
         queries = self._turn(self.arrays.normalise(queries[:, :: 1 + layer.gated], layer.query_norm), table)
         keys = self._turn(self.arrays.normalise(keys, layer.key_norm), table)
 

@@ -5,12 +5,13 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from shohin.kernels.batch import Draw, Sampler, Slot, Span
+from shohin.kernels.batch import Draw, Inputs, Sampler, Slot, Span
 from shohin.kernels.cpu import CpuBackend
 from shohin.kernels.cpu.recorder import Recorder
 from shohin.kernels.formats import FORMATS
 from shohin.kernels.kv import PENDING_TOKENS
 from shohin.kernels.reference import ReferenceBackend
+from shohin.kernels.reference.eager import ReferenceOps
 from shohin.kernels.trace import trace
 from tests.support.networks import LIMITS, tiny_decoder, tiny_hybrid
 
@@ -110,3 +111,26 @@ def test_the_calls_in_a_layer():
     assert calls(tiny_hybrid(layout, kinds="DA")) == (
         f"embed unrotate prepare prepare matmul matmul recur {rest} prepare matmul store attend {rest} {head}"
     )
+
+
+@pytest.mark.parametrize("backend", [CpuBackend(2), ReferenceBackend()], ids=["cpu", "reference"])
+def test_a_span_may_bring_its_own_rows_and_rope_positions_and_read_its_hidden_states(backend):
+    network, ops = tiny_hybrid(), ReferenceOps()
+    table, along = ops.dense(network.embedding), np.arange(20)[:, None]
+
+    def last_logits(tokens, inputs):
+        span = Span.alone(network.kv_shape, tokens, 0, [GREEDY])
+        span.inputs = inputs
+        executor.run([span])
+        return executor.logits(0)
+
+    with closing(backend.load(network, LIMITS)) as executor:
+        plain = last_logits(TOKENS[:20], None)
+        assert error(ops.linear(executor.hidden(0)[None], network.head), plain) < 1e-4
+        rows = {index: table[TOKENS[index]] for index in range(5, 12)}
+        padded = [0 if index in rows else token for index, token in enumerate(TOKENS[:20])]
+        assert error(last_logits(padded, Inputs(rows, along)), plain) < 1e-3
+        # Attention sees only differences of position, on each axis.
+        shifted, stretched = along + np.array([7, 0, 300]), along * np.array([1, 3, 1])
+        assert error(last_logits(TOKENS[:20], Inputs({}, shifted)), plain) < 2e-3
+        assert error(last_logits(TOKENS[:20], Inputs({}, stretched)), plain) > 2e-2

@@ -58,7 +58,7 @@ def make_store(size: int, pairs: int, gated: bool) -> Function:
         cache, count = arguments.cache, peek(I64, arguments.counter)
         head, row = item // count, item % count
         token, qkv = record(Token, arguments.tokens, row), row_at(arguments.qkv, row)
-        rope = row_at(arguments.rope, token.position)
+        rope = row_at(arguments.rope, token.rope_row)
         for index in range(cache.sharing):
             query = qkv + query_bytes * (head * cache.sharing + index)
             place = row_at(arguments.queries, head) + row_bytes * (row * cache.sharing + index)
