@@ -32,7 +32,10 @@ async def answer(target, prompts, options):
 
 def main(arguments):
     draft = load_model(arguments.draft)
-    constrainer, page_bytes = Constrainer(Language.of(draft)), draft.network.kv_shape.page_bytes
+    constrainer, page_bytes = (
+        Constrainer(Language.of(draft), is_shared=False),
+        draft.network.kv_shape.page_bytes,
+    )
     pages = [index * page_bytes for index in range(pages_for(CONTEXT))]
     limits = Limits(CONTEXT, 1, MAX_TOKENS, CONTEXT, len(pages) * page_bytes)
     with closing(open_backend("auto", None).load(draft.network, limits)) as executor:

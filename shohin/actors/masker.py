@@ -69,6 +69,8 @@ class Masker:
     def _mask(self, plan: Plan) -> Masked:
         ready, awaited, allowance = {}, {}, _IN_LINE_SHARE * self._pace
         self._in_line = {}
+        # A request's choices share a lexer, whose lock a busy helper holds.
+        busy = {self._guides[each].terms for each, ruling in self._deferred.items() if not ruling.done()}
         for share in plan.shares if self._guides else ():
             if not share.draws or (guide := self._guides.get(sequence := share.sequence)) is None:
                 continue
@@ -77,7 +79,8 @@ class Masker:
                 awaited[sequence] = ruling
                 continue
             ready[sequence] = guide.mask
-            if guide.seconds <= max(allowance, _CROSSING_SECONDS) and not guide.may_be_slow:
+            is_cheap = guide.terms not in busy and guide.seconds <= max(allowance, _CROSSING_SECONDS)
+            if is_cheap and not guide.may_be_slow:
                 self._in_line[sequence] = guide
                 allowance -= guide.seconds
         patience = max(_IN_LINE_SHARE * self._pace, _LEAST_PATIENCE)
@@ -88,17 +91,21 @@ class Masker:
         if plan.shares:
             self._pace = min(self._pace, seconds) if plan.has_prompts else seconds
         rulings: dict[int, Ruling | Deferred] = {}
-        queued: defaultdict[Terms, float] = defaultdict(float)  # seconds of work for each helper
+        others: list[tuple[int, Sequence[int]]] = []
         for share, gain in zip(plan.shares, drawn.gains, strict=True) if self._in_line else ():
             if gain.tokens and (sequence := share.sequence) in self._in_line:
-                guide = self._guides[sequence]
                 self._deferred.pop(sequence, None)
-                if self._in_line[sequence]:
+                if guide := self._in_line[sequence]:
                     rulings[sequence] = guide.rule(gain.tokens)
                 else:
-                    queued[guide.terms] += guide.seconds
-                    is_late = queued[guide.terms] > self._pace
-                    rulings[sequence] = Deferred(self._defer(sequence, guide, gain.tokens), is_late)
+                    others.append((sequence, gain.tokens))
+        queued: defaultdict[Terms, float] = defaultdict(float)  # seconds of work for each helper
+        for sequence, tokens in others:
+            guide = self._guides[sequence]
+            queued[guide.terms] += guide.seconds
+            rulings[sequence] = Deferred(
+                self._defer(sequence, guide, tokens), queued[guide.terms] > self._pace
+            )
         return Stepped(plan, drawn.proposals, drawn.gains, rulings, self._clock() - self._began)
 
     def _defer(self, sequence: int, guide: Guide, tokens: Sequence[int]) -> Future[Ruling]:

@@ -25,7 +25,6 @@ from shohin.kernels.backend import Progress
 from shohin.runtime.admission import Admission, Prompt
 from shohin.runtime.constraining import as_constraints
 from shohin.runtime.kv_policy import policy_for
-from shohin.runtime.language import Language
 from shohin.runtime.logs import get_log
 from shohin.runtime.options import GenerationOptions
 from shohin.runtime.sequence import Request
@@ -48,16 +47,17 @@ _REFUSALS: dict[type[BaseException], Outcome] = {
 class Supervisor:
     """If any actor dies, the rest are stopped and every open request ends with an error."""
 
-    def __init__(self, post: Post, settings: EngineSettings, language: Language, capacity: Capacity) -> None:
+    def __init__(
+        self, post: Post, settings: EngineSettings, admission: Admission, capacity: Capacity
+    ) -> None:
         """The masker, the drafter and the target have their mailboxes in `post` already."""
-        self.language = language
+        self.language = admission.language
         self.context_length = capacity.context
         self.failure: str | None = None  # why no more requests are taken
         self._post, self._loop, self._stream_buffer = post, Loop(), settings.stream_buffer
         self._open: set[Submit] = set()
         self._scopes: list[anyio.CancelScope] = []
 
-        admission = Admission(language, settings, capacity.context)
         self._intake = Intake(post.send, admission, settings.max_queued_requests + capacity.sequences)
         self.scheduler = Scheduler(post.send, post.last_visits, capacity, settings)
         self._pressure = Pressure(post.send, policy_for(settings.kv_precision))
@@ -161,7 +161,9 @@ async def open_supervisor(
         stack.push_async_callback(tenant.close)
         for worker in (reader, *compilers):
             stack.push_async_callback(worker.close)
-        supervisor = Supervisor(post, settings, *await tenant.load(settings, progress, notify))
+        language, capacity = await tenant.load(settings, progress, notify)
+        admission = await reader.run(Admission, language, settings, capacity.context)
+        supervisor = Supervisor(post, settings, admission, capacity)
         tenant.watchdog = supervisor.scheduler.watchdog
         tasks = await anyio.create_task_group().__aenter__()
         # The group is not shown the caller's exception, which it would wrap in an ExceptionGroup.

@@ -40,10 +40,10 @@ Prompt = str | Sequence[int] | Gap | Callable[[int], ChatPrompt]
 
 class Admission:
     def __init__(self, language: Language, settings: EngineSettings, context: int) -> None:
-        self._language = language
+        self.language = language
         self._settings = settings
         self._context = context
-        self._constrainer = Constrainer(language)
+        self._constrainer = Constrainer(language, is_shared=settings.max_sequences != 1)
 
     def lack_of_room(self, backlog: Backlog, tokens: int = 0) -> OverloadedError | None:
         """An empty queue takes any prompt, since one that it refused could never succeed."""
@@ -57,11 +57,11 @@ class Admission:
         self, prompt: Prompt, options: GenerationOptions, log: Log, constraints: Sequence[Constraint] = ()
     ) -> Request:
         """Render, tokenize, check and compile. This can take a while, and is safe on any thread."""
-        self._language.check_ids(options.logit_bias or (), "logit_bias")
+        self.language.check_ids(options.logit_bias or (), "logit_bias")
         if isinstance(prompt, Gap):
             if options.echo:
                 raise RequestError("echo: it cannot go with a suffix", param="echo")
-            prompt = prompt.write(self._language)
+            prompt = prompt.write(self.language)
         written = prompt(self._context) if callable(prompt) else prompt
         chat = written if isinstance(written, ChatPrompt) else None
         begins_turn = chat is not None and not chat.is_continued
@@ -82,7 +82,7 @@ class Admission:
             raise RequestError(f"echo: {problem}", param="echo", code="reply_too_large")
         ceilings = room, options.max_tokens, self._settings.max_tokens
         max_tokens = min(ceiling for ceiling in ceilings if ceiling is not None)
-        reasoning = self._language.reasoning_after(tokens, is_chat=begins_turn)
+        reasoning = self.language.reasoning_after(tokens, is_chat=begins_turn)
         matchers = []
         if constraints or options.needs_matcher:
             matchers = self._constrainer.matchers(
@@ -90,11 +90,11 @@ class Admission:
             )
         echo = ""
         if options.echo:
-            echo = prompt if isinstance(prompt, str) else self._language.detokenize(tokens)
+            echo = prompt if isinstance(prompt, str) else self.language.detokenize(tokens)
         is_shared = self._settings.prefix_cache or options.n > 1
-        sampling = self._language.profiles.settle(options, is_thinking=reasoning == "open")
+        sampling = self.language.profiles.settle(options, is_thinking=reasoning == "open")
         return Request(
-            language=self._language,
+            language=self.language,
             prompt=tokens,
             echo=echo,
             options=options,
@@ -102,21 +102,21 @@ class Admission:
             draws=Draws(sampling, options.logit_bias or {}, tokens),
             max_tokens=max_tokens,
             seed=secrets.randbits(64) if options.seed is None else options.seed,
-            stops=Stops(options.stop, self._language.control_ids),
-            drops_space=begins_turn and not (chat and chat.is_exact) and self._language.pads_text,
+            stops=Stops(options.stop, self.language.control_ids),
+            drops_space=begins_turn and not (chat and chat.is_exact) and self.language.pads_text,
             thinking=[
                 self._thinking(chat, reasoning) for _ in range(options.n) if chat and reasoning != "off"
             ],
             # Without the cache, a salt that equals no other still lets the choices share their prompt.
             salt=options.cache_salt if self._settings.prefix_cache else object(),
-            landmarks=landmarks(tokens, self._language.stop_tokens) if is_shared else (),
+            landmarks=landmarks(tokens, self.language.stop_tokens) if is_shared else (),
             log=log,
             matchers=matchers,
             shaped=shapes_output(options, constraints),
         )
 
     def _thinking(self, chat: ChatPrompt, reasoning: Reasoning) -> Thinking:
-        tags = self._language.think_open, self._language.think_close
+        tags = self.language.think_open, self.language.think_close
         return Thinking(*tags, is_open=reasoning == "open", exact=chat.is_exact)
 
     def _encode(self, prompt: str | Sequence[int] | ChatPrompt) -> list[int]:
@@ -130,18 +130,18 @@ class Admission:
             tokens = [operator.index(token) for token in prompt]
         except TypeError:
             raise RequestError("prompt: expected text or a list of token ids", param="prompt") from None
-        self._language.check_ids(tokens, "prompt")
+        self.language.check_ids(tokens, "prompt")
         return tokens
 
     def _tokenize(self, text: str, param: str) -> list[int]:
         """Text that cannot fit however it is cut is refused before the work of cutting it."""
         if (fewest := len(text.replace(PLAIN_MARK, "").encode()) // self._longest_token) > self._context:
             raise self._too_long(f"at least {fewest}", param)
-        return self._language.tokenizer.encode(text, add_bos=True, parse_control=True)
+        return self.language.tokenizer.encode(text, add_bos=True, parse_control=True)
 
     @cached_property
     def _longest_token(self) -> int:
-        return max(map(len, self._language.tokenizer.token_bytes))
+        return max(map(len, self.language.tokenizer.token_bytes))
 
     def _too_long(self, count: str, param: str) -> RequestError:
         # Clients such as LiteLLM recognise this error by its first words.

@@ -1,7 +1,6 @@
 """From a request's options to its matchers."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 from shohin.errors import RequestError
@@ -22,8 +21,20 @@ from shohin.runtime.options import GenerationOptions
 class Constrainer:
     """Its methods block while a grammar compiles, so they are for a thread that nothing else needs."""
 
-    def __init__(self, language: Language) -> None:
-        self._language = language
+    def __init__(self, language: Language, *, is_shared: bool) -> None:
+        """Indexing the vocabulary holds the GIL, so it is done now if it could later stall a stream."""
+        self._language, tokenizer = language, language.tokenizer
+        vocabulary = Vocabulary(
+            tokenizer.token_bytes,
+            tokenizer.control_tokens,
+            language.stop_tokens,
+            tokenizer.encode,
+            language.think_open,
+            language.think_close,
+        )
+        self._compiler = Compiler(vocabulary)
+        if is_shared:
+            vocabulary.engine  # noqa: B018 - it is cached
 
     def matchers(
         self,
@@ -60,19 +71,6 @@ class Constrainer:
             return []
         first.mask()  # now, so that a failure is a refusal
         return [first, *(first.twin() for _ in range(options.n - 1))]
-
-    @cached_property
-    def _compiler(self) -> Compiler:
-        language, tokenizer = self._language, self._language.tokenizer
-        vocabulary = Vocabulary(
-            tokenizer.token_bytes,
-            tokenizer.control_tokens,
-            language.stop_tokens,
-            tokenizer.encode,
-            language.think_open,
-            language.think_close,
-        )
-        return Compiler(vocabulary)
 
 
 def as_constraints(given: Any) -> tuple[Constraint, ...]:
