@@ -109,7 +109,9 @@ class Admission:
             ],
             # Without the cache, a salt that equals no other still lets the choices share their prompt.
             salt=options.cache_salt if self._settings.prefix_cache else object(),
-            landmarks=landmarks(tokens, self.language.stop_tokens) if is_shared else (),
+            landmarks=landmarks(tokens, self.language.stop_tokens, self.language.think_open)
+            if is_shared
+            else (),
             log=log,
             matchers=matchers,
             shaped=shapes_output(options, constraints),

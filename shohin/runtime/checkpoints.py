@@ -24,16 +24,23 @@ def open_pool(pool_bytes: int, shape: KvShape, *, keep_released: bool = True) ->
     return PagePool(allocator, keep_released=keep_released)
 
 
-def landmarks(prompt: list[int], turn_ends: Collection[int]) -> tuple[int, ...]:
+def landmarks(prompt: list[int], turn_ends: Collection[int], think_open: object = None) -> tuple[int, ...]:
     """Where later prompts will probably part from this one, as the page boundaries before those places.
 
     Other conversations share its first turn, the system prompt. Its own next turn shares all but the
-    opening of the reply, which a template may write otherwise once the reply is in the past.
+    opening of the reply, which a template may write otherwise once the reply is in the past. And the
+    user's next message makes a template drop the thinking of the whole tool loop before it.
     """
+
+    def opening_before(place: int) -> int:
+        tail = range(place, 0, -1)[:PAGE_TOKENS]
+        return next((end for end in tail if prompt[end - 1] in turn_ends), place)
+
     first = min((prompt.index(token) for token in turn_ends if token in prompt), default=0)
-    tail = range(len(prompt) - 1, 0, -1)[:PAGE_TOKENS]
-    last = next((end for end in tail if prompt[end - 1] in turn_ends), len(prompt) - 1)
-    return tuple(sorted({end // PAGE_TOKENS * PAGE_TOKENS for end in (min(first + 1, last), last)} - {0}))
+    thought = next((place for place in range(first, len(prompt)) if prompt[place] == think_open), 0)
+    last = opening_before(len(prompt) - 1)
+    ends = min(first + 1, last), opening_before(thought), last
+    return tuple(sorted({end // PAGE_TOKENS * PAGE_TOKENS for end in ends} - {0}))
 
 
 @dataclass(eq=False, slots=True)
@@ -208,7 +215,7 @@ class HybridPool(PagePool):
             self._drop(slot.reply)
         chain = [self._checkpoints[page] for page in table.pages if page in self._checkpoints]
         while len(chain) >= MOST_ON_A_CHAIN:
-            self._drop(chain.pop(_least_missed(chain)))
+            self._drop(chain.pop(_least_missed(chain, table.landmarks)))
         if checkpoint.is_reply:
             slot.reply = checkpoint
             if chain:
@@ -244,10 +251,14 @@ class HybridPool(PagePool):
         super()._discard(page)
 
 
-def _least_missed(chain: list[_Checkpoint]) -> int:
+def _least_missed(chain: list[_Checkpoint], wanted: Sequence[int]) -> int:
     """The index of the one that saves the fewest tokens over the one before it, counted for each use.
 
-    The first stays, since other conversations start from it, and so does the last.
+    The first stays, since other conversations start from it. So do the last, and those at `wanted` places.
     """
-    between = range(1, len(chain) - 1)
-    return min(between, key=lambda i: (chain[i].position - chain[i - 1].position) * (1 + chain[i].uses))
+
+    def worth(index: int) -> tuple[bool, int]:
+        position, uses = chain[index].position, chain[index].uses
+        return position in wanted, (position - chain[index - 1].position) * (1 + uses)
+
+    return min(range(1, len(chain) - 1), key=worth)

@@ -77,7 +77,7 @@ def test_masks_that_come_at_any_moment_change_no_answer(shape, seed):
     expected = add(prompt_rig, Letters())
     prompt_rig.run()
 
-    rig = Rig(14 if shape.slot_pages else 7, shape=shape, kv_precision="f16")
+    rig = Rig(11 if shape.slot_pages else 5, shape=shape, kv_precision="f16")
     slow = add(rig, Letters(lambda length: not length or permits.acquire(timeout=60)))
     plain = rig.add(prompt(30, 5), 60)
     while len(rig.finished) < 4:

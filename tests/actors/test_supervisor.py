@@ -183,9 +183,9 @@ async def test_a_call_after_a_fork_raises(toy):
 
 async def test_a_hung_device_fails_the_engine_and_does_not_hold_up_its_closing(toy, monkeypatch):
     monkeypatch.setattr("shohin.actors.scheduler.TICK_SECONDS", 0.01)
+    monkeypatch.setattr("shohin.actors.watchdog.monotonic", itertools.count().__next__)
     with toy.held():
         async with Engine() as engine, engine.stream_complete("a") as stream:
-            monkeypatch.setattr("shohin.actors.watchdog.monotonic", itertools.count().__next__)
             with pytest.raises(EngineError, match="the device has hung"):
                 await stream.result()
             assert not engine.healthy

@@ -20,7 +20,7 @@ def prepare(model, messages, context):
 
 
 def test_a_far_too_long_chat_is_refused_without_being_tokenized(model, monkeypatch):
-    monkeypatch.delattr(Tokenizer, "encode")
+    monkeypatch.setattr(Tokenizer, "encode", None)
     with pytest.raises(RequestError, match="the prompt has at least") as refusal:
         prepare(model, [{"role": "user", "content": "word " * 10_000}], 100)
     assert (refusal.value.param, refusal.value.code) == ("messages", "context_length_exceeded")

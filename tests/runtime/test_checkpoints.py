@@ -1,11 +1,13 @@
 """What a hybrid reuses. The toy checks each slot against its pages, and the rig audits each step."""
 
+from dataclasses import replace
+
 import pytest
 
 from shohin import SettingsError
 from shohin.runtime.checkpoints import MOST_ON_A_CHAIN, landmarks
 from tests.support.rig import Rig, alone, prompt
-from tests.support.toy_model import END, HYBRID_SHAPE, KV_SHAPE, ToyBackend, babble, toy_model
+from tests.support.toy_model import CONTROL, END, HYBRID_SHAPE, KV_SHAPE, ToyBackend, babble, toy_model
 
 OPENING = tuple(b"assistant:<think>")
 
@@ -45,6 +47,16 @@ def checkpoints(rig):
 )
 def test_landmarks(tokens, expected):
     assert landmarks(list(tokens), {END}) == expected
+
+
+def test_the_start_of_a_tool_loop_outlasts_it_since_its_thinking_will_be_dropped():
+    rig, asked = hybrid(), turn(100) + turn(200, 1) + turn(60, 2)
+    rig.admission.language = replace(rig.admission.language, think_open=CONTROL)
+    history = asked
+    for number in range(8):
+        ask(rig, history + OPENING, 1)
+        history += (*b"assistant:", CONTROL, *turn(20), *turn(150, number))
+    assert ask(rig, (*asked, *b"assistant:", *turn(50, 3), *OPENING))[1] == 352
 
 
 def test_the_tokens_just_past_a_checkpoint_take_no_step_of_their_own():

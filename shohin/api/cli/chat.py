@@ -17,12 +17,12 @@ def chat(
     Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D or /exit leaves.
     """
     from shohin.api.cli.conversation import Conversation
-    from shohin.api.cli.session import open_engine, run_session
+    from shohin.api.cli.session import open_solo, run_session
 
     values = msgspec.structs.asdict(options) | {"reasoning_effort": reasoning_effort}
 
     async def talk() -> None:
-        async with open_engine(settings) as engine:
+        async with open_solo(settings) as engine:
             await Conversation(engine, values, opening_messages(system)).run()
 
     run_session(talk)

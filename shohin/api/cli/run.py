@@ -49,7 +49,7 @@ def run(
 
     from shohin.api.cli.answer import report_cut, show_answer
     from shohin.api.cli.piped import PipedText
-    from shohin.api.cli.session import open_engine, run_session
+    from shohin.api.cli.session import open_solo, run_session
 
     if prompt in (None, "-"):
         question, piped = PipedText().whole(), None
@@ -58,7 +58,7 @@ def run(
     values = msgspec.structs.asdict(options)
 
     async def answer() -> None:
-        async with open_engine(settings) as engine:
+        async with open_solo(settings) as engine:
             before = await piped.unless_silent() if piped else ""
             if raw:
                 opening = engine.stream_complete(before + question, **values)

@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, asynccontextmanager
 from typing import Any, TypeVar
 
 import msgspec
@@ -53,3 +53,8 @@ async def open_engine(
                 Engine(device=device, progress=progress, notify=say, **values)
             )
         yield engine
+
+
+def open_solo(settings: EngineSettings) -> AbstractAsyncContextManager[Engine]:
+    """For one answer at a time, which starts sooner."""
+    return open_engine(msgspec.structs.replace(settings, max_sequences=1))
