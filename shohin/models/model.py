@@ -1,12 +1,12 @@
 """Loading a model: its network, tokenizer and chat template."""
 
-import ctypes
 import sys
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from shohin import host
 from shohin.errors import ModelError, SettingsError
 from shohin.kernels.backend import Network, Progress, no_progress
 from shohin.kernels.formats import FORMATS, Format
@@ -109,7 +109,7 @@ def load_model(
     with reading(path):
         model = _build(model_name(source, path), path, contents, replacement, notify)
     del contents
-    _release_freed_memory()
+    host.release_free_memory()  # building a large tokenizer frees some 50 MB
     return model
 
 
@@ -183,9 +183,3 @@ def _chat_template(vocabulary: Vocabulary, tokenizer: Tokenizer, notify: Notify)
     except ModelError as error:
         notify(f"Only plain completion will work, because {error}")
         return None
-
-
-def _release_freed_memory() -> None:
-    """Building a large tokenizer frees some 50 MB, which glibc keeps unless asked."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)

@@ -44,9 +44,10 @@ class Probe:
             return repr(error)
 
     def live_objects(self):
-        """Those made since loading. A leak shows here long before it does in the resident memory."""
+        """A leak shows here long before it does in the resident memory."""
+        gc.unfreeze()
         gc.collect()
-        return len(gc.get_objects())
+        return gc.get_freeze_count()
 
     def processor_seconds(self):
         """Outside the kernels and inside them, as a split that holds from the first call on."""

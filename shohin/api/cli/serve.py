@@ -10,6 +10,7 @@ import msgspec
 
 from shohin.api.cli.config import PER_REQUEST
 from shohin.api.cli.flags import Omit
+from shohin.api.collector import collector
 from shohin.api.http.settings import ServerSettings
 from shohin.api.ray.settings import ReplicaSettings
 from shohin.runtime.options import GenerationOptions
@@ -61,9 +62,7 @@ async def _serve(
     async def opening(device: Device) -> AsyncIterator[Engine]:
         async with open_engine(engine, device, say=log.info, bars=settings.log_format == "console") as opened:
             opened.metrics_registry.register(dropped)
-            # What loading left behind stays for good; a collection that walked it would stall every stream.
-            gc.freeze()
-            gc.enable()
+            collector.take_over()
             yield opened
 
     server = Server(settings, msgspec.structs.asdict(defaults), engine)
@@ -79,6 +78,5 @@ async def _serve_replicas(
 
     server = GatewayServer(scale, engine, settings, msgspec.structs.asdict(defaults))
     with server.ray(), on_signals(server.stop, signal.SIGINT, signal.SIGTERM):
-        gc.freeze()
-        gc.enable()
+        collector.take_over()
         await server.run()

@@ -8,6 +8,7 @@ from typing import Literal
 import anyio
 
 from shohin import host
+from shohin.api.collector import collector
 from shohin.api.engine import Device, Engine
 from shohin.api.http.errors import HttpError, unavailable
 from shohin.api.http.foreign import Sieve
@@ -109,6 +110,7 @@ class Service:
             self._was_used, self._is_untidy = bool(self._open), True
         elif self._is_untidy:
             self._is_untidy = False
+            collector.catch_up()
             host.release_free_memory()
 
     async def drain(self) -> None:

@@ -1,7 +1,6 @@
 """One replica: an engine behind the server's own application, with calls from Ray in place of a socket."""
 
 import asyncio
-import gc
 import logging
 import os
 import sys
@@ -17,6 +16,7 @@ from ray import serve
 
 from shohin.api.cli.logs import configure_logging
 from shohin.api.cli.progress import show_progress
+from shohin.api.collector import collector
 from shohin.api.engine import Device, Engine
 from shohin.api.http import exchange
 from shohin.api.http.app import create_app
@@ -101,7 +101,7 @@ class Replica:
         with show_progress(log.info, bars=False) as progress:
             async with Engine(device=device, progress=progress, notify=log.info, **values) as engine:
                 self._service.open(engine)
-                gc.freeze()  # a collection that walked what loading left behind would stall every stream
+                collector.take_over()
                 log.info("replica ready", model=engine.model_name, threads=settings.threads, pid=os.getpid())
                 self._opened.set()
                 await self._closing.wait()
