@@ -17,6 +17,7 @@ HUB_MODELS = [DEFAULT_MODEL, *(f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size
 IMAGE_MODEL = "prism-ml/bonsai-image-ternary-4B-mlx-2bit"
 MODEL_FILES = ["model.gguf", "Bonsai-1.7B-Q1_0.gguf"]
 PERSON = {"type": "object", "properties": {"name": {"type": "string", "maxLength": 9}}, "required": ["name"]}
+PERSON |= {"additionalProperties": False}  # or a random model may invent keys until its context ends
 
 
 def terse(tensors):
