@@ -28,7 +28,7 @@ from shohin.runtime.kv_policy import policy_for
 from shohin.runtime.logs import get_log
 from shohin.runtime.options import GenerationOptions
 from shohin.runtime.sequence import Request
-from shohin.runtime.settings import LONGEST_DRAFT, EngineSettings
+from shohin.runtime.settings import EngineSettings
 from shohin.runtime.sizing import Capacity
 from shohin.runtime.trail import Trail
 
@@ -96,12 +96,16 @@ class Supervisor:
         self, prompt: Prompt, values: dict[str, object], trail: Trail
     ) -> AsyncIterator[tuple[Request, Outbox]]:
         """Entering validates and admits the request, and leaving cancels whatever remains of it."""
-        self._loop.check()
-        if self.failure:
-            raise EngineError(self.failure)
         try:
+            self._loop.check()
+        except EngineError:
+            trail.end("error")  # it is not counted, since no message may be sent from here
+            raise
+        try:
+            if self.failure:
+                raise EngineError(self.failure)
             message = self._message(prompt, values, trail)
-        except RequestError as error:
+        except Exception as error:
             self._count_refusal(error, trail)
             raise
         self._open.add(message)
@@ -125,9 +129,7 @@ class Supervisor:
         if when_full is None:
             raise RequestError("when_full: expected 'wait', 'refuse' or 'join'", param="when_full")
         options = GenerationOptions.parse(values)
-        # A pause takes hold after the step that is already out. Each may add an echo, a draft and a token.
-        overshoot = 2 * (LONGEST_DRAFT + 2) * options.n
-        outbox = Outbox(self._stream_buffer, overshoot, self.scheduler.notice_reader, self._loop.check)
+        outbox = Outbox(self._stream_buffer, self.scheduler.notice_reader, self._loop.check)
         return Submit(prompt, options, constraints, when_full, perf_counter(), trail, outbox, Reply())
 
     def _count_refusal(self, error: BaseException, trail: Trail) -> None:

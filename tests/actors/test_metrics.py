@@ -12,7 +12,7 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from structlog.contextvars import bound_contextvars
 
-from shohin import Engine, RequestError, RequestId
+from shohin import Engine, EngineError, RequestError, RequestId
 from tests.support.model_files import write_tiny_model
 from tests.support.toy_model import KV_SHAPE
 
@@ -47,7 +47,7 @@ async def test_a_scrape_is_up_to_date(toy):
         "running_sequences": 0,
         "kv_cache_used_bytes": 0,
         "kv_cache_cached_bytes": KV_SHAPE.page_bytes,
-        "mailbox_depth scheduler": 0,
+        "mailbox_depth intake": 0,
         "request_tokens_per_second": pytest.approx(mean_pace),
         "inter_token_latency_p95_seconds": stats.request_rate.tbt_p95_seconds,
     }
@@ -143,3 +143,17 @@ assert not logging.getLogger().handlers and not structlog.is_configured()
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert done.stdout + done.stderr == ""
+
+
+@pytest.mark.anyio
+async def test_a_request_to_a_failed_engine_ends_its_span(toy, monkeypatch):
+    provider, exporter = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    monkeypatch.setattr("opentelemetry.trace.get_tracer_provider", lambda: provider)
+    toy.model_logits = None
+    async with Engine() as engine:
+        for _ in range(2):
+            with pytest.raises(EngineError, match="the engine failed"):
+                await engine.complete("a")
+    requests = [each for each in exporter.get_finished_spans() if each.name == "shohin.request"]
+    assert [each.attributes["shohin.outcome"] for each in requests] == ["error", "error"]

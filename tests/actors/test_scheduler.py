@@ -174,3 +174,20 @@ async def test_a_burst_gets_answers_or_refusals_with_any_setting_at_its_smallest
                 tasks.start_soon(ask, number)
         assert len(answered) == 24 - ended(engine, "overloaded") >= (24 if when_full == "wait" else 1)
         assert engine.healthy and is_idle(engine)
+
+
+async def test_a_wait_for_the_result_that_is_cancelled_loses_nothing(toy):
+    async with Engine(stream_buffer=2, speculation="off") as engine, anyio.create_task_group() as tasks:
+        expected = await engine.complete("a", max_tokens=20, seed=1)
+
+        async def give_up():
+            await until(lambda: stream.usage.completion_tokens == 8)
+            scope.cancel()
+
+        async with AsyncExitStack() as stack:
+            with toy.held() as allow, anyio.CancelScope() as scope:
+                stream = await stack.enter_async_context(engine.stream_complete("a", max_tokens=20, seed=1))
+                allow(8)
+                tasks.start_soon(give_up)
+                await stream.result()
+            assert (await stream.result()).choices == expected.choices
