@@ -92,11 +92,15 @@ class Masker:
             self._pace = min(self._pace, seconds) if plan.has_prompts else seconds
         rulings: dict[int, Ruling | Deferred] = {}
         others: list[tuple[int, Sequence[int]]] = []
+        spent: defaultdict[Terms, float] = defaultdict(float)  # a request's choices may all turn slow at once
         for share, gain in zip(plan.shares, drawn.gains, strict=True) if self._in_line else ():
             if gain.tokens and (sequence := share.sequence) in self._in_line:
                 self._deferred.pop(sequence, None)
-                if guide := self._in_line[sequence]:
+                guide, is_drafted = self._in_line[sequence], len(gain.tokens) > 1
+                if guide and (is_drafted or spent[guide.terms] <= _IN_LINE_SHARE * self._pace):
                     rulings[sequence] = guide.rule(gain.tokens)
+                    if guide.seconds > _CROSSING_SECONDS:
+                        spent[guide.terms] += guide.seconds
                 else:
                     others.append((sequence, gain.tokens))
         queued: defaultdict[Terms, float] = defaultdict(float)  # seconds of work for each helper

@@ -61,7 +61,8 @@ class Scheduler:
                 self._report(None)
                 self._alarm.wake()  # and not at once, so that arrivals in one turn of the loop share a step
             case Advice(level):
-                self.roster.set_level(level)  # nobody waits for it, since the oldest can always go on
+                if self.roster.set_level(level):  # a newcomer may be waiting, while all who run sit out
+                    self._alarm.wake()
             case Failed(actor, error):
                 self._has_stopped, self._fault = True, EngineError(f"the {actor} raised {error!r}")
                 self._fault.__cause__ = error

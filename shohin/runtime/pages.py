@@ -73,8 +73,9 @@ class PagePool:
     def pages_needed(self, length: int) -> int:
         return pages_for(length)
 
-    def pages_of_its_own(self, table: PageTable) -> int:
-        return self.pages_needed(0) + sum(page.holders == 1 for page in table.pages)
+    def pages_held_only_by(self, tables: Sequence[PageTable]) -> int:
+        held = Counter(page for table in tables for page in table.pages)
+        return len(tables) * self.pages_needed(0) + sum(page.holders == count for page, count in held.items())
 
     def pressure(self, further_pages: int) -> float:
         """The share of the pool that the held pages, and some further ones, would take at F16."""

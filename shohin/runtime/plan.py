@@ -65,7 +65,7 @@ class Share(msgspec.Struct, frozen=True):
 
 
 class Plan(msgspec.Struct, frozen=True):
-    shares: tuple[Share, ...]  # none, if it only says who has left
+    shares: tuple[Share, ...]  # none, if it only moves pages or says who has left
     moves: tuple[Move, ...]  # of pages, to be made before the shares are computed
     newcomers: tuple[Newcomer, ...]
     leavers: tuple[int, ...]

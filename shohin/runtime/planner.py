@@ -27,7 +27,7 @@ class Planner:
         if prompts:
             ends |= self._share_out(prompts, budget, is_streaming=bool(ends))
         leavers = self._roster.take_leavers()
-        if not (ends or leavers):
+        if not (ends or leavers or self._pool.allocator.moves):  # compressing may take several steps
             return None
         moves = self._pool.take_moves(each.table for each in running) if self._pool.allocator.moves else []
         newcomers = tuple(sequence.introduce() for sequence in ends if sequence.last_step is None)

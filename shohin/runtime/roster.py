@@ -57,9 +57,13 @@ class Roster:
         request.paused, self._may_start = paused, True
         (self._paused.add if paused else self._paused.discard)(request)
 
-    def set_level(self, level: KvCacheLevel) -> None:
-        """The lowest precision to which pages may be compressed, and at which cached ones may be reused."""
-        self.pool.level = KvPrecision(level.ordinal)
+    def set_level(self, level: KvCacheLevel) -> bool:
+        """The lowest precision to which pages may be compressed, and at which cached ones may be reused.
+
+        Return whether it allows more than before.
+        """
+        before, self.pool.level = self.pool.level, KvPrecision(level.ordinal)
+        return self.pool.level > before
 
     def remove(self, request: Request) -> None:
         self._leave_queue(request)
@@ -99,10 +103,8 @@ class Roster:
         """Its pressure leaves out paused requests, whose pages are taken before any is compressed."""
         pool = self.pool
         further = sum(pool.pages_needed(len(each.tokens)) for each in self.waiting if not each.request.paused)
-        for request in self._paused:
-            further -= sum(
-                pool.pages_of_its_own(each.table) for each in request.sequences if each.table.pages
-            )
+        if self._paused:
+            further -= pool.pages_held_only_by([each.table for each in self.running if each.request.paused])
         pages = tuple(map(pool.allocator.count, KvPrecision))
         return Load(
             len(self.running),
@@ -149,9 +151,10 @@ class Roster:
         while sequence := next((each for each in self.waiting if not each.is_idle), None):
             if not budget.afford_start(sequence):
                 return
-            if not self._start(sequence, compressor):
+            while not self._start(sequence, compressor):
                 if not (paused := self._newest_paused()):
-                    break  # nothing overtakes it, however small
+                    self._may_start = False
+                    return  # nothing overtakes it, however small
                 self._preempt(paused)
         self._may_start = False
 

@@ -1,12 +1,14 @@
 """A slow constraint delays its own request, and changes no answer."""
 
 import threading
+from collections import Counter
 from random import Random
 
 import anyio
 import pytest
 
 from shohin import Engine
+from shohin.grammar import Matcher
 from tests.support.rig import Rig, alone, prompt
 from tests.support.toy_model import HYBRID_SHAPE, KV_SHAPE, until
 
@@ -62,6 +64,19 @@ async def test_a_request_can_be_cancelled_while_its_constraint_sleeps(toy):
         awake.set()
 
 
+@pytest.mark.anyio
+async def test_the_pages_of_a_request_whose_constraint_sleeps_are_compressed_for_another(toy):
+    awake = threading.Event()
+    sleepy = Letters(lambda length: length < 3 or awake.wait(60))
+    async with Engine(kv_memory=str(24 * KV_SHAPE.page_bytes)) as engine:
+        async with engine.stream_complete(prompt(14 * 32), constraints=sleepy) as stream:
+            await until(lambda: stream.usage.completion_tokens == 2)
+            with anyio.fail_after(10):
+                assert (await engine.complete(prompt(11 * 32, 1), max_tokens=2)).usage.completion_tokens == 2
+            assert stream.usage.completion_tokens == 2
+        awake.set()
+
+
 @pytest.mark.parametrize("shape", [KV_SHAPE, HYBRID_SHAPE], ids=["dense", "hybrid"])
 @pytest.mark.parametrize("seed", range(6))
 def test_masks_that_come_at_any_moment_change_no_answer(shape, seed):
@@ -89,3 +104,21 @@ def test_masks_that_come_at_any_moment_change_no_answer(shape, seed):
     assert [rig.answer(each) for each in slow] == [prompt_rig.answer(each) for each in expected]
     assert rig.answer(plain) == alone(prompt(30, 5), 60)
     assert rig.roster.tally.preemptions
+
+
+def test_choices_whose_masks_turn_slow_together_do_not_all_hold_up_the_step(monkeypatch):
+    options = {"n": 16, "regex": "[a-z]{20}"}
+    expected = alone(prompt(3), 30, **options)
+    rig, consume, in_line = Rig(speculation="off"), Matcher.consume, []
+
+    def slow_at_the_fifth(matcher, token):
+        if len(matcher._answer) == 4 and threading.current_thread() is threading.main_thread():
+            in_line.append(len(rig.backend.steps))
+            rig.backend.clock.now += 1
+        return consume(matcher, token)
+
+    monkeypatch.setattr(Matcher, "consume", slow_at_the_fifth)
+    request = rig.add(prompt(3), 30, **options)
+    rig.run()
+    assert max(Counter(in_line).values()) == 1
+    assert rig.answer(request) == expected

@@ -41,3 +41,17 @@ def test_a_reply_that_would_pass_the_limit_is_refused():
     with pytest.raises(RequestError, match="5,376,000 tokens and alternatives") as caught:
         Rig().add(prompt(2000), 1, n=128, echo=True, logprobs=True, top_logprobs=20)
     assert caught.value.code == "reply_too_large"
+
+
+def test_a_start_takes_the_pages_of_as_many_paused_requests_as_it_needs():
+    """Nothing else can run here, so no later step would finish the job."""
+    rig = Rig(pages=48, streaming_step_tokens=1, kv_precision="f16")
+    for first in range(3):
+        stalled = rig.add(prompt(400, first))
+        while not stalled.completion_tokens:
+            rig.step()
+        rig.roster.set_paused(stalled, True)
+    request = rig.add(prompt(1400, 9), 1)
+    while rig.step():
+        pass
+    assert rig.finished == [request]

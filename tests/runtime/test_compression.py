@@ -126,3 +126,21 @@ def test_pressure_counts_present_tokens_at_f16():
     assert (rig.roster.load().pressure, rig.roster.waiting) == (1.3, [])
     rig.run()
     assert (rig.roster.load().pressure, rig.roster.pool.cached_bytes > 0) == (0, True)
+
+
+def test_compressing_for_a_newcomer_goes_on_while_everyone_else_sits_out():
+    rig = Rig(pages=100, kv_precision="q4")
+    (sleeper,) = decoding(rig, 95).sequences
+    sleeper.sits_out = True  # as when its constraint is slow
+    request = rig.add(prompt(40 * PAGE_TOKENS, 1), 1)
+    while rig.step():
+        pass
+    assert rig.finished == [request]
+
+
+def test_pages_that_only_paused_choices_share_are_no_pressure():
+    rig = Rig(pages=20)
+    request = decoding(rig, 15, n=3)
+    rig.step()
+    rig.roster.set_paused(request, True)
+    assert (len(rig.roster.running), rig.roster.load().pressure) == (3, 0)

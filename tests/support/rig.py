@@ -61,6 +61,8 @@ class Rig:
                 self.crew.draft_model.audit()
             if planned and planned[0].shares:
                 return planned[0]
+            if planned:
+                continue
             if not (waits and self.harvest.awaited):
                 return None
             assert wait(self.harvest.awaited, 60, "FIRST_COMPLETED").done
