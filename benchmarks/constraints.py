@@ -122,7 +122,7 @@ async def compare_speeds(engine, rounds, tokens):
 
     async def pace(seed, **options):
         messages = [{"role": "user", "content": "List facts about trees, in JSON."}]
-        async with engine.stream_chat(messages, seed=seed, **options) as stream:
+        async with engine.stream_chat(messages, seed=seed, presence_penalty=0, **options) as stream:
             while await stream.receive() and stream.usage.completion_tokens < tokens:
                 pass
             return stream.metrics.tokens_per_second
