@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 
 import anyio
 
@@ -11,6 +12,7 @@ from shohin.actors.post import Loop
 from shohin.actors.watchdog import TICK_SECONDS, Watchdog
 from shohin.errors import EngineError, RequestError
 from shohin.runtime.harvest import Harvest
+from shohin.runtime.plan import Ruling
 from shohin.runtime.planner import Planner
 from shohin.runtime.results import Delta
 from shohin.runtime.roster import Roster
@@ -34,6 +36,7 @@ class Scheduler:
         self._open: dict[Request, Admit] = {}
         self._followed: set[Request] = set()  # by someone who reads their trails
         self._deadlines: dict[Request, float] = {}  # of the paused requests, earliest first
+        self._watched: set[Future[Ruling]] = set()  # each wakes it when it comes
         self._readers_moved = False
         self._out: list[Sequence] | None = None  # those in the step that is going round
         self._alarm: Mailbox[None] = Mailbox(0)
@@ -97,8 +100,10 @@ class Scheduler:
             self.watchdog.begin(sum(len(share.tokens) for share in plan.shares))
             self._send(Planned(plan))
         else:
-            for ruling in self._harvest.awaited:
+            awaited = set(self._harvest.awaited)
+            for ruling in awaited - self._watched:
                 ruling.add_done_callback(lambda _: self._loop.submit(self._alarm.wake))
+            self._watched = awaited
             if step:
                 self._alarm.wake()
         for request, deltas in output.items():
@@ -120,7 +125,7 @@ class Scheduler:
         self._send(Report(self.roster.load(), tally, step_seconds))
 
     def _seconds_to_sleep(self) -> float | None:
-        if self._out is not None:
+        if self._out is not None or self._harvest.awaited:
             return TICK_SECONDS
         return max(0, next(iter(self._deadlines.values())) - time.monotonic()) if self._deadlines else None
 

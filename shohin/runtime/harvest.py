@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
+from time import monotonic
 
 from shohin.errors import EngineError, ShohinError
 from shohin.runtime.plan import Deferred, Gain, Proposal, Ruling, Share
@@ -11,6 +12,7 @@ from shohin.runtime.sequence import Held, Request, Sequence
 
 _NOT_FINITE = "the model's logits are not finite; `shohin validate` may find the damaged tensor"
 _UNCONSTRAINED = Ruling()
+_STUCK_SECONDS = 0.5
 
 
 class Harvest:
@@ -48,8 +50,11 @@ class Harvest:
                 continue
             if not held.ruling.done():
                 self._holding.append(sequence)
+                if not sequence.is_stuck and monotonic() > held.since + _STUCK_SECONDS:
+                    sequence.is_stuck = sequence.sits_out = True
+                    self._roster.wake()
                 continue
-            sequence.held, sequence.sits_out = None, False
+            sequence.held, sequence.sits_out, sequence.is_stuck = None, False, False
             self._roster.wake()
             self._extend(sequence, sequence.tokens.pop(), held.logprob, held.ruling.result())
 
@@ -76,7 +81,7 @@ class Harvest:
             self._mark_computed(sequence, end + offset)
             logprob = gain.logprobs[scored + offset] if gain.logprobs else None
             if isinstance(ruling, Deferred):
-                self._hold(sequence, token, Held(logprob, ruling.ruling), is_late=ruling.is_late)
+                self._hold(sequence, token, Held(logprob, ruling.ruling, monotonic()), is_late=ruling.is_late)
             elif offset < len(gain.tokens) - 1:
                 self._extend(sequence, token, logprob, Ruling(whole_before=ruling.whole_before))
             else:

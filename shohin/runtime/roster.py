@@ -136,11 +136,11 @@ class Roster:
                     held_back.append(sequence)
                     break
                 if room is Room.NONE:
-                    self._preempt(self._newest_paused() or self.running[-1])
+                    self._preempt(self._newest_stalled() or self.running[-1])
         return held_back
 
     def _compress_for(self, sequence: Sequence, spare: int, compressor: Compressor | None) -> Room:
-        if compressor is None or self._newest_paused():
+        if compressor is None or self._newest_stalled():
             return Room.NONE
         tables = [each.table for each in self.running]
         if sequence.table not in tables:
@@ -152,10 +152,10 @@ class Roster:
             if not budget.afford_start(sequence):
                 return
             while not self._start(sequence, compressor):
-                if not (paused := self._newest_paused()):
+                if not (stalled := self._newest_stalled()):
                     self._may_start = False
                     return  # nothing overtakes it, however small
-                self._preempt(paused)
+                self._preempt(stalled)
         self._may_start = False
 
     def _start(self, sequence: Sequence, compressor: Compressor | None) -> bool:
@@ -194,8 +194,8 @@ class Roster:
             request.queued = False
             self._backlog = Backlog(self._backlog.requests - 1, self._backlog.tokens - len(request.prompt))
 
-    def _newest_paused(self) -> Sequence | None:
-        return next((sequence for sequence in reversed(self.running) if sequence.request.paused), None)
+    def _newest_stalled(self) -> Sequence | None:
+        return next((each for each in reversed(self.running) if each.request.paused or each.is_stuck), None)
 
     def _preempt(self, sequence: Sequence) -> None:
         """Give up its pages. On its next turn it computes again whatever the cache has not kept."""

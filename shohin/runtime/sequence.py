@@ -138,6 +138,7 @@ class Held(NamedTuple):
 
     logprob: TokenLogprob | None
     ruling: Future[Ruling]
+    since: float
 
 
 class Sequence:
@@ -159,6 +160,7 @@ class Sequence:
         self.last_step: int | None = None  # that it had a share in
         self.held: Held | None = None
         self.sits_out = False  # until that ruling comes
+        self.is_stuck = False  # it has waited so long that it gives way, as a paused request does
         self.wants_logprobs = options.wants_logprobs
         self._tokenizer = language.tokenizer
         self._text = OutputText(request.stops, drop_space=request.drops_space)

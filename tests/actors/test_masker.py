@@ -53,6 +53,24 @@ async def test_a_constraint_that_sleeps_delays_only_its_own_request(toy, stuck_a
 
 
 @pytest.mark.anyio
+async def test_a_constraint_that_sleeps_on_gives_up_its_place_and_loses_nothing(toy, monkeypatch):
+    monkeypatch.setattr("shohin.runtime.harvest._STUCK_SECONDS", 0.02)
+    monkeypatch.setattr("shohin.actors.scheduler.TICK_SECONDS", 0.01)
+    awake, options = threading.Event(), {"max_tokens": 9, "seed": 1, "n": 2}
+    sleeper = Letters(lambda length: length < 3 or awake.wait(60))
+    async with (
+        Engine(max_sequences=1) as engine,
+        engine.stream_complete("a", constraints=sleeper, **options) as stream,
+    ):
+        with anyio.fail_after(30):
+            assert (await engine.complete("b", max_tokens=5)).usage.completion_tokens == 5
+        awake.set()
+        assert (await stream.result()).choices == (
+            await engine.complete("a", constraints=Letters(), **options)
+        ).choices
+
+
+@pytest.mark.anyio
 async def test_a_request_can_be_cancelled_while_its_constraint_sleeps(toy):
     awake = threading.Event()
     async with Engine() as engine:
