@@ -46,17 +46,19 @@ class Runner:
         return (perf_counter() - began) / STEPS_IN_A_TURN
 
     def shares(self, tokens: int, steps: int) -> str:
+        timed = [self._time_parts(self._span(tokens, step * tokens)) for step in range(steps)]
+        shares = Counter({part: median(each[part] / each.total() for each in timed) for part in timed[0]})
+        return ", ".join(f"{part} {share:.1%}" for part, share in shares.most_common())
+
+    def _time_parts(self, span: Span) -> Counter:
         """Run the step's kernel calls one by one, in their order."""
         executor, seconds = self._executor, Counter()
-        for step in range(steps):
-            executor._recorder.step.write([self._span(tokens, step * tokens)])
-            for index, call in enumerate(executor._recorder.calls):
-                began = perf_counter()
-                executor._team.run(executor._program.part(index, index + 1))
-                seconds[PARTS.get(call.kernel.factory.partition(".")[0], "the rest")] += (
-                    perf_counter() - began
-                )
-        return ", ".join(f"{part} {spent / seconds.total():.1%}" for part, spent in seconds.most_common())
+        executor._recorder.step.write([span])
+        for index, call in enumerate(executor._recorder.calls):
+            began = perf_counter()
+            executor._team.run(executor._program.part(index, index + 1))
+            seconds[PARTS.get(call.kernel.factory.partition(".")[0], "the rest")] += perf_counter() - began
+        return seconds
 
     def _span(self, tokens: int, start: int) -> Span:
         return Span.alone(self._kv, range(1000 + start, 1000 + start + tokens), start, [Draw(Sampler())])

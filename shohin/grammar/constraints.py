@@ -15,8 +15,8 @@ from shohin.grammar.language import Source
 class TokenConstraint(Protocol):
     """A rule about tokens. `output` is the answer so far, without the prompt or any thinking.
 
-    Answer from `output` alone, and neither keep nor change it: the engine also asks about drafted tokens
-    that it then drops, and one object may serve many sequences. An exception ends only that request.
+    Answer from `output` alone, and neither keep nor change it, since one object may serve many sequences.
+    An exception ends only that request.
     """
 
     def allowed_tokens(self, output: Sequence[int]) -> Collection[int] | NDArray[np.bool_] | None:
