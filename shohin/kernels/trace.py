@@ -27,6 +27,12 @@ class Node:
     def inputs(self) -> "list[Node]":
         return list(dict.fromkeys(node for node in (self.source, self.residual) if node))
 
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        if isinstance(self.layer, Linear):
+            return self.layer.weights
+        return (self.layer,) if isinstance(self.layer, Weight) else ()
+
 
 def trace(network: Network, *, all_drawn: bool = False) -> list[Node]:
     """The last node is the logits. With `all_drawn`, every token has a draw and no rows need picking out.

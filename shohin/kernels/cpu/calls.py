@@ -1,9 +1,11 @@
 """A network's constants in memory, and the kernel calls that apply a linear layer."""
 
 import ctypes
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +16,7 @@ from shohin.kernels.cpu.abi import Address, Finish, Kernel, Rows
 from shohin.kernels.cpu.isa import Isa
 from shohin.kernels.cpu.memory import Arena, address_of
 from shohin.kernels.cpu.tiling import Activations, Method, Tiling
+from shohin.kernels.formats import FORMATS
 from shohin.kernels.layers import Linear, Norm
 from shohin.kernels.rotation import Rotation
 from shohin.kernels.weights import Bytes, Floats, Weight
@@ -21,7 +24,7 @@ from shohin.kernels.weights import Bytes, Floats, Weight
 SPARE_ROWS, SPARE_COLUMNS = 8, 64  # the most by which a tile overhangs a tensor
 _BATCH_BYTES = 192 << 10  # of activations, which stay in a core's L2 cache while strips stream past
 _SMALLEST_BATCH, _LARGEST_BATCH = 16, 128
-_MOST_PACKERS = 4  # each holds a piece of a matrix in memory
+_MOST_READERS = 4  # each holds a piece of a matrix in memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +36,7 @@ class Tensor:
     def row(self, index: int) -> Floats:
         """A view of its memory."""
         floats = (ctypes.c_float * self.columns).from_address(self.rows.start + index * self.rows.stride)
-        return np.frombuffer(floats, np.float32)
+        return np.frombuffer(memoryview(floats), np.float32)
 
 
 class Matrix(NamedTuple):
@@ -58,10 +61,24 @@ class Parameters:
         self._isa, self._arena = isa, Arena(huge_pages=True)
         self._matrices: dict[Weight, Matrix] = {}
         self._vectors: dict[Hashable, Address] = {}
+        self._merged: dict[Weight, Weight] = {}
+
+    def merge_scales(self, weights: Iterable[Weight], threads: int, progress: Progress) -> None:
+        """Q2_0 holds each scale of a ternary model twice. Comes before any matrix is given its place.
+
+        Activations are rounded in blocks as wide as the weights'. A wider block would spread an outlier's
+        error further, so this is only for rotated matrices, whose inputs have none.
+        """
+
+        def merge(weight: Weight) -> None:
+            self._merged[weight] = weight.without_repeated_scales()
+
+        wanted = [each for each in weights if each.rotation and each.layout == FORMATS["Q2_0"].layout]
+        _read_each(dict.fromkeys(wanted), merge, threads, partial(progress, "Reading scales"))
 
     def matrix(self, weight: Weight) -> Matrix:
         if weight not in self._matrices:
-            tiling = Tiling(weight.layout, self._isa)
+            tiling = Tiling(self._merged.get(weight, weight).layout, self._isa)
             stride = tiling.strip_bytes(weight)
             memory = self._arena.take(tiling.strips(weight) * stride)
             self._matrices[weight] = Matrix(tiling, memory, Rows(address_of(memory), stride))
@@ -79,21 +96,28 @@ class Parameters:
     def pack(self, threads: int, progress: Progress) -> None:
         """Read the weights into their matrices."""
 
-        def pack(weight: Weight) -> int:
+        def pack(weight: Weight) -> None:
             matrix = self._matrices[weight]
-            matrix.tiling.pack(weight, matrix.memory)
-            return len(matrix.memory)
+            matrix.tiling.pack(self._merged.get(weight, weight), matrix.memory)
 
-        done, total = 0, sum(len(matrix.memory) for matrix in self._matrices.values())
-        with ThreadPoolExecutor(min(threads, _MOST_PACKERS)) as pool:
-            for size in pool.map(pack, self._matrices):
-                done += size
-                progress("Loading weights", done, total)
+        _read_each(self._matrices, pack, threads, partial(progress, "Loading weights"))
 
     def vector(self, key: Hashable, values: Floats) -> Address:
         if key not in self._vectors:
             self._vectors[key] = self._arena.keep(padded(values).tobytes())
         return self._vectors[key]
+
+
+def _read_each(
+    weights: Collection[Weight],
+    read: Callable[[Weight], None],
+    threads: int,
+    show: Callable[[int, int], None],
+) -> None:
+    sizes = [weight.rows * weight.columns for weight in weights]
+    with ThreadPoolExecutor(min(threads, _MOST_READERS)) as pool:
+        for _, done in zip(pool.map(read, weights), accumulate(sizes), strict=True):
+            show(done, sum(sizes))
 
 
 def padded(vector: Floats) -> Floats:

@@ -81,7 +81,10 @@ class CpuExecutor:
         self._limits, self._kv, self._vocab_size = limits, network.kv_shape, network.vocab_size
         self._pool = reserve(limits.kv_bytes, huge_pages=True)
         recorder = Recorder(backend.isa, backend.threads, limits, self._kv, address_of(self._pool))
-        recorder.record(trace(network))
+        nodes = trace(network)
+        weights = [weight for node in nodes for weight in node.weights]
+        recorder.parameters.merge_scales(weights, backend.threads, progress)
+        recorder.record(nodes)
 
         kernels = [call.kernel for call in recorder.calls]
         kernels += [self._compressor(*pair) for pair in combinations(KvPrecision, 2)]

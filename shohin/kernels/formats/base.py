@@ -54,8 +54,9 @@ class Format:
 
 
 def flat(field: NDArray[Any]) -> NDArray[Any]:
-    """Join the blocks of each row."""
-    return field.reshape(len(field), -1)
+    """Join the blocks of each row. Copying each as one item is ten times as fast as byte by byte."""
+    blocks = field.view(f"V{field.shape[-1] * field.itemsize}")
+    return np.ascontiguousarray(blocks).view(field.dtype).reshape(len(field), -1)
 
 
 def squeeze(codes: Bytes, width: int) -> Bytes:
@@ -76,7 +77,7 @@ def join_runs(planes: Sequence[Bytes], run: int) -> Bytes:
 
 def unstride(field: Bytes, width: int, run: int) -> Bytes:
     """A plane from ggml's order: `run` bytes hold `run` codes in their low bits, the next above them."""
-    packed = np.ascontiguousarray(flat(field))
+    packed = flat(field)
     layers = [squeeze(packed >> shift & 2**width - 1, width) for shift in range(0, 8, width)]
     return join_runs(layers, run * width // 8)
 

@@ -1,6 +1,7 @@
 """Recurrent layers, gates, partial rope and rotation on the CPU, against the reference and against itself."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from shohin.kernels.kv import PENDING_TOKENS
 from shohin.kernels.reference import ReferenceBackend
 from shohin.kernels.reference.eager import ReferenceOps
 from shohin.kernels.trace import trace
-from tests.support.networks import LIMITS, tiny_decoder, tiny_hybrid
+from tests.support.networks import LIMITS, random_weight, tiny_decoder, tiny_hybrid
 
 GREEDY = Draw(Sampler())
 TOKENS = np.random.default_rng(0).integers(0, 301, 90).tolist()
@@ -50,6 +51,41 @@ def test_a_hybrid_matches_the_reference(options):
 def test_rotated_codes_match_the_reference(name):
     network = tiny_hybrid(FORMATS[name].layout, kinds="DA")
     assert error(logits_alone(CpuBackend(2), network), logits_alone(ReferenceBackend(), network)) < 0.08
+
+
+def with_each_scale_twice(weight):
+    def read(start, stop):
+        blocks = weight.read(start, stop)
+        return blocks._replace(scales=blocks.scales.repeat(2, axis=1))
+
+    return replace(weight, layout=FORMATS["Q2_0"].layout, read=read)
+
+
+def test_rotated_weights_give_the_same_bits_in_q2_0_as_in_pq2_0(monkeypatch):
+    def twice(rng, layout, *size):
+        weight = random_weight(rng, layout, *size)
+        return with_each_scale_twice(weight) if layout.block else weight
+
+    layout = FORMATS["Q2_0_G128"].layout
+    expected = logits_alone(CpuBackend(2), tiny_hybrid(layout, kinds="DA"))
+    monkeypatch.setattr("tests.support.networks.random_weight", twice)
+    assert np.array_equal(logits_alone(CpuBackend(2), tiny_hybrid(layout, kinds="DA")), expected)
+
+
+def test_scales_are_not_merged_if_the_very_last_one_differs(monkeypatch):
+    monkeypatch.setattr("shohin.kernels.weights._WEIGHTS_PER_READ", 256)
+    weight = with_each_scale_twice(
+        random_weight(np.random.default_rng(0), FORMATS["Q2_0_G128"].layout, 5, 256)
+    )
+
+    def read(start, stop):
+        blocks = weight.read(start, stop)
+        blocks.scales[-1, -1] *= 1 + (stop == weight.rows)
+        return blocks
+
+    uneven = replace(weight, read=read)
+    assert weight.without_repeated_scales().layout.block == 128
+    assert uneven.without_repeated_scales() is uneven
 
 
 @pytest.mark.parametrize("seed", range(4))
