@@ -12,6 +12,8 @@ settings.load_profile("repeatable")
 
 # A shell starts a background job with SIGINT ignored, and the tests of Ctrl-C and their children need it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if hasattr(signal, "SIGHUP"):  # nohup does the same to this one
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture(params=["asyncio", "trio"])

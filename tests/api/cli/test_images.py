@@ -46,9 +46,12 @@ def run(pack, monkeypatch, capsys, tmp_path):
 def loads(monkeypatch):
     """The settings of each pipeline that is loaded."""
     seen, load = [], Pipeline.__init__
-    monkeypatch.setattr(
-        Pipeline, "__init__", lambda self, each, **rest: seen.append(each) or load(self, each, **rest)
-    )
+
+    def watched(self, settings, device, **rest):
+        seen.append(settings)
+        load(self, settings, device, **rest)
+
+    monkeypatch.setattr(Pipeline, "__init__", watched)
     return seen
 
 

@@ -31,7 +31,7 @@ FAULTS = {
 def mac(monkeypatch):
     monkeypatch.setattr("platform.system", lambda: "Darwin")
     monkeypatch.setattr("platform.machine", lambda: "arm64")
-    monkeypatch.setattr(registry, "CpuBackend", lambda _: SimpleNamespace(name="cpu"))
+    monkeypatch.setattr(registry, "CpuBackend", lambda *_, **__: SimpleNamespace(name="cpu"))
 
 
 @pytest.mark.parametrize("reason", FAULTS)
