@@ -17,8 +17,8 @@ LONG = {"prompt": "Once", "max_tokens": 600, "ignore_eos": True, "stream": True}
 
 # For each actor, a function that it calls, and a request that makes it do so.
 FATAL = {
-    "intake": ("shohin.runtime.admission.Admission.lack_of_room", PLAIN),
-    "constrained intake": ("shohin.runtime.admission.Admission.lack_of_room", CONSTRAINED),
+    "intake": ("shohin.actors.intake.Intake._find_room", PLAIN),
+    "constrained intake": ("shohin.actors.intake.Intake._find_room", CONSTRAINED),
     "scheduler, on an arrival": ("shohin.runtime.roster.Roster.add", PLAIN),
     "scheduler, after a step": ("shohin.runtime.harvest.Harvest.take_step", PLAIN),
     "drafter": ("shohin.runtime.speculation.speculator.Speculator.draft", PLAIN),

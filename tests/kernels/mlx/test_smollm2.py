@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import anyio.from_thread
@@ -60,14 +61,13 @@ def test_it_chats_through_the_server_with_a_constraint_and_a_draft(pack):
         "temperature": 0,
         "max_tokens": 12,
     }
-    engine = Engine(pack, backend="mlx", draft=pack, draft_tokens=2, kv_memory="16MiB")
+    engine = partial(Engine, pack, backend="mlx", draft=pack, draft_tokens=2, kv_memory="16MiB")
     with anyio.from_thread.start_blocking_portal() as portal:
-        server = portal.call(Server, ServerSettings(port=0), {}, engine.settings.reader_timeout)
-        outcome = portal.start_task_soon(server.run, engine)
+        server = portal.call(Server, ServerSettings(port=0), {}, engine().settings)
+        outcome = portal.start_task_soon(server.run, lambda device: engine(device=device))
         try:
-            eventually(lambda: engine.healthy or (outcome.done() and outcome.result()))
             with httpx.Client(base_url=server.url, timeout=240, trust_env=False) as http:
-                eventually(lambda: http.get("/health").is_success)
+                eventually(lambda: (outcome.done() and outcome.result()) or http.get("/health").is_success)
                 answer = http.post(CHAT, json=request).raise_for_status().json()
         finally:
             portal.call(server.stop)
