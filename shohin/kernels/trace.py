@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import count
+from weakref import ref
 
 from shohin.errors import ModelError
 from shohin.kernels.backend import Network
@@ -20,8 +21,17 @@ class Node:
     source: "Node | None" = None
     residual: "Node | None" = None
     drawn: bool = False  # it has a row for each draw, not for each token
-    readers: "list[Node]" = field(default_factory=list, repr=False)  # in order; the last one frees it
     buffer: int = 0  # shared by tensors of one shape that are never needed together, and with the residual
+    _readers: "list[ref[Node]]" = field(default_factory=list, repr=False)
+
+    @property
+    def readers(self) -> "list[Node]":
+        """In order; the last one frees it. Held weakly, as a cycle would keep a closed model's file open."""
+        return [node for each in self._readers if (node := each())]
+
+    @readers.setter
+    def readers(self, nodes: "list[Node]") -> None:
+        self._readers = list(map(ref, nodes))
 
     @property
     def inputs(self) -> "list[Node]":
@@ -83,7 +93,7 @@ class _Tracer:
 
     def _add(self, node: Node) -> Node:
         for read in node.inputs:
-            read.readers.append(node)
+            read.readers += [node]
         self.nodes.append(node)
         return node
 

@@ -1,5 +1,6 @@
 """The whole engine, from a model file to text, on the real back ends."""
 
+import gc
 import subprocess
 import sys
 import threading
@@ -71,7 +72,9 @@ async def test_scoring_a_prompt_gives_the_logprobs_of_generating_it(model):
 
 
 @pytest.mark.anyio
-async def test_closing_releases_threads_and_files(model):
+async def test_closing_releases_threads_and_files(model, request):
+    gc.disable()  # which would hide a cycle, now and then
+    request.addfinalizer(gc.enable)
     before = set(threading.enumerate())
     for _ in range(3):
         async with Engine(model) as engine:

@@ -36,7 +36,8 @@ def with_copies(nodes: list[Node]) -> list[Node]:
     result, spare = [], 1 + max(node.buffer for node in nodes)
     for node in nodes:
         if (source := node.source) and _needs_copy(node, source):
-            node.source = copy = Node(None, source.width, source, None, source.drawn, [node], spare)
+            node.source = copy = Node(None, source.width, source, None, source.drawn, spare)
+            copy.readers = [node]
             source.readers = [copy, *(each for each in source.readers if source in each.inputs)]
             result.append(copy)
         result.append(node)
