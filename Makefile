@@ -8,7 +8,7 @@ serve: .venv/.runtime
 
 # Each test belongs to exactly one of these five.
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m 'slow and not (cuda or mlx or ray)' $(ARGS)

@@ -25,11 +25,16 @@ def pack(tmp_path_factory):
     return write_tiny_pack(tmp_path_factory.mktemp("pack") / "tiny")
 
 
+@pytest.fixture
 def thread_names():
-    return [each.name for each in threading.enumerate() if each.name.startswith(("shohin-d", "shohin-cpu"))]
+    """Of the device's threads that have started since the test did."""
+    before, prefixes = set(threading.enumerate()), ("shohin-d", "shohin-cpu")
+    return lambda: [
+        each.name for each in set(threading.enumerate()) - before if each.name.startswith(prefixes)
+    ]
 
 
-def test_tasks_run_in_order_while_steps_pass_them():
+def test_tasks_run_in_order_while_steps_pass_them(thread_names):
     device, events, asked = Device(), [], threading.Event()
     lease = device.lease()
 
@@ -67,7 +72,7 @@ def test_a_task_and_an_endless_stream_each_get_half_of_the_time(monkeypatch):
     assert spent["steps"] == pytest.approx(7000, rel=0.05)
 
 
-def test_steps_go_on_while_a_task_waits_for_work_that_is_done_aside():
+def test_steps_go_on_while_a_task_waits_for_work_that_is_done_aside(thread_names):
     device, stepped = Device(), threading.Event()
     mine, other = device.lease(), device.lease()
 
@@ -103,7 +108,7 @@ def test_the_cpu_gives_way_inside_a_product_and_gets_the_same_result():
     assert turns.given > 2  # there are two kernels
 
 
-async def test_an_engine_answers_and_closes_in_the_middle_of_a_render(toy, pack):
+async def test_an_engine_answers_and_closes_in_the_middle_of_a_render(toy, pack, thread_names):
     toy.load_layers, device, rendering = CpuBackend(1).load_layers, Device(), threading.Event()
 
     def hold(*_):

@@ -103,7 +103,7 @@ def test_masks_that_come_at_any_moment_change_no_answer(shape, seed):
 
     def add(rig, constraint):
         return [
-            rig.add(prompt(20 + 9 * i, i), 40, [constraint], n=1 + i % 2, logprobs=True) for i in range(3)
+            rig.add(prompt(20 + 9 * i, i), 90, [constraint], n=1 + i % 2, logprobs=True) for i in range(3)
         ]
 
     prompt_rig = Rig(shape=shape)
