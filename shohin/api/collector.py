@@ -1,18 +1,20 @@
 """Keeping a server's pauses for garbage collection short.
 
-A full collection holds the GIL while it walks every object, and cached grammars have millions. So whatever
-survives one is frozen, and is walked again only when the server is idle, or once in many collections.
+A full collection holds the GIL while it walks every object, and cached grammars have millions. So when many
+survive one they are frozen, and are walked again only when the server is idle, or once in many collections.
+A few are not, since requests in flight are among them and would be kept long after their end.
 """
 
 import gc
 
 _THRESHOLDS = 700, 10, 2  # a full collection for each 30,000 new objects or so
+_MOST_SURVIVORS = 80_000
 _ROUNDS_BETWEEN_THAWS = 300
 
 
 class Collector:
     def __init__(self) -> None:
-        self._rounds = 0  # since everything was last walked
+        self._rounds = 0  # since the first freezing after everything was walked
 
     def take_over(self) -> None:
         """For the rest of the process, and so only in one that is Shohin's own."""
@@ -22,20 +24,26 @@ class Collector:
         gc.enable()
 
     def catch_up(self) -> None:
-        """Collect what has become garbage since it was frozen."""
+        """Collect all garbage, also what was frozen."""
         if self._rounds:
             self._rounds = _ROUNDS_BETWEEN_THAWS
-            gc.collect()
+        gc.collect()
 
     def _attend(self, phase: str, info: dict[str, int]) -> None:
         if info["generation"] < 2:
             return
         is_thawing = self._rounds == _ROUNDS_BETWEEN_THAWS
-        if phase == "stop":
-            gc.freeze()
-            self._rounds = 0 if is_thawing else self._rounds + 1
+        if phase == "start":
+            if is_thawing:
+                gc.unfreeze()
         elif is_thawing:
-            gc.unfreeze()
+            gc.freeze()
+            self._rounds = 0
+        elif len(gc.get_objects(2)) > _MOST_SURVIVORS:
+            gc.freeze()
+            self._rounds += 1
+        elif self._rounds:
+            self._rounds += 1
 
 
 collector = Collector()

@@ -21,9 +21,19 @@ def collector():
     gc.unfreeze()
 
 
-@pytest.mark.parametrize("is_ever_idle", [True, False])
-def test_survivors_are_not_walked_again_but_are_freed_in_the_end(collector, is_ever_idle):
+def test_a_few_survivors_are_freed_by_the_next_collection(collector):
     cycle = Cycle()
+    watched = weakref.ref(cycle)
+    gc.collect()
+    del cycle
+    gc.collect()
+    assert not watched()
+
+
+@pytest.mark.parametrize("is_ever_idle", [True, False])
+def test_many_survivors_are_not_walked_again_but_are_freed_in_the_end(collector, is_ever_idle):
+    cycle = Cycle()
+    cycle.others = [[] for _ in range(100_000)]
     watched = weakref.ref(cycle)
     gc.collect()
     assert not any(each is cycle for each in gc.get_objects())

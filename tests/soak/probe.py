@@ -47,7 +47,7 @@ class Probe:
         """A leak shows here long before it does in the resident memory."""
         gc.unfreeze()
         gc.collect()
-        return gc.get_freeze_count()
+        return gc.get_freeze_count() + len(gc.get_objects())
 
     def processor_seconds(self):
         """Outside the kernels and inside them, as a split that holds from the first call on."""
