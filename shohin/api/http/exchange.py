@@ -14,6 +14,8 @@ from shohin.runtime.request_id import RequestId, trace_fields
 
 log = get_log(__name__)
 
+_PIECE_BYTES = 1 << 20  # each layer below copies what it is given, and holds the loop meanwhile
+
 Message = dict[str, Any]
 Send = Callable[[Message], Awaitable[None]]
 Receive = Callable[[], Awaitable[Message]]
@@ -57,11 +59,16 @@ class Exchange:
 
     async def send(self, message: Message) -> None:
         if message["type"] != "http.response.start":
+            body = memoryview(message.get("body", b""))
+            while len(body) > _PIECE_BYTES:
+                await self.write(body[:_PIECE_BYTES].tobytes())
+                await anyio.lowlevel.checkpoint()
+                body = body[_PIECE_BYTES:]
             self.finished = not message.get("more_body")
             # Quart takes the end of a reply for a disconnect. On trio that would cancel Hypercorn
             # before it had closed the connection, or started its idle timer.
             with anyio.CancelScope(shield=self.finished):
-                await self._send(message)
+                await self._send({**message, "body": body.tobytes()})
         elif not self.started:
             self.status = message["status"]
             if self._uploading:  # Hypercorn may close the connection unannounced, and a client reuse it

@@ -154,4 +154,5 @@ def test_log_probabilities_are_the_same_in_slices(agent, monkeypatch):
 
     whole = replies()
     monkeypatch.setattr("shohin.api.http.choices._SLICE", 8)
+    monkeypatch.setattr("shohin.api.http.exchange._PIECE_BYTES", 100)
     assert replies() == whole and len(whole[0][0].logprobs.tokens) > 6
