@@ -111,15 +111,18 @@ async def measure(engine: Engine, port: int, streams: int, tokens: int, rounds: 
 
     for generate in in_library, over_http:
         await throughput(generate, 4, tokens, seed=-1)
-    ratios, latencies = [], []
+    ratios, probed_ratios, latencies = [], [], []
     for seed in range(2, 2 + rounds):
         library = await throughput(in_library, streams, tokens, seed)
-        probing = asyncio.create_task(probe_health(port, latencies))
         served = await throughput(over_http, streams, tokens, seed)
+        probing = asyncio.create_task(probe_health(port, latencies))
+        probed = await throughput(over_http, streams, tokens, seed + rounds)
         probing.cancel()
         ratios.append(served / library)
-        print(f"library {library:,.0f} tokens/s, HTTP {served:,.0f} tokens/s")
-    print(f"HTTP over the library, median of {rounds} pairs: {median(ratios):.1%}")
+        probed_ratios.append(probed / library)
+        print(f"library {library:,.0f} tokens/s, HTTP {served:,.0f}, and {probed:,.0f} beside the probes")
+    print(f"HTTP over the library, median of {rounds}: {median(ratios):.1%}")
+    print(f"while it also answers /health every {PROBE_SECONDS} s: {median(probed_ratios):.1%}")
     p50, p99 = (1000 * quantiles(latencies, n=100, method="inclusive")[index] for index in (49, 98))
     print(f"/health, {len(latencies)} probes: p50 {p50:.1f} ms, p99 {p99:.1f} ms")
 
