@@ -27,7 +27,8 @@ class Collector:
         """Collect all garbage, also what was frozen."""
         if self._rounds:
             self._rounds = _ROUNDS_BETWEEN_THAWS
-        gc.collect()
+        if self._attend in gc.callbacks:  # otherwise the process is not ours to pause
+            gc.collect()
 
     def _attend(self, phase: str, info: dict[str, int]) -> None:
         if info["generation"] < 2:

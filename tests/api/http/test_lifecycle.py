@@ -1,6 +1,7 @@
 """Starting, draining and dying."""
 
 import socket
+import threading
 
 import openai
 import pytest
@@ -108,14 +109,16 @@ def test_connections_send_small_writes_at_once():
 @pytest.mark.anyio
 async def test_freed_memory_is_returned_once_after_each_busy_spell(monkeypatch):
     releases = []
-    monkeypatch.setattr("shohin.host.release_free_memory", lambda: releases.append(True))
+    monkeypatch.setattr(
+        "shohin.host.release_free_memory", lambda: releases.append(threading.current_thread())
+    )
     monkeypatch.setattr(Service, "condition", "ok")
     service = Service(ServerSettings(), {}, "shohin")
 
     def releases_after(polls):
         for _ in range(polls):
             service.tidy_if_idle()
-        return len(releases)
+        return releases.count(threading.current_thread())  # the module's server tidies too
 
     assert releases_after(3) == 0
     with service.open_request():
