@@ -30,7 +30,7 @@ class Coding(StrEnum):
     """How a code, or a scale, turns into a number."""
 
     INTEGER = "integer"  # step * code - zero
-    NONLINEAR = "nonlinear"  # NONLINEAR_LEVELS[code]
+    NONLINEAR = "nonlinear"  # levels[code]
     TRITS = "trits"  # as INTEGER, but five codes to a byte: see trits.py
     E4M3 = "e4m3"
     E5M2 = "e5m2"
@@ -77,6 +77,7 @@ class Layout:
     step: int = 1
     has_offsets: bool = False
     scale_type: Coding = Coding.F16  # of scales and offsets
+    levels: tuple[int, ...] = ()  # an int8 for each NONLINEAR code
 
     @property
     def planes(self) -> tuple[int, ...]:
@@ -187,7 +188,7 @@ def _levels(layout: Layout, planes: tuple[Bytes, ...]) -> Floats:
         return np.ascontiguousarray(planes[0]).view(FLOAT_TYPES[layout.coding]).astype(np.float32)
     codes = trits.unpack(planes[0]) if layout.coding is Coding.TRITS else unpack_codes(planes, layout.planes)
     if layout.coding is Coding.NONLINEAR:
-        return np.array(NONLINEAR_LEVELS, np.float32)[codes]
+        return np.array(layout.levels, np.float32)[codes]
     return codes.astype(np.float32) * np.float32(layout.step) - np.float32(layout.zero)
 
 

@@ -12,7 +12,7 @@ from shohin.kernels.formats.base import (
     stride,
     unstride,
 )
-from shohin.kernels.weights import Blocks, Coding, Floats, Layout
+from shohin.kernels.weights import NONLINEAR_LEVELS, Blocks, Coding, Floats, Layout
 
 
 def _decode_nibbles(records: Records) -> Blocks:
@@ -64,7 +64,10 @@ Q5_1 = Format(
     _decode_nibbles,
 )
 IQ4_NL = Format(
-    "IQ4_NL", Layout(Coding.NONLINEAR, 4, block=32), np.dtype([_SCALE, _NIBBLES]), _decode_nibbles
+    "IQ4_NL",
+    Layout(Coding.NONLINEAR, 4, block=32, levels=NONLINEAR_LEVELS),
+    np.dtype([_SCALE, _NIBBLES]),
+    _decode_nibbles,
 )
 Q8_0 = Format(
     "Q8_0",

@@ -6,7 +6,7 @@ from shohin.kernels.cpu.native.language import Function, Tile, inline
 from shohin.kernels.cpu.native.memory import I8, I32, U16, load
 from shohin.kernels.cpu.native.products import byte_multiplier, join_upper_bytes, looker
 from shohin.kernels.cpu.tiling import TRIT_WORDS, Tiling
-from shohin.kernels.weights import NONLINEAR_LEVELS, Coding
+from shohin.kernels.weights import Coding
 
 EACH_BYTE = 0x01010101
 
@@ -66,10 +66,11 @@ def code_reader(tiling: Tiling) -> Function:
         upper = load(I32, block + high + 4 * lanes * (word // words_per_high), lanes) >> shift & high_mask
         return read_low(block, word, field) | upper << width
 
+    read_codes = read_both if len(layout.planes) > 1 else read_low
     if layout.coding is Coding.NONLINEAR:
-        levels = looker([level + 128 for level in NONLINEAR_LEVELS])
-        return inline(lambda block, word, field: levels(read_low(block, word, field)))
-    return read_both if len(layout.planes) > 1 else read_low
+        levels = looker([level + tiling.zero for level in layout.levels])
+        return inline(lambda block, word, field: levels(read_codes(block, word, field)))
+    return read_codes
 
 
 def trit_readers(tiling: Tiling) -> tuple[Function, Function]:
