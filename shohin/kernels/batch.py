@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shohin.kernels.kv import PAGE_TOKENS, PENDING_TOKENS, PRECISION_MASK, KvPrecision, KvShape, pages_for
-from shohin.kernels.weights import Floats
+from shohin.kernels.weights import Bytes, Floats
 
 NO_TOKEN = -1  # what a draw gives if any of the model's own logits is not finite
 
@@ -139,6 +139,15 @@ def check_moves(moves: Sequence[tuple[int, int]], limits: Limits, kv: KvShape) -
         raise ValueError("a page cannot move to a higher precision")
     if (starts.max(axis=1) < ends.min(axis=1)).any():
         raise ValueError("a page cannot move onto itself")
+
+
+def check_copies(pages: Sequence[int], limits: Limits, kv: KvShape, data: Bytes | None = None) -> None:
+    """Raise ValueError unless these are as `Executor.read_pages` and `write_pages` require."""
+    _check_pages(np.array(pages, np.int64), limits, kv)
+    if reduce(or_, pages, 0) & PRECISION_MASK:
+        raise ValueError("only an F16 page can be copied to or from the host")
+    if data is not None and data.shape != (len(pages), kv.page_bytes):
+        raise ValueError(f"the data is not {len(pages)} rows of {kv.page_bytes} bytes")
 
 
 def _check_slot(span: Span, kv: KvShape, last_page: int) -> None:

@@ -1,14 +1,17 @@
 """Loading a network onto the CPU, and running its steps."""
 
 from collections.abc import Sequence
+from functools import cached_property
+from importlib.metadata import version
 from itertools import combinations
 
 import numpy as np
+from llvmlite import binding
 
 from shohin import host
 from shohin.errors import BackendError
 from shohin.kernels.backend import HostBackend, Network, Progress, no_progress
-from shohin.kernels.batch import Limits, Span, check_batch, check_moves
+from shohin.kernels.batch import Limits, Span, check_batch, check_copies, check_moves
 from shohin.kernels.cpu import abi
 from shohin.kernels.cpu.abi import Kernel
 from shohin.kernels.cpu.calls import Tensor
@@ -22,7 +25,7 @@ from shohin.kernels.kv import KvPrecision, page_offset, page_precision
 from shohin.kernels.layers import Linear
 from shohin.kernels.trace import trace
 from shohin.kernels.turns import Turns
-from shohin.kernels.weights import Floats
+from shohin.kernels.weights import Bytes, Floats
 
 _SCAN = Kernel("team.make_scan")
 _SCAN_ROW_BYTES = 1 << 20
@@ -95,6 +98,12 @@ class CpuExecutor:
         self._drawn = 0
         self._backend, self._team = backend, backend.join_team()
 
+    @cached_property
+    def arithmetic(self) -> str:
+        """The processor counts, since makers round their approximate instructions differently."""
+        compilers = f"Numba {version('numba')}, llvmlite {version('llvmlite')}"
+        return f"cpu, {self._backend.isa.name}, {binding.get_host_cpu_name()}, {compilers}"
+
     def run(self, spans: Sequence[Span]) -> list[int]:
         return self._replay(spans, 0, self._program.length)
 
@@ -124,6 +133,17 @@ class CpuExecutor:
                 self._team.call(
                     self._code[self._compressor(*precisions)], arguments, self._kv.layers * self._kv.heads
                 )
+
+    def read_pages(self, pages: Sequence[int]) -> Bytes:
+        self._open()
+        check_copies(pages, self._limits, self._kv)
+        return np.stack([self._pool[page:][: self._kv.page_bytes] for page in pages])
+
+    def write_pages(self, pages: Sequence[int], data: Bytes) -> None:
+        self._open()
+        check_copies(pages, self._limits, self._kv, data)
+        for page, row in zip(pages, data, strict=True):
+            self._pool[page:][: len(row)] = row
 
     def close(self) -> None:
         if self._recorder is not None:

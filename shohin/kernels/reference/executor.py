@@ -6,7 +6,7 @@ import numpy as np
 
 from shohin import host
 from shohin.kernels.backend import HostBackend, Network, Progress, no_progress
-from shohin.kernels.batch import Limits, Span, check_batch, check_moves
+from shohin.kernels.batch import Limits, Span, check_batch, check_copies, check_moves
 from shohin.kernels.kv import PAGE_TOKENS, pages_for
 from shohin.kernels.layers import Attention, DeltaNet, Linear
 from shohin.kernels.reference.delta import recur
@@ -14,7 +14,7 @@ from shohin.kernels.reference.eager import ReferenceOps
 from shohin.kernels.reference.pool import Pool
 from shohin.kernels.reference.sampling import sample
 from shohin.kernels.trace import Node, trace
-from shohin.kernels.weights import Floats, Weight
+from shohin.kernels.weights import Bytes, Floats, Weight
 
 
 class ReferenceBackend(HostBackend):
@@ -33,6 +33,8 @@ class ReferenceBackend(HostBackend):
 
 
 class ReferenceExecutor:
+    arithmetic = "reference"
+
     def __init__(self, network: Network, limits: Limits) -> None:
         self.network = network
         self.limits = limits
@@ -67,6 +69,15 @@ class ReferenceExecutor:
         check_moves(moves, self.limits, self.network.kv_shape)
         for source, destination in moves:
             self.pool.move(source, destination)
+
+    def read_pages(self, pages: Sequence[int]) -> Bytes:
+        check_copies(pages, self.limits, self.network.kv_shape)
+        return np.stack([self.pool.bytes_of(page) for page in pages])
+
+    def write_pages(self, pages: Sequence[int], data: Bytes) -> None:
+        check_copies(pages, self.limits, self.network.kv_shape, data)
+        for page, row in zip(pages, data, strict=True):
+            self.pool.bytes_of(page)[:] = row
 
     def close(self) -> None:
         self.arrays.close()

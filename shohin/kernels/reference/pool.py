@@ -39,11 +39,13 @@ class Pool:
             parts.append(self._bytes[slot.pages[page] + offset :][:size].view(np.float32))
         return parts
 
+    def bytes_of(self, page: int) -> Bytes:
+        return self._bytes[page_offset(page) :][: self._shape.bytes_at(page_precision(page))]
+
     def move(self, source: int, destination: int) -> None:
         precision = page_precision(destination)
         if precision is page_precision(source):
-            size = self._shape.bytes_at(precision)
-            self._bytes[page_offset(destination) :][:size] = self._bytes[page_offset(source) :][:size]
+            self.bytes_of(destination)[:] = self.bytes_of(source)
             return
         for layer, heads in enumerate(self._layers(destination)):
             _compress(*self.read(source, layer), heads, precision)
