@@ -23,6 +23,11 @@ _NOT_LANGUAGE_MODELS = re.compile(
     r"mmproj|dspark|kv-bias|(^|/)(\.|mtp-)|^(?!.*q\d_)(?!.*f16).*imatrix", re.IGNORECASE
 )
 _SHARD_NAME = re.compile(r"model-\d+-of-(\d+)\.safetensors")
+# How sentence-transformers pools and scores an encoder's output.
+_ENCODER_FILE = re.compile(
+    r"(modules|sentence_bert_config|config_sentence_transformers)\.json"
+    r"|\d+_\w+/(config\.json|model\.safetensors)"
+)
 # For a repository of several GGUF files: Bonsai's own formats, fastest first, then the usual choices.
 _PREFERRED_QUANTS = (
     "Q1_0",
@@ -118,7 +123,7 @@ def _model_files(names: Sequence[str], selector: str | None) -> list[str]:
     _require(names, [CONFIG_FILE, *weights])
     if SINGLE_FILE not in names and len(shards) < int(_SHARD_NAME.findall(shards[0])[0]):
         raise ModelError("a safetensors shard is missing")
-    return [CONFIG_FILE, *_tokenizer_files(names, None), *weights]
+    return [CONFIG_FILE, *_tokenizer_files(names, None), *filter(_ENCODER_FILE.fullmatch, names), *weights]
 
 
 def _tokenizer_files(names: Sequence[str], selector: str | None) -> list[str]:

@@ -53,7 +53,8 @@ def with_random_codes(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "TQ2_0"]
+    "name",
+    ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "IQ4_XS", "IQ2_S", "TQ2_0"],
 )
 def test_quantized_files_load_as_the_gguf_package_reads_them(path, name):
     write_tiny_model(path, architecture="llama", hidden=256, heads=8, layers=1, edit=with_random_codes(name))
@@ -96,7 +97,7 @@ def test_contested_type_ids_are_told_apart(path, name, type_id):
     [
         ({"metadata": {"general.architecture": "qwen35moe"}}, "'qwen35moe' is not supported"),
         ({"edit": retyped(143)}, "type 143, but not the size"),
-        ({"edit": retyped(23)}, r"'token_embd.weight' has type 23 \(IQ4_XS\)"),
+        ({"edit": retyped(39)}, r"'token_embd.weight' has type 39 \(MXFP4\)"),
         ({"edit": retyped(999)}, "type 999"),
         ({"edit": retyped(43)}, "type 43, but not the size"),
         ({"format": "Q1_0", "metadata": {"general.quantization_version": "Q1_0G128"}}, "OxiBonsai"),

@@ -121,7 +121,7 @@ def _relative_error(values: Floats, encoded: Bytes, form: Format) -> float:
 def _why_not(tensor: Tensor, form: Format, error: float) -> str:
     levels = "two" if form.layout.bits == 1 else "three"
     layout = tensor.weight.layout
-    is_ternary = layout.bits <= 2 and not layout.has_offsets and form.name != "Q2_0"
+    is_ternary = layout.bits <= 2 and layout.zero == 1 and form.name != "Q2_0"
     instead = "q2_0 would lose nothing" if is_ternary else "q8_0 or q4_0 would suit it"
     return (
         f"{form.name} would change tensor {tensor.name!r} by {error:.0%}: it keeps {levels} values for each "

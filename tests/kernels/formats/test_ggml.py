@@ -11,6 +11,7 @@ from shohin.kernels.weights import FLOAT_TYPES, dequantize
 
 WRITTEN_BY_GGUF = ["F32", "F16", "BF16", "Q4_0", "Q8_0", "TQ1_0", "TQ2_0"]
 READ_BY_GGUF = [*WRITTEN_BY_GGUF, "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+READ_BY_GGUF += ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS"]
 ONE = b"\x00\x3c"
 
 # Random bytes make some scales infinite or NaN, and both sides must agree on those too.
