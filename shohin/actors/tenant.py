@@ -19,7 +19,7 @@ from shohin.models import load_model
 from shohin.runtime.language import Language
 from shohin.runtime.logs import get_log, log_notice
 from shohin.runtime.settings import EngineSettings
-from shohin.runtime.sizing import Capacity, choose_capacity
+from shohin.runtime.sizing import Capacity, choose_backend, choose_capacity
 from shohin.runtime.speculation.vocabulary import check_vocabulary
 
 Notify = Callable[[str], None]
@@ -82,13 +82,10 @@ class Tenant:
         if settings.draft is not None and settings.speculation != "off":
             draft = load_model(settings.draft, quantize=settings.quantize, progress=progress, notify=notify)
             check_vocabulary(draft, model)
-        models = [model, draft] if draft else [model]
-        backend = device.backend(settings.backend, notify, [each.network for each in models])
-        promised = max(0, backend.free_memory() - device.unclaimed(backend))
-        capacity = choose_capacity(settings, model, backend, draft, promised)
+        backend = choose_backend(device, settings, notify, model, draft)
+        capacity = choose_capacity(settings, model, backend, draft, device.promised(backend))
         pools = [capacity, capacity.for_draft(draft)] if draft else [capacity]
-        sizes = [each.weight_bytes for each in models] + [each.limits.kv_bytes for each in pools]
-        device.claim(self, backend, sum(sizes))
+        device.claim(self, backend, sum(capacity.footprint) + sum(each.limits.kv_bytes for each in pools))
         if capacity.context < (settings.context_length or model.context_length):
             notify(f"The KV cache limits the context to {capacity.context} of {model.context_length} tokens.")
         self._crew = Crew(self._post, model, draft, backend, capacity, settings, progress, perf_counter)

@@ -1,7 +1,7 @@
 """The protocols between an architecture, which is written once, and the back ends that run it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from shohin import host
 from shohin.kernels.batch import Limits, Span
@@ -16,6 +16,13 @@ Progress = Callable[[str, int, int], None]  # what is being done, how much of it
 
 def no_progress(task: str, done: int, total: int) -> None:
     """Discard a progress report."""
+
+
+class Footprint(NamedTuple):
+    """The bytes that a loaded network takes, beside its KV pool."""
+
+    weights: int
+    buffers: int  # with a margin for what cannot be counted
 
 
 class BlockOps(Protocol[Tensor]):
@@ -99,8 +106,11 @@ class Backend(Protocol):
     def free_memory(self) -> int:
         """Bytes available for weights and KV pages."""
 
+    def footprint(self, network: Network, limits: Limits, file_bytes: int) -> Footprint:
+        """`file_bytes` is the size of the weights as they are stored. No weight is read."""
+
     def pool_share(self, spare: int, context_bytes: int) -> int:
-        """What a KV pool takes by default, of the `spare` bytes that the weights leave."""
+        """What a KV pool takes by default, of the `spare` bytes that the footprint leaves."""
 
     def check(self, network: Network) -> None:
         """Raise BackendError if `load` would, for want of a kernel. No weight is read."""
@@ -123,6 +133,9 @@ class HostBackend:
 
     def free_memory(self) -> int:
         return host.free_memory()
+
+    def footprint(self, network: Network, limits: Limits, file_bytes: int) -> Footprint:
+        return Footprint(file_bytes, 0)  # buffers take memory only once written, and the pool leaves half
 
     def pool_share(self, spare: int, context_bytes: int) -> int:
         return spare // 2  # main memory has other users

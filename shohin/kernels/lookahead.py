@@ -3,13 +3,19 @@
 In plain decoding the next step is known but for its tokens, which the device has, and for any new page, in
 whose stead the step writes a spare one. A wrong forecast costs time alone, since it writes only past the end
 of each sequence.
+
+A slot cannot be rewound, so a step ahead leaves its own token pending, and the step behind it commits that.
+Even a step that was queued in vain thus brings each slot to where the caller believes it is.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from itertools import chain
 from typing import Generic, TypeVar
 
-from shohin.kernels.batch import Draw, Span
-from shohin.kernels.kv import PAGE_TOKENS, pages_for
+import numpy as np
+
+from shohin.kernels.batch import Draw, Inputs, Slot, Span
+from shohin.kernels.kv import PAGE_TOKENS, PENDING_TOKENS, pages_for
 
 Work = TypeVar("Work")  # a back end's own handle on a step that it has queued
 
@@ -18,7 +24,8 @@ class RunAhead(Generic[Work]):
     """Queues an executor's steps, each one early once `patience` forecasts in a row have come true.
 
     `start(spans, after)` queues a step. Behind `after`, token ~n stands for the n-th that `after` draws.
-    `discard` is given a step that was queued in vain, and `move(spare, page)` puts a new page in its place.
+    `discard` is given a step that was queued in vain, which must still take effect on the pool.
+    `move(spare, page)` puts a new page in its place.
     """
 
     def __init__(
@@ -39,14 +46,25 @@ class RunAhead(Generic[Work]):
 
     def start(self, spans: Sequence[Span], last_drawn: Sequence[int]) -> Work:
         """The step for `spans`, which may have been running already."""
-        work = self._take_ahead(spans, last_drawn) or self._start(spans, None)
-        self._forecast = _forecast(spans, self._context, self._spare_pages)
+        forecast = _forecast(spans, self._context, self._spare_pages)
+        if forecast is None and spans[0].slot:  # no step would follow to commit a token that ran ahead
+            self.forget()
+        if (work := self._take_ahead(spans, last_drawn)) is None:
+            work = self._start(spans, None)
+            for span in forecast or ():
+                span.slot = span.slot and Slot(span.slot.pages, span.slot.commits, span.slot.commits)
+        self._forecast = forecast
         if self._forecast and self._streak >= self._patience:
             self._ahead = self._start(self._forecast, work)
         return work
 
+    def overwriting(self, pages: Collection[int]) -> None:
+        """Give up the forecast if it uses one of these pages."""
+        used = (chain(span.pages, span.slot.pages if span.slot else ()) for span in self._forecast or ())
+        if pages and not set(pages).isdisjoint(chain.from_iterable(used)):
+            self.forget()
+
     def forget(self) -> None:
-        """Give up the forecast, as when a page that it reads has moved."""
         ahead, self._ahead, self._forecast, self._streak = self._ahead, None, None, 0
         if ahead:
             self._discard(ahead)
@@ -66,18 +84,23 @@ class RunAhead(Generic[Work]):
 
 
 def _forecast(spans: Sequence[Span], context: int, spare_pages: Sequence[int]) -> list[Span] | None:
-    """The step in which each of `spans` goes on with the token that it draws, if all simply can."""
+    """The step in which each of `spans` goes on with the token that it draws, if all simply can.
+
+    Its slots are those for when `spans` ran ahead too, and so have yet to commit.
+    """
     following, spares = [], iter(spare_pages)
     for index, span in enumerate(spans):
-        start = span.start + 1
-        if not _is_plain(span) or start >= context:
+        start, slot = span.start + 1, span.slot
+        if not _is_plain(span) or start >= context or (slot and start - slot.commits >= PENDING_TOKENS):
             return None
         pages = list(span.pages[: pages_for(start)])
         if start % PAGE_TOKENS == 0:
             if (spare := next(spares, None)) is None:
                 return None
             pages.append(spare)
-        following.append(Span([~index], start, pages, [Draw(span.draws[0].sampler)]))
+        slot = slot and Slot(tuple(slot.pages), slot.committed, slot.commits)
+        inputs = span.inputs and Inputs({}, span.inputs.rope_positions + 1)
+        following.append(Span([~index], start, pages, [Draw(span.draws[0].sampler)], slot, inputs))
     return following
 
 
@@ -91,11 +114,30 @@ def _came_true(forecast: Sequence[Span], spans: Sequence[Span], last_drawn: Sequ
             and (span.start, span.tokens[0]) == (expected.start, token)
             and span.draws[0].sampler == expected.draws[0].sampler
             and list(span.pages[:known]) == expected.pages[:known]
+            and _goes_on_from(span.slot, expected.slot)
+            and _turns_alike(span.inputs, expected.inputs)
         ):
             return False
     return True
 
 
+def _goes_on_from(slot: Slot | None, expected: Slot | None) -> bool:
+    if slot is None or expected is None:
+        return slot is expected
+    return slot.committed == expected.commits and tuple(slot.pages) == expected.pages
+
+
+def _turns_alike(inputs: Inputs | None, expected: Inputs | None) -> bool:
+    if inputs is None or expected is None:
+        return inputs is expected
+    return np.array_equal(inputs.rope_positions, expected.rope_positions)
+
+
 def _is_plain(span: Span) -> bool:
     draws = span.draws
-    return len(span.tokens) == len(draws) == 1 and draws[0].mask is None and draws[0].adjustments is None
+    return (
+        len(span.tokens) == len(draws) == 1
+        and draws[0].mask is None
+        and draws[0].adjustments is None
+        and not (span.inputs and span.inputs.rows)
+    )

@@ -1,11 +1,14 @@
 """How much an engine takes on, given its settings, its model and its device."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 from shohin.errors import BackendError, SettingsError
-from shohin.kernels.backend import Backend
+from shohin.kernels.backend import Backend, Footprint
 from shohin.kernels.batch import Limits
 from shohin.kernels.kv import PAGE_TOKENS, KvShape, pages_for
+from shohin.kernels.resources import Resources
 from shohin.models import Model
 from shohin.runtime.allocator import with_working_room
 from shohin.runtime.checkpoints import MOST_ON_A_CHAIN
@@ -13,6 +16,8 @@ from shohin.runtime.settings import EngineSettings
 
 SCORING_DRAWS = 32  # prompt tokens scored in a step; each needs a row of logits
 DRAFT_TOKENS = 96  # drafted in a step, for all sequences together; so does each of these
+_USEFUL_CONTEXT = 4096  # for whose pages steps shrink
+_SHORTEST_STEP = 128
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Capacity:
     kv_bytes: int
     kv_shape: KvShape
     drafted: int = 0  # tokens in a step
+    footprint: Footprint = field(default=Footprint(0, 0))  # of the target and any draft
 
     @property
     def limits(self) -> Limits:
@@ -41,6 +47,25 @@ class Capacity:
         return replace(self, context=context, kv_bytes=kv_bytes, kv_shape=shape, drafted=0)
 
 
+def choose_backend(
+    resources: Resources,
+    settings: EngineSettings,
+    notify: Callable[[str], None],
+    model: Model,
+    draft: Model | None = None,
+) -> Backend:
+    """Under "auto", the CPU takes what a GPU has no room for."""
+    backend = resources.backend(settings.backend, notify, [each.network for each in (model, draft) if each])
+    if settings.backend == "auto" and backend.name != "cpu":
+        try:
+            with suppress(SettingsError):  # a size that was asked for is refused later, and not worked around
+                choose_capacity(settings, model, backend, draft, resources.promised(backend))
+        except BackendError as error:
+            notify(f"Using the CPU, because {error}.")
+            return resources.backend("cpu", notify)
+    return backend
+
+
 def choose_capacity(
     settings: EngineSettings, model: Model, backend: Backend, draft: Model | None = None, promised: int = 0
 ) -> Capacity:
@@ -53,16 +78,20 @@ def choose_capacity(
         raise SettingsError(f"context_length: {context} is more than the model's {model.context_length}")
 
     models = [model, draft] if draft else [model]
-    weight_bytes = sum(each.weight_bytes for each in models)
     page_bytes = sum(each.network.kv_shape.page_bytes for each in models)
     slot_pages = max(each.network.kv_shape.slot_pages for each in models)
-    least_bytes, context_bytes = ((slot_pages + pages_for(tokens)) * page_bytes for tokens in (1, context))
+    least_bytes, useful_bytes, context_bytes = (
+        (slot_pages + pages_for(tokens)) * page_bytes
+        for tokens in (1, settings.context_length or min(context, _USEFUL_CONTEXT), context)
+    )
     free = backend.free_memory() - promised
-    spare = free - weight_bytes
+    room = free - (settings.kv_bytes or useful_bytes)
+    capacity = _longest_steps(_with_each_step(settings, model, backend, draft, context), room)
+    spare, beside = free - sum(capacity.footprint), _describe(capacity.footprint)
     if spare < least_bytes:
         raise BackendError(
-            f"{model.name} needs {_mib(weight_bytes)} for its weights and at least {_mib(least_bytes)} "
-            f"for its KV cache, but {_mib(free)} is free"
+            f"{model.name} needs {beside} and at least {_mib(least_bytes)} of KV cache, "
+            f"but {_mib(free)} is free on the {backend.name} back end"
         )
     if (kv_bytes := settings.kv_bytes) is None:
         share = backend.pool_share(spare, context_bytes)
@@ -72,8 +101,7 @@ def choose_capacity(
             kv_bytes = max(kv_bytes, context_bytes)
     elif kv_bytes > spare:
         raise SettingsError(
-            f"kv_memory: {_mib(kv_bytes)} is more than the {_mib(spare)} that is free "
-            f"beside {_mib(weight_bytes)} of weights"
+            f"kv_memory: {_mib(kv_bytes)} is more than the {_mib(spare)} that is free beside {beside}"
         )
     elif kv_bytes < least_bytes:
         state = f" and one sequence's recurrent state {slot_pages * page_bytes:,}" if slot_pages else ""
@@ -88,16 +116,49 @@ def choose_capacity(
             f"context_length: {context} tokens need {_mib(context_bytes)} of KV memory, "
             f"but there is {_mib(kv_bytes)}"
         )
-    step_tokens = settings.step_tokens or backend.step_tokens
-    return Capacity(
+    return replace(
+        capacity,
         context=min(context, (pages - slot_pages) * PAGE_TOKENS),
-        sequences=settings.max_sequences,
-        step_tokens=step_tokens,
-        streaming_step_tokens=settings.streaming_step_tokens or max(1, step_tokens // 4),
         kv_bytes=pages * model.network.kv_shape.page_bytes,
-        kv_shape=model.network.kv_shape,
-        drafted=0 if settings.speculation == "off" else DRAFT_TOKENS,
     )
+
+
+def _with_each_step(
+    settings: EngineSettings, model: Model, backend: Backend, draft: Model | None, context: int
+) -> Iterator[Capacity]:
+    """With no pool yet, and steps that halve unless the settings fix them."""
+    step_tokens = settings.step_tokens or backend.step_tokens
+    while True:
+        capacity = Capacity(
+            context=context,
+            sequences=settings.max_sequences,
+            step_tokens=step_tokens,
+            streaming_step_tokens=settings.streaming_step_tokens or max(1, step_tokens // 4),
+            kv_bytes=0,
+            kv_shape=model.network.kv_shape,
+            drafted=0 if settings.speculation == "off" else DRAFT_TOKENS,
+        )
+        shares = [(model, capacity), (draft, capacity.for_draft(draft))] if draft else [(model, capacity)]
+        parts = [backend.footprint(each.network, share.limits, each.weight_bytes) for each, share in shares]
+        yield replace(capacity, footprint=Footprint(*map(sum, zip(*parts, strict=True))))
+        step_tokens //= 2
+        if settings.step_tokens or step_tokens < _SHORTEST_STEP:
+            return
+
+
+def _longest_steps(choices: Iterator[Capacity], room: int) -> Capacity:
+    """The first whose footprint fits the room, or else the first of the smallest."""
+    tried = []
+    for capacity in choices:
+        if sum(capacity.footprint) <= room:
+            return capacity
+        tried.append(capacity)
+    return min(tried, key=lambda each: sum(each.footprint))
+
+
+def _describe(footprint: Footprint) -> str:
+    weights = f"{_mib(footprint.weights)} of weights"
+    return f"{weights} with {_mib(footprint.buffers)} of buffers" if footprint.buffers else weights
 
 
 def _mib(size: int) -> str:

@@ -1,5 +1,6 @@
-"""A model that the GPU has no kernels for runs on the CPU, whichever way it comes in."""
+"""A model that the GPU has no room for runs on the CPU, whichever way it comes in."""
 
+import re
 import sys
 
 import anyio
@@ -9,12 +10,15 @@ from typer.testing import CliRunner
 from shohin import BackendError, Engine
 from shohin.api.cli.commands import app
 from shohin.kernels import registry
-from shohin.kernels.cuda import CudaBackend
+from shohin.kernels.backend import Footprint
 from shohin.kernels.reference import ReferenceBackend
 from tests.support.hybrid_files import write_tiny_hybrid
 from tests.support.model_files import write_tiny_model
 
-REFUSAL = "the CUDA back end cannot run this model, which has gated attention, partial rope, recurrent layers"
+REFUSAL = (
+    r"\S+ needs 6,000.0 MiB of weights with \S+ MiB of buffers and at least \S+ MiB of KV cache, "
+    "but 4,096.0 MiB is free on the cuda back end"
+)
 
 
 @pytest.fixture(scope="module")
@@ -38,13 +42,18 @@ def loads(monkeypatch):
             pass
 
         def load(self, network, *arguments):
-            self.check(network)
             names.append(self.name)
             return super().load(network, *arguments)
 
     class Gpu(Cpu):
         name = description = "cuda"
-        check = CudaBackend.check
+
+        def free_memory(self):
+            return 4 << 30
+
+        def footprint(self, network, limits, file_bytes):
+            """The hybrid stands for a large model."""
+            return Footprint(6000 << 20 if network.kv_shape.slot_pages else 0, 300 << 20)
 
     monkeypatch.setattr(registry, "is_apple_silicon", lambda: False)
     monkeypatch.setattr(registry, "find_spec", lambda name: name == "cupy")
@@ -64,14 +73,16 @@ def notices_of(model, **settings):
     return notices
 
 
-def test_auto_keeps_the_gpu_for_a_dense_model(models, loads):
+def test_auto_keeps_the_gpu_for_a_model_that_fits(models, loads):
     assert (notices_of(models["dense"]), loads) == ([], ["cuda"])
 
 
 @pytest.mark.parametrize(("model", "draft"), [("hybrid", None), ("dense", "hybrid")])
-def test_auto_takes_the_cpu_for_a_hybrid_or_a_hybrid_draft_where_cuda_stops(models, loads, model, draft):
+def test_auto_takes_the_cpu_for_a_model_or_a_draft_that_does_not_fit_where_cuda_stops(
+    models, loads, model, draft
+):
     [notice] = notices_of(models[model], draft=models.get(draft))
-    assert notice.startswith(f"Using the CPU, because {REFUSAL}")
+    assert re.fullmatch(f"Using the CPU, because {REFUSAL}.", notice)
     assert loads == ["cpu"] * (2 if draft else 1)
     with pytest.raises(BackendError, match=REFUSAL):
         notices_of(models[model], draft=models.get(draft), backend="cuda")

@@ -3,6 +3,7 @@ from functools import partial
 import pytest
 
 from shohin import BackendError, EngineSettings, SettingsError
+from shohin.kernels.backend import Footprint
 from shohin.kernels.cuda import CudaBackend
 from shohin.runtime.sizing import choose_capacity
 from tests.support.toy_model import KV_SHAPE, ToyBackend, toy_model
@@ -49,6 +50,27 @@ def test_steps_are_shorter_on_a_cpu_and_while_streaming():
         (2048, 512),
         (1000, 250),
     ]
+
+
+@pytest.mark.parametrize(
+    ("spare_pages", "settings", "step_tokens", "context"),
+    [
+        (300, {}, 2048, 1024),
+        (287, {}, 1024, 1024),
+        (287, {"context_length": 64}, 2048, 64),
+        (287, {"kv_memory": str(200 * PAGE)}, 512, 1024),
+        (140, {"step_tokens": 1024}, 1024, 192),
+        (30, {}, 128, 160),
+    ],
+)
+def test_steps_shrink_before_the_context_does(spare_pages, settings, step_tokens, context):
+    device = ToyBackend(free=MODEL.weight_bytes + spare_pages * PAGE)
+    device.step_tokens = 2048
+    device.footprint = lambda _, limits, file_bytes: Footprint(file_bytes, limits.tokens // 8 * PAGE)
+    device.pool_share = lambda spare, context_bytes: spare if spare >= context_bytes else spare // 2
+    chosen = choose_capacity(EngineSettings.parse(settings), MODEL, device)
+    assert (chosen.step_tokens, chosen.context) == (step_tokens, context)
+    assert sum(chosen.footprint) + chosen.kv_bytes <= device.free
 
 
 @pytest.mark.parametrize(

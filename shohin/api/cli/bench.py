@@ -45,6 +45,7 @@ def bench(
     from shohin.api.cli.session import open_engine, run_session
     from shohin.kernels.resources import Resources
     from shohin.models import load_model
+    from shohin.runtime.sizing import choose_backend
 
     async def measure() -> Speeds:
         plain = msgspec.structs.replace(settings, prefix_cache=False, speculation="off")
@@ -57,7 +58,7 @@ def bench(
             prompt = random.Random(0).choices(range(model.network.vocab_size), k=prompt_tokens)
             _warm_up, *runs = [await _time(engine, prompt, decode_tokens) for _ in range(1 + repeats)]
         prefill, decode = map(median, zip(*runs, strict=True))
-        backend = Resources(settings.threads).backend(settings.backend, _said_already, [model.network])
+        backend = choose_backend(Resources(settings.threads), plain, _said_already, model)
         bandwidth = backend.bandwidth()
         sizes, read = (prompt_tokens, decode_tokens), _bytes_per_token(model)
         return Speeds(

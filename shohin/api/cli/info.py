@@ -23,6 +23,7 @@ def info(
     from shohin.api.cli.progress import show_progress
     from shohin.kernels.resources import Resources
     from shohin.models import load_model
+    from shohin.runtime.sizing import choose_backend
 
     with show_progress(say) as progress:
         model = load_model(
@@ -32,7 +33,7 @@ def info(
             progress=progress,
             notify=say,
         )
-    backend = Resources(settings.threads).backend(settings.backend, say, [model.network])
+    backend = choose_backend(Resources(settings.threads), settings, say, model)
     sampling = _sampling(model.profiles, asked)
     facts = {**model.describe(), **sampling, "backend": backend.name, "device": backend.description}
     if as_json:

@@ -33,6 +33,7 @@ def perplexity(
     from shohin.kernels.resources import Resources
     from shohin.models import load_model
     from shohin.models.perplexity import cut_into_chunks, predict, summarise
+    from shohin.runtime.sizing import choose_backend
 
     text = _read(file)
     resources = Resources(settings.threads)
@@ -45,7 +46,7 @@ def perplexity(
             progress=progress,
             notify=say,
         )
-        backend = resources.backend(settings.backend, say, [model.network])
+        backend = choose_backend(resources, settings, say, model)
         scored = cut_into_chunks(model, text, chunk_tokens)[:chunks]
         score = summarise(predict(model, backend, scored, progress))
     if as_json:

@@ -5,7 +5,7 @@ from contextlib import closing
 
 from shohin import host
 from shohin.errors import BackendError
-from shohin.kernels.backend import Network, Progress, no_progress
+from shohin.kernels.backend import Footprint, Network, Progress, no_progress
 from shohin.kernels.batch import Limits
 from shohin.kernels.cuda import blueprint
 from shohin.kernels.cuda.device import CudaDevice
@@ -29,6 +29,10 @@ class CudaBackend:
 
     def free_memory(self) -> int:
         return self.device.free_memory()
+
+    def footprint(self, network: Network, limits: Limits, file_bytes: int) -> Footprint:
+        plan = blueprint.Blueprint(self.device, network, limits)
+        return Footprint(plan.weight_bytes, plan.scratch_bytes)
 
     def pool_share(self, spare: int, context_bytes: int) -> int:
         return spare * 4 // 5

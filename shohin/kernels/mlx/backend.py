@@ -6,7 +6,7 @@ from importlib.metadata import version
 import mlx.core as mx
 
 from shohin import host
-from shohin.kernels.backend import Network, Progress, no_progress
+from shohin.kernels.backend import Footprint, Network, Progress, no_progress
 from shohin.kernels.batch import Limits
 from shohin.kernels.dense import require_dense
 from shohin.kernels.layers import Linear
@@ -31,6 +31,9 @@ class MlxBackend:
 
     def free_memory(self) -> int:
         return self.device.free_memory()
+
+    def footprint(self, network: Network, limits: Limits, file_bytes: int) -> Footprint:
+        return Footprint(file_bytes, 0)
 
     def pool_share(self, spare: int, context_bytes: int) -> int:
         """The pool is in main memory, which has other users, and is all taken at the start."""
