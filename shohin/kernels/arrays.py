@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from shohin.kernels.eager import GroupNorm, Heads, Indices
+from shohin.kernels.eager import Gelu, GroupNorm, Heads, Indices
 from shohin.kernels.layers import Linear, Norm
 from shohin.kernels.weights import Floats
 
@@ -15,6 +16,7 @@ Array = Any  # of float32, from whichever module
 QUERY_TILE = 256
 KEY_TILE = 512
 _ROWS_PER_SUM = 1024
+_LARGEST_SQUARE = 1e3  # GELU is straight long before it, and its powers cannot overflow
 
 
 class ArrayOps(ABC):
@@ -62,13 +64,32 @@ class ArrayOps(ABC):
         y = (centred * scales).reshape(x.shape) + self.upload(norm.bias)
         return self.silu(y) if silu else y
 
+    def gelu(self, x: Array, kind: Gelu) -> Array:
+        squares = self.xp.minimum(x * x, _LARGEST_SQUARE)
+        factor: Array = kind.value[0]
+        for coefficient in kind.value[1:]:
+            factor = factor * squares + coefficient
+        return x * self.sigmoid(x * factor)
+
     def rotate(self, qkv: Array, heads: Heads, query_norm: Norm, key_norm: Norm, table: Array) -> Array:
         queries, keys, values = _split_heads(qkv, heads)
         queries = self.rotate_halves(self.normalise(queries, query_norm), table)
         keys = self.rotate_halves(self.normalise(keys, key_norm), table)
         return self.xp.concatenate([queries, keys, values], axis=1).reshape(qkv.shape)
 
-    def attend(self, qkv: Array, heads: Heads, visible: Indices | None = None) -> Array:
+    def attend(
+        self, qkv: Array, heads: Heads, visible: Indices | None = None, lengths: Indices | None = None
+    ) -> Array:
+        if lengths is None:
+            return self.attend_segment(qkv, heads, visible)
+        return self.join(
+            [
+                self.attend_segment(qkv[start:stop], heads, None if visible is None else visible[start:stop])
+                for start, stop in pairwise([0, *lengths.cumsum().tolist()])
+            ]
+        )
+
+    def attend_segment(self, qkv: Array, heads: Heads, visible: Indices | None) -> Array:
         rows = qkv.shape[0]
         visible = np.full(rows, rows, np.int32) if visible is None else visible
         # Each becomes (KV head, query head among those that share it, row, size).

@@ -5,6 +5,7 @@ A tensor is a matrix of float32 on the device: a row for each token or pixel. Ve
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -45,6 +46,16 @@ class GroupNorm:
     epsilon: float
 
 
+class Gelu(Enum):
+    """Either kind is x * sigmoid(x * p(x²)). A value lists the coefficients of p, the highest first.
+
+    The exact kind's are a fit that is within 4e-6 of it everywhere, so that no back end needs an erf.
+    """
+
+    EXACT = (2.22526424e-6, -6.09344114e-5, -2.50952324e-4, 0.0729398614, 1.59565515)
+    TANH = (0.0713548163, 1.59576912)
+
+
 class EagerOps(Protocol[Tensor]):
     """Some layers' weights on a device. Use it from one thread, the one that loaded it.
 
@@ -75,11 +86,19 @@ class EagerOps(Protocol[Tensor]):
 
     def group_norm(self, x: Tensor, norm: GroupNorm, silu: bool) -> Tensor: ...
 
+    def gelu(self, x: Tensor, kind: Gelu) -> Tensor:
+        """`x` is spent."""
+
     def rotate(self, qkv: Tensor, heads: Heads, query_norm: Norm, key_norm: Norm, table: Tensor) -> Tensor:
         """Normalise and rotate each query and key. `table` is as `Rope.table` makes it; `qkv` is spent."""
 
-    def attend(self, qkv: Tensor, heads: Heads, visible: Indices | None = None) -> Tensor:
-        """Row i attends to the first `visible[i]` rows, or to all. No whole matrix of scores is held."""
+    def attend(
+        self, qkv: Tensor, heads: Heads, visible: Indices | None = None, lengths: Indices | None = None
+    ) -> Tensor:
+        """Row i attends to the first `visible[i]` rows of its segment, or to all of them.
+
+        The rows are one segment, or several of these `lengths`. No whole matrix of scores is held.
+        """
 
     def close(self) -> None:
         """Release memory and threads."""

@@ -1,12 +1,13 @@
 """Each eager operation, on each back end, against its formula in float64."""
 
+import math
 from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from shohin.kernels.eager import GroupNorm, Heads
+from shohin.kernels.eager import Gelu, GroupNorm, Heads
 from shohin.kernels.formats import FORMATS
 from shohin.kernels.layers import Linear, Norm
 from shohin.kernels.weights import Coding, Layout
@@ -111,6 +112,18 @@ def test_modulate(ops):
     check(ops, tensor, x, 0)
 
 
+def test_gelu(ops):
+    x = np.append(np.linspace(-12, 12, 995), [-1e15, -300, 0, 300, 1e15]).astype(np.float32).reshape(20, 50)
+    wide = x.astype(float)
+    steps = {
+        Gelu.EXACT: np.vectorize(math.erf)(wide / math.sqrt(2)),
+        Gelu.TANH: np.tanh(math.sqrt(2 / math.pi) * (wide + 0.044715 * wide**3)),
+    }
+    for kind, step in steps.items():
+        actual = ops.download(ops.gelu(ops.upload(x), kind))
+        np.testing.assert_allclose(actual, wide * (1 + step) / 2, atol=5e-6, rtol=1e-6)
+
+
 def standardised_groups(x, norm):
     grouped = x.astype(float).reshape(len(x), norm.groups, -1)
     mean, variance = grouped.mean(axis=(0, 2), keepdims=True), grouped.var(axis=(0, 2), keepdims=True)
@@ -168,6 +181,16 @@ def test_attend(ops, heads, rows, most_visible):
             shares *= np.arange(rows) < visible[:, None]
         mixed.append(shares / shares.sum(axis=1, keepdims=True) @ split[:, key + heads.kv_count])
     check(ops, ops.attend(ops.upload(qkv), heads, visible), np.hstack(mixed), ROUNDED)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_segment_attends_as_if_it_were_alone(ops, causal):
+    heads, lengths = Heads(2, 1, 32), np.array([17, 1, 97, 5, 200, 96], np.int32)
+    parts = [normal(length, heads.columns) for length in lengths]
+    seen = [np.arange(1, length + 1, dtype=np.int32) if causal else None for length in lengths]
+    alone = [ops.attend(ops.upload(part), heads, visible) for part, visible in zip(parts, seen, strict=True)]
+    together = ops.attend(ops.upload(np.vstack(parts)), heads, np.hstack(seen) if causal else None, lengths)
+    check(ops, together, ops.download(ops.join(alone)), 0)
 
 
 def test_attention_survives_scores_that_would_overflow(ops):

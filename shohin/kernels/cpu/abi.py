@@ -14,6 +14,7 @@ ATTENTION_ROWS = 32  # query rows that share one pass over a head's keys and val
 SAMPLE_LANES = 32  # one word of a mask
 ROW_LANES = 16  # columns that the kernels of eager operations take at a time
 BAND_ROWS = 32  # rows to an item of those kernels
+GELU_TERMS = 5
 MOMENT_ROWS = 128  # rows whose mean and variance are found together
 BLOCK_QUERIES, BLOCK_KEYS = 96, 48  # of attention without a cache; each holds whole tiles of any shape
 
@@ -274,6 +275,13 @@ class ModulateArguments(NamedTuple):
     y: Rows
 
 
+class GeluArguments(NamedTuple):
+    row_count: int
+    x: Rows
+    columns: int
+    coefficients: Address  # GELU_TERMS of them, as in `Gelu`
+
+
 class MomentArguments(NamedTuple):
     row_count: int
     x: Rows
@@ -292,13 +300,22 @@ class RotateArguments(NamedTuple):
     table: Rows
 
 
+class QueryBlock(NamedTuple):
+    """Up to BLOCK_QUERIES neighbouring rows of one segment."""
+
+    row: int
+    rows: int
+    segment_row: int
+
+
 class FlashArguments(NamedTuple):
-    row_count: int
+    blocks: Address
+    block_count: int
     qkv: Rows
     heads: int
     kv_heads: int
     head_size: int
-    visible: Address  # int32, for whole blocks of queries
+    visible: Address  # int32, BLOCK_QUERIES for each block
     scratch: Rows  # a row for each thread
     y: Rows
 

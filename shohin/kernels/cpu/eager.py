@@ -4,10 +4,12 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from time import perf_counter
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shohin.errors import BackendError, ModelError
 from shohin.kernels.backend import Progress
@@ -26,7 +28,7 @@ from shohin.kernels.cpu.library import load_kernels
 from shohin.kernels.cpu.memory import Pool, address_of
 from shohin.kernels.cpu.team import HELP, LEAD, Team
 from shohin.kernels.cpu.tiling import CACHE_LINE, row_stride
-from shohin.kernels.eager import GroupNorm, Heads, Indices
+from shohin.kernels.eager import Gelu, GroupNorm, Heads, Indices
 from shohin.kernels.layers import Linear, Norm
 from shohin.kernels.turns import Turns
 from shohin.kernels.weights import Bytes, Floats
@@ -34,8 +36,10 @@ from shohin.kernels.weights import Bytes, Floats
 _PART_SECONDS = 0.02  # for which a step of another model may have to wait
 _MOST_GROWTH = 4  # from one part to the next, since the first items may be the cheapest
 _ATTEND, _PART = Kernel("flash.make_attend"), Kernel("team.make_part")
-_BANDED = [Kernel(f"bands.make_{name}") for name in ("take", "scale", "modulate", "moments", "rotate")]
-_TAKE, _SCALE, _MODULATE, _MOMENTS, _ROTATE = _BANDED
+_BANDED = [
+    Kernel(f"bands.make_{name}") for name in ("take", "scale", "modulate", "moments", "gelu", "rotate")
+]
+_TAKE, _SCALE, _MODULATE, _MOMENTS, _GELU, _ROTATE = _BANDED
 
 
 class Host(Protocol):
@@ -147,6 +151,11 @@ class CpuOps:
         )
         return y
 
+    def gelu(self, x: HeldTensor, kind: Gelu) -> HeldTensor:
+        coefficients = np.array((0,) * (abi.GELU_TERMS - len(kind.value)) + kind.value, np.float32)
+        self._by_bands(_GELU, abi.GeluArguments(x.count, x.rows, x.columns, address_of(coefficients)))
+        return x
+
     def rotate(
         self, qkv: HeldTensor, heads: Heads, query_norm: Norm, key_norm: Norm, table: HeldTensor
     ) -> HeldTensor:
@@ -165,13 +174,12 @@ class CpuOps:
             )
         return qkv
 
-    def attend(self, qkv: HeldTensor, heads: Heads, visible: Indices | None = None) -> HeldTensor:
+    def attend(
+        self, qkv: HeldTensor, heads: Heads, visible: Indices | None = None, lengths: Indices | None = None
+    ) -> HeldTensor:
         _check_width(qkv, heads.columns)
-        blocks = -(-qkv.count // abi.BLOCK_QUERIES)
-        seen = np.full(blocks * abi.BLOCK_QUERIES, qkv.count, np.int32)
-        if visible is not None:
-            seen[: qkv.count], seen[qkv.count :] = visible, visible[-1]
-        _check_range(seen, 1, qkv.count)
+        lengths = np.array([qkv.count], np.int32) if lengths is None else lengths
+        blocks, seen = _query_blocks(qkv.count, visible, lengths)
         stride = 4 * abi.BLOCK_QUERIES * (3 + abi.BLOCK_KEYS + 2 * heads.size)
         scratch, y = (
             self._pool.lend(self._host.threads * stride),
@@ -179,9 +187,15 @@ class CpuOps:
         )
         shape = heads.count, heads.kv_count, heads.size
         arguments = abi.FlashArguments(
-            qkv.count, qkv.rows, *shape, address_of(seen), Rows(address_of(scratch), stride), y.rows
+            address_of(blocks),
+            len(blocks),
+            qkv.rows,
+            *shape,
+            address_of(seen),
+            Rows(address_of(scratch), stride),
+            y.rows,
         )
-        self._run(_ATTEND, arguments, heads.count * blocks)
+        self._run(_ATTEND, arguments, heads.count * len(blocks))
         return y
 
     def close(self) -> None:
@@ -240,6 +254,27 @@ class CpuOps:
         mean = (sizes * means).sum(axis=(0, 2)) / (x.count * width)
         variance = (squares + sizes * (means - mean[:, None]) ** 2).sum(axis=(0, 2)) / (x.count * width)
         return mean.repeat(width), variance.repeat(width)
+
+
+def _query_blocks(rows: int, visible: Indices | None, lengths: Indices) -> tuple[NDArray[np.int64], Indices]:
+    """The records of the blocks, and how many keys each of their queries sees, padded to whole blocks."""
+    _check_range(lengths, 1, rows)
+    if lengths.sum() != rows:
+        raise ValueError(f"the segments have {lengths.sum()} rows, not {rows}")
+    limits = lengths.repeat(lengths)
+    if visible is not None:
+        _check_range(visible, 1, rows)
+        limits = np.minimum(limits, visible)
+    blocks = np.array(
+        [
+            (row, min(abi.BLOCK_QUERIES, stop - row), start)
+            for start, stop in pairwise([0, *lengths.cumsum().tolist()])
+            for row in range(start, stop, abi.BLOCK_QUERIES)
+        ],
+        np.int64,
+    )
+    queries = blocks[:, :1] + np.minimum(np.arange(abi.BLOCK_QUERIES), blocks[:, 1:2] - 1)
+    return blocks, limits[queries].astype(np.int32)
 
 
 def _vector(values: Floats, length: int) -> Floats:

@@ -34,7 +34,7 @@ class MlxOps(ArrayOps):
     def modulate(self, x: mx.array, gain: Floats, bias: Floats, epsilon: float) -> mx.array:
         return mx.fast.layer_norm(x, self.upload(gain), self.upload(bias), epsilon)
 
-    def attend(self, qkv: mx.array, heads: Heads, visible: Indices | None = None) -> mx.array:
+    def attend_segment(self, qkv: mx.array, heads: Heads, visible: Indices | None) -> mx.array:
         """A tile of queries at a time, since for some head sizes MLX holds all of a call's scores."""
         rows, first_value = len(qkv), heads.count + heads.kv_count
         split = qkv.reshape(1, rows, -1, heads.size).swapaxes(1, 2)

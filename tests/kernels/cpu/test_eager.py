@@ -9,7 +9,7 @@ import pytest
 
 from shohin.errors import BackendError, ModelError
 from shohin.kernels.cpu import CpuBackend, memory
-from shohin.kernels.eager import GroupNorm, Heads
+from shohin.kernels.eager import Gelu, GroupNorm, Heads
 from shohin.kernels.formats import FORMATS
 from shohin.kernels.layers import Linear, Norm
 from shohin.kernels.reference import ReferenceBackend
@@ -34,10 +34,11 @@ def every_operation(backend, rows):
         x, norm = ops.upload(normal(rows, HEADS.columns)), Norm(normal(32), 1e-6)
         qkv = ops.rotate(ops.linear(x, MIX, residual=x), HEADS, norm, norm, ops.upload(normal(rows, 32)))
         visible = rng.integers(1, rows, rows, np.int32, endpoint=True)
-        mixed = ops.join([ops.attend(qkv, HEADS), ops.attend(qkv, HEADS, visible)])
+        lengths = np.diff(np.unique([0, rows // 3, rows // 2, rows])).astype(np.int32)
+        mixed = ops.join([ops.attend(qkv, HEADS, lengths=lengths), ops.attend(qkv, HEADS, visible)])
         y = ops.linear(ops.take(mixed, rng.integers(-1, 2 * rows, (rows + 2, 2), np.int32)), NARROW)
         z = ops.group_norm(y, GroupNorm(3, normal(21), normal(21), 1e-6), silu=True)
-        z = ops.add_gated(z, ops.modulate(y, normal(21), normal(21), 1e-6), normal(21))
+        z = ops.add_gated(ops.gelu(z, Gelu.EXACT), ops.modulate(y, normal(21), normal(21), 1e-6), normal(21))
         return ops.download(ops.take(z, rng.integers(-1, rows, (rows, 3), np.int32, endpoint=True)))
 
 
@@ -64,6 +65,7 @@ def test_what_recycled_memory_held_does_not_matter(monkeypatch):
 MISFITS = {
     "-1 to 3": lambda ops, x: ops.take(x, np.array([[4]], np.int32)),
     "1 to 4": lambda ops, x: ops.attend(x, HEADS, np.array([1, 2, 0, 4], np.int32)),
+    "have 5 rows": lambda ops, x: ops.attend(x, HEADS, lengths=np.array([2, 3], np.int32)),
     "expects 96 columns": lambda ops, x: ops.attend(x, Heads(1, 1, 32)),
     "expects 4 rows": lambda ops, x: ops.linear(x, MIX, ops.join([x, x])),
     "gets 256": lambda ops, x: ops.join([x, ops.take(x, np.zeros((1, 2), np.int32))]),

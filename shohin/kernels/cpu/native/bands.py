@@ -7,16 +7,27 @@ from typing import Any
 
 from shohin.kernels.cpu.abi import (
     BAND_ROWS,
+    GELU_TERMS,
     MOMENT_ROWS,
     ROW_LANES,
     Address,
+    GeluArguments,
     ModulateArguments,
     MomentArguments,
     RotateArguments,
     ScaleArguments,
     TakeArguments,
 )
-from shohin.kernels.cpu.native.arithmetic import fma, lane_numbers, silu, square_root, total, where, zeros
+from shohin.kernels.cpu.native.arithmetic import (
+    fma,
+    lane_numbers,
+    sigmoid,
+    silu,
+    square_root,
+    total,
+    where,
+    zeros,
+)
 from shohin.kernels.cpu.native.language import Function, Tile, inline
 from shohin.kernels.cpu.native.memory import F32, I32, load, peek, record, row_at, store
 
@@ -59,6 +70,20 @@ def make_scale() -> Function:
             store(F32, y + offset, silu(result) if arguments.silu else result)
 
     return _for_each_row(ScaleArguments, scale)
+
+
+def make_gelu() -> Function:
+    @inline
+    def gelu(arguments: GeluArguments, row: int) -> None:
+        start = row_at(arguments.x, row)
+        for place in range(start, start + 4 * arguments.columns, _TILE_BYTES):
+            x = _tile(place)
+            factor = zeros(1, ROW_LANES) + load(F32, arguments.coefficients, 1)
+            for term in range(1, GELU_TERMS):
+                factor = fma(factor, x * x, load(F32, arguments.coefficients + 4 * term, 1))
+            store(F32, place, x * sigmoid(x * factor))
+
+    return _for_each_row(GeluArguments, gelu)
 
 
 @inline

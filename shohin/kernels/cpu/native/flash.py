@@ -2,11 +2,20 @@
 
 It meets the keys a block at a time, and keeps each query's highest score, the sum of its shares and its
 mix of values so far. The scores have a query to a lane, so the softmax never crosses lanes.
+Blocks are counted from the start of their segment, so its results do not depend on the other segments.
 """
 
 from typing import NamedTuple
 
-from shohin.kernels.cpu.abi import BLOCK_KEYS, BLOCK_QUERIES, ROW_LANES, Address, FlashArguments, Rows
+from shohin.kernels.cpu.abi import (
+    BLOCK_KEYS,
+    BLOCK_QUERIES,
+    ROW_LANES,
+    Address,
+    FlashArguments,
+    QueryBlock,
+    Rows,
+)
 from shohin.kernels.cpu.native.arithmetic import (
     INFINITY,
     exp,
@@ -17,7 +26,7 @@ from shohin.kernels.cpu.native.arithmetic import (
     where,
     zeros,
 )
-from shohin.kernels.cpu.native.language import ISA, Function, inline, not_unrolled
+from shohin.kernels.cpu.native.language import ISA, Function, inline
 from shohin.kernels.cpu.native.memory import (
     F32,
     I32,
@@ -41,6 +50,7 @@ class Block(NamedTuple):
     """A thread's scratch."""
 
     size: int  # of a head
+    rows: int  # of queries
     highest: Address
     sums: Address
     decays: Address  # by how much the latest keys shrank the earlier shares
@@ -53,14 +63,14 @@ def make_attend() -> Function:
     def attend(address: Address, item: int, thread: int) -> None:
         arguments = record(FlashArguments, address, 0)
         size, heads, stride = arguments.head_size, arguments.heads, arguments.qkv.stride
-        blocks = (arguments.row_count + BLOCK_QUERIES - 1) // BLOCK_QUERIES
-        head, first = item // blocks, item % blocks * BLOCK_QUERIES
-        count, visible = min(BLOCK_QUERIES, arguments.row_count - first), arguments.visible + 4 * first
-        keys = arguments.qkv.start + 4 * size * (heads + head // (heads // arguments.kv_heads))
+        head, index = item // arguments.block_count, item % arguments.block_count
+        first, count, segment_row = record(QueryBlock, arguments.blocks, index)
+        visible = arguments.visible + index * _LINE
+        keys = row_at(arguments.qkv, segment_row) + 4 * size * (heads + head // (heads // arguments.kv_heads))
         values = keys + 4 * size * arguments.kv_heads
 
-        block = _lay_out(row_at(arguments.scratch, thread), size)
-        _begin(block, Rows(row_at(arguments.qkv, first) + 4 * size * head, stride), count)
+        block = _lay_out(row_at(arguments.scratch, thread), size, count)
+        _begin(block, Rows(row_at(arguments.qkv, first) + 4 * size * head, stride))
         ends = load(I32, visible, BLOCK_QUERIES)
         seen_by_all, end = -peak(0 - ends), peak(ends)
         for key in range(0, end, BLOCK_KEYS):
@@ -70,24 +80,36 @@ def make_attend() -> Function:
                 _hide(block, visible, key, depth)
             _share(block, depth)
             _mix(block, Rows(values + offset, stride), depth, keys + offset + BLOCK_KEYS * stride)
-        _end(block, Rows(row_at(arguments.y, first) + 4 * size * head, arguments.y.stride), count)
+        _end(block, Rows(row_at(arguments.y, first) + 4 * size * head, arguments.y.stride))
 
     return attend
 
 
 @inline
-def _lay_out(start: Address, size: int) -> Block:
+def _lay_out(start: Address, size: int, count: int) -> Block:
     queries = start + (3 + BLOCK_KEYS) * _LINE
     return Block(
-        size, start, start + _LINE, start + 2 * _LINE, start + 3 * _LINE, queries, queries + size * _LINE
+        size,
+        count,
+        start,
+        start + _LINE,
+        start + 2 * _LINE,
+        start + 3 * _LINE,
+        queries,
+        queries + size * _LINE,
     )
 
 
 @inline
-def _begin(block: Block, queries: Rows, count: int) -> None:
+def _strips(block: Block) -> int:
+    return (block.rows + _LANES - 1) // _LANES
+
+
+@inline
+def _begin(block: Block, queries: Rows) -> None:
     scale = 1 / square_root(block.size)
-    for query in range(BLOCK_QUERIES):
-        x = row_at(queries, min(query, count - 1))
+    for query in range(_strips(block) * _LANES):
+        x = row_at(queries, min(query, block.rows - 1))
         column = block.queries + 4 * (query // _LANES * _LANES * block.size + query % _LANES)
         for channel in range(0, block.size, ROW_LANES):
             store_apart(
@@ -109,10 +131,12 @@ def _fetch(start: Address, size: int) -> None:
 def _score(block: Block, keys: Rows, depth: int, ahead: Address) -> None:
     """Meanwhile it fetches the rows that start at `ahead`."""
     for key in range(0, depth, _HEIGHT):
-        for query in range(0, not_unrolled(BLOCK_QUERIES), _LANES):
+        for query in range(0, block.rows, _LANES):
             strip, sums = block.queries + 4 * query * block.size, zeros(_HEIGHT, _LANES)
-            for row in range(key + query // _LANES, key + _HEIGHT, BLOCK_QUERIES // _LANES):
+            row = key + query // _LANES
+            while row < key + _HEIGHT:
                 _fetch(ahead + row * keys.stride, 4 * block.size)
+                row += _strips(block)
             for start in range(0, block.size, 4):  # unrolled by four
                 for step in range(4):
                     channel = start + step
@@ -132,7 +156,7 @@ def _hide(block: Block, visible: Address, first_key: int, depth: int) -> None:
 @inline
 def _share(block: Block, depth: int) -> None:
     """Turn the scores into shares that are not yet normalised."""
-    for offset in range(0, not_unrolled(_LINE), 4 * _LANES):
+    for offset in range(0, 4 * block.rows, 4 * _LANES):
         scores = block.scores + offset
         earlier = highest = load(F32, block.highest + offset, _LANES)
         for key in range(depth):
@@ -153,7 +177,7 @@ def _mix(block: Block, values: Rows, depth: int, ahead: Address) -> None:
     """Meanwhile it fetches the rows that start at `ahead`."""
     keys_per_tile = BLOCK_KEYS * _HEIGHT // BLOCK_QUERIES
     for channel in range(0, block.size, _LANES):
-        for query in range(0, BLOCK_QUERIES, _HEIGHT):
+        for query in range(0, block.rows, _HEIGHT):
             for row in range(keys_per_tile):
                 _fetch(
                     ahead + (query // _HEIGHT * keys_per_tile + row) * values.stride + 4 * channel, 4 * _LANES
@@ -168,8 +192,8 @@ def _mix(block: Block, values: Rows, depth: int, ahead: Address) -> None:
 
 
 @inline
-def _end(block: Block, y: Rows, count: int) -> None:
-    for query in range(count):
+def _end(block: Block, y: Rows) -> None:
+    for query in range(block.rows):
         inverse = 1 / peek(F32, block.sums + 4 * query)
         for channel in range(0, block.size, _LANES):
             mixed = load(F32, block.mixed + channel * _LINE + 4 * _LANES * query, _LANES)
