@@ -12,7 +12,8 @@ from shohin.errors import ModelError, SettingsError
 from shohin.models import load_model
 from shohin.models.export import convert_model
 from shohin.models.gguf.reader import read_metadata
-from shohin.models.gguf.vocabulary import SPLITTERS, gguf_vocabulary
+from shohin.models.gguf.splitters import SPLITTERS
+from shohin.models.gguf.vocabulary import gguf_vocabulary
 from tests.support import model_cases as cases
 from tests.support.model_files import END_OF_TEXT, IM_END, TinyModel, write_tiny_folder, write_tiny_model
 

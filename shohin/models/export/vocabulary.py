@@ -6,11 +6,10 @@ import msgspec
 import numpy as np
 
 from shohin.errors import ModelError
+from shohin.models.gguf.splitters import GPT2_WORDS, SPLITTERS
 from shohin.models.gguf.vocabulary import (
     FINE_POINTS_KEY,
-    GPT2_WORDS,
     PREFIX,
-    SPLITTERS,
     TEMPLATE_KEYS,
     FinePoints,
     TokenType,
@@ -41,7 +40,7 @@ def vocabulary_metadata(vocabulary: Vocabulary, vocab_size: int, old: dict[str, 
     original = Tokenizer(vocabulary, vocab_size)
     if has_vocabulary(old):
         metadata = {key: value for key, value in old.items() if key.startswith("tokenizer.")}
-        if metadata[PREFIX + "model"] == "gpt2" and metadata.get(PREFIX + "pre") not in SPLITTERS:
+        if metadata[PREFIX + "model"] == "gpt2" and metadata.get(PREFIX + "pre") in (None, "default"):
             metadata[PREFIX + "pre"] = _splitter_name(_pipeline(vocabulary).pre_tokenizer)  # as was assumed
     else:
         metadata = _describe(vocabulary, vocab_size)

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from shohin.errors import ModelError
 from shohin.models.checkpoint import Notify
+from shohin.models.gguf.splitters import SPLITTERS, Splitter
 from shohin.models.vocabulary import SPACE_MARK, AddedToken, Vocabulary, spell_out, write_pipeline
 
 PREFIX = "tokenizer.ggml."
@@ -33,35 +34,6 @@ class FinePoints(msgspec.Struct):
     pre_tokenizer: Any
     pads_first_word: bool
     stripping: list[AddedToken]
-
-
-class _Splitter(NamedTuple):
-    """How a family of byte-level tokenizers cuts text into words; GGUF records only its name."""
-
-    patterns: tuple[str, ...]
-    composes: bool = False  # normalises to NFC
-    keeps_whole_words: bool = False  # a word that is in the vocabulary skips the merges
-    wants_bos: bool = False
-
-
-def _words(letter: str, digits: str) -> str:
-    """Spelt exactly as in the families' own tokenizer.json, by which a converted model is recognised."""
-    return (
-        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?{letter}+|{digits}"
-        rf"| ?[^\s{letter.strip('[]')}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-
-
-GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_QWEN2 = _Splitter((_words(r"\p{L}", r"\p{N}"),), composes=True)
-_LLAMA3 = _Splitter((_words(r"\p{L}", r"\p{N}{1,3}"),), keeps_whole_words=True, wants_bos=True)
-SPLITTERS = {
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
-    **dict.fromkeys(("smollm", "starcoder", "refact"), _Splitter((r"\p{N}", GPT2_WORDS))),
-    "qwen35": _Splitter((_words(r"[\p{L}\p{M}]", r"\p{N}"),), composes=True),
-    "gpt-2": _Splitter((GPT2_WORDS,)),
-}
 
 
 class _Keys(msgspec.Struct):
@@ -152,19 +124,19 @@ def _read_keys(metadata: dict[str, Any]) -> _Keys:
     return keys
 
 
-def _splitter(keys: _Keys, architecture: str, notify: Notify) -> _Splitter:
-    if keys.pre in SPLITTERS:
-        return SPLITTERS[keys.pre]
+def _splitter(keys: _Keys, architecture: str, notify: Notify) -> Splitter:
     if keys.pre in (None, "default") and architecture.startswith("qwen"):
         notify("The file names no pre-tokenizer, so Qwen's is used; --tokenizer overrides it")
-        return SPLITTERS["qwen35"] if architecture == "qwen35" else _QWEN2
+        return SPLITTERS["qwen35" if architecture == "qwen35" else "qwen2"]
+    if keys.pre in SPLITTERS:
+        return SPLITTERS[keys.pre]
     problem = (
         "it names no pre-tokenizer" if keys.pre is None else f"its pre-tokenizer, {keys.pre!r}, is unknown"
     )
     raise ModelError(f"{problem} (tokenizer.ggml.pre); name the model's tokenizer with --tokenizer")
 
 
-def _byte_level_pipeline(keys: _Keys, splitter: _Splitter) -> str:
+def _byte_level_pipeline(keys: _Keys, splitter: Splitter) -> str:
     vocab = dict(zip(keys.tokens, range(len(keys.tokens)), strict=True))
     model = {
         "type": "BPE",
