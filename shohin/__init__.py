@@ -22,6 +22,8 @@ __all__ = [
     "Choice",
     "Delta",
     "Device",
+    "Embeddings",
+    "Encoder",
     "Engine",
     "EngineError",
     "EngineSettings",
@@ -36,6 +38,8 @@ __all__ = [
     "ModelError",
     "OutputError",
     "OverloadedError",
+    "Ranked",
+    "Ranking",
     "Recognizer",
     "RenderOutcome",
     "RequestError",
@@ -57,6 +61,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from shohin.api.encoder import Embeddings, Encoder, Ranked, Ranking
     from shohin.api.engine import Device, Engine, Stream
     from shohin.api.images import ImageSession, RenderOutcome, StageTimings
     from shohin.grammar import (
@@ -88,6 +93,7 @@ if TYPE_CHECKING:
 else:
     _HOMES = dict.fromkeys(("Device", "Engine", "Stream"), ("api.engine",))
     _HOMES |= dict.fromkeys(("ImageSession", "RenderOutcome", "StageTimings"), ("api.images",))
+    _HOMES |= dict.fromkeys(("Embeddings", "Encoder", "Ranked", "Ranking"), ("api.encoder",))
     _RUNTIME = (
         "kv_policy",
         "request_id",

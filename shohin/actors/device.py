@@ -22,7 +22,8 @@ class Device(Resources):
     `threads` bounds the CPU kernels of them all. It needs no closing: its thread lives while any is open.
 
     That thread does two kinds of work. A step is short. A task, such as a load or a render, is long, so it
-    gives way to steps as it goes, for half of the time. Tasks run one at a time, in the order asked.
+    gives way to steps as it goes, for half of the time. Tasks run one at a time, in the order asked,
+    except that a brief one, such as an encoder's batch, runs while a longer one gives way.
     """
 
     def __init__(self, threads: int | None = None) -> None:
@@ -34,7 +35,7 @@ class Device(Resources):
         self._worker: Worker | None = None
         self._helper: threading.Thread | None = None
         self._tasks: deque[Callable[[], None]] = deque()  # the first is running
-        self._task_turn_ends = 0.0
+        self._steps_began = self._task_turn_ends = 0.0
 
     @classmethod
     def for_model(cls, given: "Device | None", threads: int | None) -> "Device":
@@ -65,10 +66,11 @@ class Device(Resources):
         began, worker = perf_counter(), self._own_worker()
         if worker is None or len(worker) == 0 or began < self._task_turn_ends:
             return
+        self._steps_began = began
         # The empty context keeps a render's request id out of the steps' log lines.
         while Context().run(worker.run_next, _LINGER_SECONDS) and perf_counter() < began + _TURN_SECONDS:
             pass
-        self._task_turn_ends = 2 * perf_counter() - began
+        self._task_turn_ends = 2 * perf_counter() - self._steps_began
 
     def aside(self, work: Callable[[], Value]) -> Value:
         worker = self._own_worker()
@@ -98,6 +100,13 @@ class Device(Resources):
             self._tasks[0]()
             self._tasks.popleft()
 
+    def _run_at_once(self, task: Callable[[], None]) -> None:
+        if not self._tasks:
+            self._run_in_turn(task)
+            return
+        task()
+        self._steps_began = perf_counter() - _TURN_SECONDS  # the steps do not pay for its time
+
     def _end(self, lease: "Lease") -> bool:
         """Whether it was the last."""
         with self._leasing:
@@ -115,7 +124,7 @@ class Lease:
         self._device = device
         self._was_last: bool | None = None
 
-    def start(self, task: Callable[[], Value]) -> Future[Value]:
+    def start(self, task: Callable[[], Value], *, brief: bool = False) -> Future[Value]:
         """The task runs in the caller's context, so its log lines keep the caller's ids."""
         future: Future[Value] = Future()
         context = copy_context()
@@ -127,7 +136,7 @@ class Lease:
                 except BaseException as error:  # a panic in native code is not an Exception
                     future.set_exception(error)
 
-        self.worker.submit(self._device._run_in_turn, run)
+        self.worker.submit(self._device._run_at_once if brief else self._device._run_in_turn, run)
         return future
 
     def end(self) -> None:

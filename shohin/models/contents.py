@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from shohin.errors import ModelError
 from shohin.kernels.backend import Progress
 from shohin.models.checkpoint import Checkpoint, Config, Notify
+from shohin.models.encoders.detection import cannot_generate, is_encoder, is_gguf_encoder
 from shohin.models.files import reading
 from shohin.models.gguf.checkpoint import gguf_checkpoint, omits_rope_scaling
 from shohin.models.gguf.reader import read_gguf, read_metadata
@@ -41,6 +42,8 @@ def read_contents(path: Path, tokenizer: Path | None, progress: Progress, notify
     """`path` is a GGUF file or a folder of safetensors, and `tokenizer` takes the place of its own."""
     metadata: dict[str, Any] = {}
     if path.is_dir():
+        if is_encoder(path):
+            raise cannot_generate(path)
         folder, checkpoint = path, folder_checkpoint(path, progress, notify)
     else:
         folder, (checkpoint, metadata) = path.parent, _read_gguf(path, notify)
@@ -62,6 +65,8 @@ def read_contents(path: Path, tokenizer: Path | None, progress: Progress, notify
 
 def _read_gguf(path: Path, notify: Notify) -> tuple[Checkpoint, dict[str, Any]]:
     gguf = read_gguf(path)
+    if is_gguf_encoder(gguf.metadata):
+        raise cannot_generate(path)
     with reading(path):
         checkpoint = gguf_checkpoint(gguf, notify)
     if omits_rope_scaling(gguf):

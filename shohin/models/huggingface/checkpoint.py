@@ -107,7 +107,9 @@ def read_config(folder: Path) -> Config:
     return _read_config(folder / CONFIG_FILE)[0]
 
 
-def folder_checkpoint(folder: Path, progress: Progress, notify: Notify) -> Checkpoint:
+def folder_checkpoint(
+    folder: Path, progress: Progress, notify: Notify, *, needs_head: bool = True
+) -> Checkpoint:
     config, fields, manifest = _read_config(folder / CONFIG_FILE)
     stored, skipped = read_safetensors(folder, _UNUSED_TENSORS)
     report_skipped(skipped, notify)
@@ -122,7 +124,7 @@ def folder_checkpoint(folder: Path, progress: Progress, notify: Notify) -> Check
             tensors = qwen35.as_in_gguf(tensors)
         if fields.tie_word_embeddings:
             _tie(tensors)
-        elif "output.weight" not in tensors:
+        elif needs_head and "output.weight" not in tensors:
             raise ModelError("tensor 'lm_head.weight' is missing, and tie_word_embeddings is not set")
     return Checkpoint(config, repack_low_bit(tensors, progress))
 

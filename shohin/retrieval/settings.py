@@ -1,0 +1,57 @@
+"""The one definition of an encoder's settings, and of its requests' options."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+
+
+class EncoderSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """What `Encoder(...)` takes by name."""
+
+    model: Annotated[str, Meta(description="A GGUF file, a folder, or owner/repo[@revision][:quant].")]
+    backend: Annotated[str, Meta(description="The back end that runs the model.")] = "auto"
+    threads: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        Meta(description="CPU threads for the kernels. Default: the cores that this process may use."),
+    ] = None
+    quantize: Annotated[
+        Literal["auto", "q8_0", "none"],
+        Meta(description="Quantize weights of 16 bits or more at load; auto does so on the CPU."),
+    ] = "auto"
+    pooling: Annotated[
+        Literal["mean", "first", "last", "max", "rank"] | None,
+        Meta(description="How tokens become a vector, or with rank a score. Default: as the files say."),
+    ] = None
+    context_length: Annotated[
+        Count | None, Meta(description="The most tokens in an input. Default: the model's, up to 8,192.")
+    ] = None
+    max_queued_requests: Annotated[
+        Count, Meta(description="Requests that may be under way at once; further ones wait or are refused.")
+    ] = 256
+
+
+class _Options(msgspec.Struct, frozen=True, kw_only=True):
+    truncate: Annotated[bool, Meta(description="Cut an input that is too long, and do not refuse it.")] = (
+        False
+    )
+    when_full: Literal["wait", "refuse"] = "wait"
+
+
+class EmbedOptions(_Options, frozen=True, kw_only=True):
+    dimensions: Annotated[Count | None, Meta(description="Keep only this many, from the first.")] = None
+    normalize: Annotated[bool | None, Meta(description="Scale to length 1. Default: as the files say.")] = (
+        None
+    )
+    prompt_name: Annotated[
+        str | None, Meta(description="Which of the model's prompts goes before each text, such as query.")
+    ] = None
+
+
+class RerankOptions(_Options, frozen=True, kw_only=True):
+    top_n: Annotated[Count | None, Meta(description="Keep only this many of the best.")] = None
+    instruction: Annotated[
+        str | None, Meta(description="What counts as relevant, for a model that takes instructions.")
+    ] = None
