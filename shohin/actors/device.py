@@ -2,8 +2,9 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import Context, copy_context
 from time import perf_counter
 
@@ -61,6 +62,15 @@ class Device(Resources):
                 self._worker = Worker("shohin-device", after=self._worker)
             self._leases.add(lease := Lease(self, self._worker))
             return lease
+
+    @contextmanager
+    def visit(self) -> Iterator[Worker]:
+        """Its thread, for short jobs that are no model's. They go in among the steps."""
+        lease = self.lease()
+        try:
+            yield lease.worker
+        finally:
+            lease.end()
 
     def give_way(self) -> None:
         began, worker = perf_counter(), self._own_worker()

@@ -6,6 +6,7 @@ from functools import partial
 from time import perf_counter
 
 import anyio
+from structlog.contextvars import get_contextvars
 
 from shohin import host
 from shohin.actors.crew import Crew
@@ -70,17 +71,13 @@ class Tenant:
     ) -> tuple[Language, Capacity]:
         started, device = perf_counter(), self._device
         device.backend(settings.backend, notify)  # one that is missing is refused before any download
-        model = load_model(
-            settings.model,
-            tokenizer=settings.tokenizer,
-            chat_template=settings.chat_template,
-            quantize=settings.quantize,
-            progress=progress,
-            notify=notify,
+        read = partial(load_model, quantize=settings.quantize, progress=progress, notify=notify)
+        model = device.aside(
+            partial(read, settings.model, tokenizer=settings.tokenizer, chat_template=settings.chat_template)
         )
         draft = None
         if settings.draft is not None and settings.speculation != "off":
-            draft = load_model(settings.draft, quantize=settings.quantize, progress=progress, notify=notify)
+            draft = device.aside(partial(read, settings.draft))
             check_vocabulary(draft, model)
         backend = choose_backend(device, settings, notify, model, draft)
         capacity = choose_capacity(settings, model, backend, draft, device.promised(backend))
@@ -92,7 +89,7 @@ class Tenant:
         self._crew.seat(self._worker)
         _log.info(
             "engine ready",
-            model=model.name,
+            model=get_contextvars().get("model", model.name),
             draft=draft and draft.name,
             backend=backend.name,
             device=backend.description,

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
@@ -99,10 +101,10 @@ class Worker:
 
 
 async def run_apart(name: str, function: Callable[..., Value], *arguments: object) -> Value:
-    """Run it on a thread of its own, which is not waited for if the caller is cancelled."""
+    """Run it in the caller's context on a thread of its own, which a cancelled caller does not wait for."""
     worker = Worker(name)
     try:
-        outcome = await worker.run(function, *arguments)
+        outcome = await worker.run(partial(copy_context().run, function, *arguments))
     finally:
         worker.stop()
     worker.join()

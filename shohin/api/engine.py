@@ -182,10 +182,12 @@ class Engine:
         splitters: Callable[[int], list[CallSplitter]] | None = None,
     ) -> AsyncIterator[Stream]:
         request_id = _as_request_id(options.pop("request_id", None))
-        inherited = {name: value for name, value in get_contextvars().items() if name in TRACE_FIELDS}
+        context = get_contextvars()
+        inherited = {name: value for name, value in context.items() if name in TRACE_FIELDS}
         trace = trace_fields(options.pop("traceparent", None)) or inherited
         supervisor = self._opened()
-        trail = Trail(_log.bind(request_id=str(request_id), **trace), str(request_id), trace)
+        model = context.get("model", self.model_name)  # a server may have a name of its own for it
+        trail = Trail(_log.bind(request_id=str(request_id), model=model, **trace), str(request_id), trace)
         async with supervisor.submit(prompt, options, trail) as (request, outbox):
             yield Stream(request_id, request, outbox, splitters(request.options.n) if splitters else ())
 

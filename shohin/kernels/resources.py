@@ -48,6 +48,10 @@ class Resources(Turns):
         self.unclaimed(backend)
         self._claims.setdefault(claimant, Counter())[backend.in_main_memory] += size
 
+    def claims(self) -> dict[object, Counter[bool]]:
+        """Each claimant's bytes, by `in_main_memory`. Any thread may ask."""
+        return self._claims.copy()
+
     def release(self, claimant: object) -> None:
         self._claims.pop(claimant, None)
         if not self._claims:

@@ -97,8 +97,7 @@ def load_model(
         raise SettingsError(f"cannot quantize to {quantize!r} at load; choose from {', '.join(_QUANTIZERS)}")
     replacement = None if chat_template is None else _read_template(Path(chat_template).expanduser())
     if source is None:
-        source, path = _find_default(progress, notify)
-        quantize = "q8_0" if source == FALLBACK_MODEL else quantize
+        source, quantize, path = find_default(quantize, progress, notify)
     else:
         path = find_model(source, progress, notify)
     override = None if tokenizer is None else find_tokenizer(tokenizer, progress, notify)
@@ -113,14 +112,15 @@ def load_model(
     return model
 
 
-def _find_default(progress: Progress, notify: Notify) -> tuple[str, Path]:
+def find_default(quantize: str | None, progress: Progress, notify: Notify) -> tuple[str, str | None, Path]:
+    """Its hub id, what it is to be quantized to, and its path."""
     from shohin.models.hub.remote import HubRefusalError
 
     try:
-        return DEFAULT_MODEL, find_model(DEFAULT_MODEL, progress, notify)
+        return DEFAULT_MODEL, quantize, find_model(DEFAULT_MODEL, progress, notify)
     except HubRefusalError as error:
         notify(f"{error}; starting {FALLBACK_MODEL} at Q8_0 instead")
-    return FALLBACK_MODEL, find_model(FALLBACK_MODEL, progress, notify)
+    return FALLBACK_MODEL, "q8_0", find_model(FALLBACK_MODEL, progress, notify)
 
 
 def _quantized(checkpoint: Checkpoint, form: Format, notify: Notify) -> Checkpoint:

@@ -19,6 +19,10 @@ _MARKERS = (
 _FILE_SEPARATORS = ("<|file_sep|>", "<file_sep>", "<|file_separator|>")
 
 
+def markers_of(language: Language) -> tuple[str, str, str] | None:
+    return next((each for each in _MARKERS if language.tokenizer.added_tokens.keys() >= set(each)), None)
+
+
 class Gap(msgspec.Struct, frozen=True):
     prefix: str
     suffix: str
@@ -27,7 +31,7 @@ class Gap(msgspec.Struct, frozen=True):
     def write(self, language: Language) -> str:
         """Only the markers yield tokens of their own: a file may well be about such tokens."""
         added = language.tokenizer.added_tokens
-        if (markers := next((each for each in _MARKERS if added.keys() >= set(each)), None)) is None:
+        if (markers := markers_of(language)) is None:
             message = f"{language.model_name} has no fill-in-the-middle tokens, so it can take no suffix"
             raise RequestError(message, param="suffix", code="unsupported_parameter")
         tags = re.compile(f"(?={any_of({*language.control_ids, *(n for n in added if n[0] == '<')})}).")

@@ -11,6 +11,9 @@ from shohin.sampling import SamplingOptions
 
 StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
 
+# Options that belong to one request, and that no command or server has a default for.
+PER_REQUEST = frozenset({"n", "logprobs", "top_logprobs", "echo", "cache_salt"})
+
 
 class GenerationOptions(SamplingOptions, frozen=True, kw_only=True):
     """What `Engine.chat`, `Engine.complete` and their streaming forms take by name."""

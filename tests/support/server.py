@@ -9,7 +9,6 @@ import warnings
 from collections import deque
 from concurrent.futures import Future
 from contextlib import contextmanager
-from functools import partial
 from itertools import islice, zip_longest
 from unittest import mock
 
@@ -18,7 +17,7 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from shohin.api.engine import Engine
+from shohin.api.catalog.lineup import Lineup
 from shohin.api.http.server import Server
 from shohin.api.http.settings import ServerSettings
 from shohin.kernels.reference import ReferenceBackend
@@ -178,17 +177,18 @@ class LiveServer:
 
 @contextmanager
 def live_server(model_path, loop="asyncio", *, loaded=True, defaults=None, **settings):
-    """`settings` are the server's and the engine's. Unless `loaded`, loading waits for `device.allow()`."""
+    """`settings` are the server's and the models'. Unless `loaded`, loading waits for `device.allow()`."""
     own = {name: settings.pop(name) for name in ServerSettings.__struct_fields__ if name in settings}
-    engine = partial(Engine, model_path, backend="reference", **{"kv_memory": "16MiB", **settings})
+    asked = {"model": str(model_path), "backend": "reference", "kv_memory": "16MiB"}
+    lineup = Lineup.parse(asked | (defaults or {}) | settings)
     own = ServerSettings(port=0, loop=loop, **own)
     device = Device()
     device.allow(0)
     with anyio.from_thread.start_blocking_portal(loop) as portal:
-        server = portal.call(Server, own, defaults or {}, engine().settings)
+        server = portal.call(Server, own, lineup)
         with mock.patch.object(ReferenceBackend, "load", device.load), mock.patch(DEVICE_CLOCK, device.clock):
-            outcome = portal.start_task_soon(server.run, lambda shared: engine(device=shared))
-            if loaded or not own.image_model:  # which loads first
+            outcome = portal.start_task_soon(server.run)
+            if loaded or "image_model" not in settings:  # which loads first
                 eventually(lambda: device.waiting or (outcome.done() and outcome.result()))
         live = LiveServer(server.url, model_path, device, outcome, lambda: portal.call(server.stop))
         try:

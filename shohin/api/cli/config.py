@@ -10,23 +10,26 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect
 
+from shohin.api.catalog.lineup import ModelSettings
 from shohin.api.cli.display import DisplaySettings
 from shohin.api.http.settings import ServerSettings
 from shohin.api.ray.settings import ReplicaSettings
 from shohin.errors import SettingsError
+from shohin.image.settings import ImageSettings, RenderOptions
 from shohin.runtime.fields import did_you_mean
-from shohin.runtime.options import GenerationOptions
+from shohin.runtime.options import PER_REQUEST, GenerationOptions
 from shohin.runtime.settings import EngineSettings
 
 Settings = TypeVar("Settings", bound=msgspec.Struct)
 
-# Options that belong to one request, and that no command has a use for.
-PER_REQUEST = frozenset({"n", "logprobs", "top_logprobs", "echo", "cache_salt"})
 # Options that a person gives as the path of a file.
 FROM_FILE = frozenset({"grammar", "json_schema"})
 MAX_TEXT_BYTES = 8 << 20
 
-KINDS = EngineSettings, ServerSettings, ReplicaSettings, GenerationOptions, DisplaySettings
+KINDS = (
+    *(ImageSettings, RenderOptions, DisplaySettings, GenerationOptions),
+    *(EngineSettings, ModelSettings, ServerSettings, ReplicaSettings),
+)
 _KEYS = {name for kind in KINDS for name in kind.__struct_fields__} - PER_REQUEST
 _SWITCHES = {"true": True, "yes": True, "on": True, "1": True}
 _SWITCHES |= {"false": False, "no": False, "off": False, "0": False}

@@ -11,8 +11,9 @@ import msgspec
 import typer
 from msgspec import inspect as types
 
-from shohin.api.cli.config import FROM_FILE, PER_REQUEST, flag_name, plain_type, read_config, resolve
-from shohin.runtime.options import GenerationOptions
+from shohin.api.cli.config import FROM_FILE, flag_name, plain_type, read_config, resolve
+from shohin.errors import SettingsError
+from shohin.runtime.options import PER_REQUEST, GenerationOptions
 from shohin.runtime.settings import EngineSettings
 
 
@@ -31,6 +32,8 @@ SoloSettings = Annotated[EngineSettings, Omit(SERVING_ONLY)]
 SoloOptions = Annotated[GenerationOptions, Omit(PER_REQUEST)]
 
 _SHORT_FLAGS = {"model": ["-m"]}
+# Given twice, any other flag takes the later value. That would lose a model that was meant to be served.
+_ONLY_ONCE = {"model": "; `serve` takes more as --extra-model", "image_model": ""}
 _METAVARS = {types.IntType: "N", types.FloatType: "X", types.DictType: "JSON"}
 _CONFIG_HELP = "A TOML file of settings. SHOHIN_* variables outrank it, and flags outrank both."
 
@@ -49,6 +52,11 @@ def with_settings_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def invoke(config: str | None, **flags: Any) -> None:
+        for name, hint in _ONLY_ONCE.items():
+            if isinstance(given := flags.get(name), list):
+                if len(set(given)) > 1:
+                    raise SettingsError(f"{flag_name(name)} is given more than once{hint}")
+                flags[name] = given[0]
         path = config or os.environ.get("SHOHIN_CONFIG")
         saved = read_config(path) if path else {}
         settings = {name: resolve(kind, fields, flags, saved) for name, (kind, fields) in groups.items()}
@@ -82,7 +90,7 @@ def _flag(field: types.Field) -> inspect.Parameter:
     choices = "|".join(map(str, plain.values)) if isinstance(plain, types.LiteralType) else None
     metavar = "FILE" if field.name in FROM_FILE else choices or _METAVARS.get(type(plain), "TEXT")
     option = typer.Option(name, *_SHORT_FLAGS.get(field.name, ()), metavar=metavar, help=text)
-    return _parameter(field.name, list[str] if repeatable else str, option)
+    return _parameter(field.name, list[str] if repeatable or field.name in _ONLY_ONCE else str, option)
 
 
 def _parameter(name: str, kind: Any, option: Any) -> inspect.Parameter:

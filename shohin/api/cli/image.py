@@ -6,10 +6,10 @@ from typing import Annotated
 import msgspec
 import typer
 
+from shohin.api.catalog.lineup import ModelSettings
 from shohin.api.cli.config import decode_text
 from shohin.api.cli.display import DisplaySettings
 from shohin.api.cli.flags import Omit
-from shohin.api.http.settings import ServerSettings
 from shohin.errors import SettingsError
 from shohin.image.settings import DEFAULT_IMAGE_MODEL, ImageSettings, RenderOptions
 
@@ -17,7 +17,7 @@ _MODEL_HELP = f"Short for --image-model. Default: {DEFAULT_IMAGE_MODEL}."
 _OUT_HELP = "A .png file, or a folder in which pictures are named for their prompt and seed. Default: here."
 
 # SHOHIN_MODEL and `model` in a config file name the language model, so these take the server's setting.
-SavedModel = Annotated[ServerSettings, Omit(set(ServerSettings.__struct_fields__) - {"image_model"})]
+SavedModel = Annotated[ModelSettings, Omit(set(ModelSettings.__struct_fields__) - {"image_model"})]
 Model = Annotated[str | None, typer.Option("--model", "-m", metavar="TEXT", help=_MODEL_HELP)]
 Out = Annotated[str, typer.Option("--out", "-o", metavar="PATH", help=_OUT_HELP, show_default=False)]
 Overwrite = Annotated[bool, typer.Option("--overwrite", "--force", help="Replace the file that --out names.")]

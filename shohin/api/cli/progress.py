@@ -1,7 +1,6 @@
 """Showing how far downloads, loading and kernel compilation have come."""
 
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -9,16 +8,15 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from shohin.api.cli.terminal import one_line
+from shohin.api.progress import ProgressLines
 from shohin.kernels.backend import Progress as Report
-
-_LINE_SECONDS = 3.0
 
 
 @contextmanager
 def show_progress(say: Callable[[str], None], *, bars: bool = True) -> Iterator[Report]:
     """Bars on a terminal, and otherwise a line now and then. Any thread may report."""
     if not (bars and sys.stderr.isatty()):
-        yield _Lines(say)
+        yield ProgressLines(say)
         return
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
     console = Console(stderr=True)
@@ -33,14 +31,3 @@ def show_progress(say: Callable[[str], None], *, bars: bool = True) -> Iterator[
             live.update(tasks[task], completed=done, total=total or None)
 
         yield report
-
-
-class _Lines:
-    def __init__(self, say: Callable[[str], None]) -> None:
-        self._say = say
-        self._next_line: dict[str, float] = {}
-
-    def __call__(self, task: str, done: int, total: int) -> None:
-        if (now := time.monotonic()) >= self._next_line.get(task, now):
-            self._next_line[task] = now + _LINE_SECONDS
-            self._say(f"{task}: {100 * done // total}%" if done and total else task)

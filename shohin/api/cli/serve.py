@@ -2,37 +2,43 @@
 
 import gc
 import signal
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 
-from shohin.api.cli.config import PER_REQUEST
+from shohin.api.catalog.lineup import NO_DEFAULT, SETTING_NAMES, Lineup, ModelSettings
 from shohin.api.cli.flags import Omit
 from shohin.api.collector import collector
 from shohin.api.http.settings import ServerSettings
 from shohin.api.ray.settings import ReplicaSettings
+from shohin.image.settings import ImageSettings, RenderOptions
 from shohin.runtime.options import GenerationOptions
 from shohin.runtime.settings import EngineSettings
 
 if TYPE_CHECKING:
     from prometheus_client import Counter
 
-# --max-tokens is the engine's ceiling here, and a default constraint would clash with a request's own.
-NO_DEFAULT = PER_REQUEST | {"max_tokens", "regex", "choice", "grammar", "json_schema", "json_object"}
+    from shohin.kernels.backend import Progress
 
 
 def serve(
     engine: EngineSettings,
+    models: ModelSettings,
+    images: Annotated[ImageSettings, Omit(EngineSettings.__struct_fields__)],
+    picture: Annotated[RenderOptions, Omit({"seed"})],
     server: ServerSettings,
     scale: ReplicaSettings,
     defaults: Annotated[GenerationOptions, Omit(NO_DEFAULT)],
 ) -> None:
-    """Serve a model over an OpenAI-compatible HTTP API.
+    """Serve models over the HTTP APIs of OpenAI, Anthropic and Ollama.
 
-    Sampling flags set the defaults for requests that leave those fields out.
+    Flags for sampling and for pictures set the defaults for requests that leave those fields out.
     """
+    groups = images, picture, defaults, models, engine  # where two have a name, the later has its flag
+    values = {name: value for group in groups for name, value in msgspec.structs.asdict(group).items()}
+    lineup = Lineup.parse({name: values[name] for name in SETTING_NAMES})
     gc.disable()  # until the model is loaded: importing and loading make many objects, and little garbage
     import anyio
     from prometheus_client import Counter
@@ -45,38 +51,33 @@ def serve(
     unblock_stderr(dropped.inc)
     configure_logging(server.log_level, server.log_format)
     if scale.replicas or scale.ray_address:
-        anyio.run(_serve_replicas, scale, engine, server, defaults)
+        anyio.run(_serve_replicas, scale, lineup, server)
     else:
-        anyio.run(_serve, engine, server, defaults, dropped, backend=server.loop)
+        anyio.run(_serve, lineup, server, dropped, backend=server.loop)
 
 
-async def _serve(
-    engine: EngineSettings, settings: ServerSettings, defaults: GenerationOptions, dropped: "Counter"
-) -> None:
-    from shohin.api.cli.session import open_engine
+async def _serve(lineup: Lineup, settings: ServerSettings, dropped: "Counter") -> None:
+    from shohin.api.cli.session import loading
     from shohin.api.cli.signals import on_signals
-    from shohin.api.engine import Device, Engine
     from shohin.api.http.server import Server, log
 
-    @asynccontextmanager
-    async def opening(device: Device) -> AsyncIterator[Engine]:
-        async with open_engine(engine, device, say=log.info, bars=settings.log_format == "console") as opened:
-            opened.metrics_registry.register(dropped)
-            collector.take_over()
-            yield opened
+    @contextmanager
+    def starting() -> Iterator["Progress"]:
+        with loading(log.info, bars=settings.log_format == "console") as progress:
+            yield progress
+        collector.take_over()
 
-    server = Server(settings, msgspec.structs.asdict(defaults), engine)
+    server = Server(settings, lineup)
+    server.service.meters.process.register(dropped)
     with on_signals(server.stop, signal.SIGINT, signal.SIGTERM):
-        await server.run(opening)
+        await server.run(starting())
 
 
-async def _serve_replicas(
-    scale: ReplicaSettings, engine: EngineSettings, settings: ServerSettings, defaults: GenerationOptions
-) -> None:
+async def _serve_replicas(scale: ReplicaSettings, lineup: Lineup, settings: ServerSettings) -> None:
     from shohin.api.cli.signals import on_signals
     from shohin.api.ray.server import GatewayServer
 
-    server = GatewayServer(scale, engine, settings, msgspec.structs.asdict(defaults))
+    server = GatewayServer(scale, lineup, settings)
     with server.ray(), on_signals(server.stop, signal.SIGINT, signal.SIGTERM):
         collector.take_over()
         await server.run()

@@ -3,8 +3,14 @@
 import asyncio
 import os
 import signal
-from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+)
 from typing import Any, TypeVar
 
 import msgspec
@@ -15,7 +21,8 @@ from shohin.api.cli.progress import show_progress
 from shohin.api.cli.signals import on_signals
 from shohin.api.cli.stderr import drain_stderr
 from shohin.api.cli.terminal import say
-from shohin.api.engine import Device, Engine
+from shohin.api.engine import Engine
+from shohin.kernels.backend import Progress
 from shohin.runtime.settings import EngineSettings
 
 Outcome = TypeVar("Outcome")
@@ -28,30 +35,28 @@ def run_session(session: Callable[[], Coroutine[Any, Any, Outcome]]) -> Outcome:
     return asyncio.run(session())
 
 
+@contextmanager
+def loading(say: Callable[[str], None] = say, *, bars: bool = True) -> Iterator[Progress]:
+    """Within the block, progress is in view, and a signal ends the process."""
+    with ExitStack() as stack:
+
+        def abandon() -> None:
+            # A download or a compiler cannot be interrupted, and there is nothing yet to save.
+            stack.close()
+            drain_stderr()
+            os._exit(INTERRUPTED)
+
+        progress = stack.enter_context(show_progress(say, bars=bars))
+        stack.enter_context(on_signals(abandon, signal.SIGINT, signal.SIGTERM))
+        yield progress
+
+
 @asynccontextmanager
-async def open_engine(
-    settings: EngineSettings,
-    device: Device | None = None,
-    *,
-    say: Callable[[str], None] = say,
-    bars: bool = True,
-) -> AsyncIterator[Engine]:
-    """Load with progress in view."""
-    async with AsyncExitStack() as running:
-        with ExitStack() as loading:
-
-            def abandon() -> None:
-                # A download or a compiler cannot be interrupted, and there is nothing yet to save.
-                loading.close()
-                drain_stderr()
-                os._exit(INTERRUPTED)
-
-            progress = loading.enter_context(show_progress(say, bars=bars))
-            loading.enter_context(on_signals(abandon, signal.SIGINT, signal.SIGTERM))
-            values: dict[str, Any] = msgspec.structs.asdict(settings)
-            engine = await running.enter_async_context(
-                Engine(device=device, progress=progress, notify=say, **values)
-            )
+async def open_engine(settings: EngineSettings) -> AsyncIterator[Engine]:
+    values: dict[str, Any] = msgspec.structs.asdict(settings)
+    async with AsyncExitStack() as stack:
+        with loading() as progress:
+            engine = await stack.enter_async_context(Engine(progress=progress, notify=say, **values))
         yield engine
 
 

@@ -74,7 +74,7 @@ class CompletionGeneration(ChoiceGeneration[CompletionRequest]):
         if len(prompts) * self.options.n > MAX_CHOICES:
             message = f"prompt: {len(prompts)} prompts times n make more than {MAX_CHOICES} choices"
             raise RequestError(message, param="prompt")
-        self._prompts = prompts
+        self._prompts, self._language = prompts, engine.language
         first = {**options, "suffix": self.request.suffix or None}
         later = first | {"when_full": "join"}  # a request takes one place in the queue
         return [
@@ -109,7 +109,7 @@ class CompletionGeneration(ChoiceGeneration[CompletionRequest]):
 
     def _offsets_of(self, index: int) -> TextOffsets:
         if index not in self._offsets:
-            language, n = self.service.engine.language, self.options.n
+            language, n = self._language, self.options.n
             position = index // n
             prompt = self._prompts[position]
             text = prompt if isinstance(prompt, str) else language.detokenize(prompt)

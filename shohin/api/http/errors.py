@@ -46,7 +46,7 @@ class HttpError(ShohinError):
     def note(self) -> None:
         """Name this in the request's last log line. The message stays out, since it may quote a prompt."""
         detail = self.reply.error
-        current_exchange.get().failure = {"code": detail.code, "param": detail.param and detail.param[:64]}
+        current_exchange.get().about |= {"code": detail.code, "param": detail.param and detail.param[:64]}
 
 
 class ErrorShape:
@@ -74,7 +74,8 @@ def as_http_error(error: BaseException) -> HttpError | None:
         case HttpError():
             return error
         case RequestError():
-            return HttpError(400, str(error), code=error.code, param=error.param)
+            status = 404 if error.code == "model_not_found" else 400
+            return HttpError(status, str(error), code=error.code, param=error.param)
         case OverloadedError():
             return HttpError(429, str(error), code="queue_full", headers=_RETRY_SOON)
         case EngineError():

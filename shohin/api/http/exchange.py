@@ -35,7 +35,7 @@ class Exchange:
         self.headers = {"x-request-id": str(request_id)}  # added to the reply, whatever it is
         self.route = "other"  # the rule that matched, since a path may be anything
         self.status: int | None = None
-        self.failure: dict[str, str | None] = {}  # its `code` and `param`, for the log
+        self.about: dict[str, str | None] = {}  # for the log: its `model`, and any error's `code` and `param`
         self.finished = False
         self._receive = receive
         self._send = send
@@ -108,6 +108,6 @@ class Exchanges:
                     method=scope["method"],
                     path=scope["path"][:200],
                     status=exchange.status,
-                    **exchange.failure,
+                    **exchange.about,
                     seconds=round(time.perf_counter() - began, 4),
                 )

@@ -5,17 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager
 from statistics import fmean
-from typing import Annotated, ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 from uuid import uuid4
 
 import msgspec
-from msgspec import Meta
 
 from shohin.api.engine import Engine, Stream
 from shohin.api.http.body import Fields, parse
 from shohin.api.http.exchange import current_exchange
 from shohin.api.http.foreign import LACKING, respell
-from shohin.api.http.service import Service
+from shohin.api.http.service import ModelName, Service
 from shohin.errors import RequestError
 from shohin.runtime.kv_policy import KvCacheLevel
 from shohin.runtime.options import GenerationOptions
@@ -38,7 +37,7 @@ class GenerationRequest(msgspec.Struct, kw_only=True):
     # Fields for features that the route lacks, each with the values that ask for nothing.
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]]
 
-    model: Annotated[str, Meta(description="Any name: the server has one model, which the reply names.")] = ""
+    model: ModelName = ""
     stream: bool = False
     stream_options: StreamOptions | None = None
 
@@ -50,6 +49,7 @@ class Generation(ABC, Generic[Request]):
     """One request."""
 
     id_prefix: ClassVar[str]
+    keep_alive: float | None = None  # seconds for which its model is to stay loaded afterwards
 
     def __init__(self, shape: type[Request], fields: Fields, service: Service) -> None:
         self.service = service
@@ -57,10 +57,10 @@ class Generation(ABC, Generic[Request]):
         self.request, self._given, self.spellings = _split(shape, fields, service)
         self.id = self.id_prefix + uuid4().hex
         self.created = int(time.time())
-        with service.admit():  # a body may finish arriving after a drain has closed the engine
-            self.model = service.engine.model_name
+        self.entry = service.find(Engine, self.request.model)
+        self.model = self.entry.name
         self.translate()
-        defaults = dict(service.defaults)
+        defaults = dict(self.entry.offer.defaults)
         if self._given.get("ignore_eos"):  # the two clash, and a client answers only for what it sent
             defaults.pop("thinking_budget", None)
         with self._in_its_own_words():
@@ -100,13 +100,14 @@ class Generation(ABC, Generic[Request]):
         """The whole reply, or the last bytes of a stream that has been written."""
         options = msgspec.structs.asdict(self.options) | {"request_id": current_exchange.get().request_id}
         options["when_full"] = "refuse"
-        with self.service.admit():
-            async with AsyncExitStack() as stack:
-                # Every prompt is validated and admitted before a header is sent.
-                with self._in_its_own_words():
-                    opening = self.streams(self.service.engine, options)
-                    streams = [await stack.enter_async_context(each) for each in opening]
-                return await (self.relay(streams) if self.request.stream else self.collect(streams))
+        async with (
+            self.service.borrow(Engine, self.entry, self.keep_alive) as engine,
+            AsyncExitStack() as stack,
+        ):
+            # Every prompt is validated and admitted before a header is sent.
+            with self._in_its_own_words():
+                streams = [await stack.enter_async_context(each) for each in self.streams(engine, options)]
+            return await (self.relay(streams) if self.request.stream else self.collect(streams))
 
 
 def metrics_of(streams: Sequence[Stream]) -> GenerationMetrics:

@@ -5,6 +5,7 @@ import re
 import secrets
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated, ClassVar, Literal
 
 import anyio
@@ -12,12 +13,10 @@ import msgspec
 from msgspec import Meta
 
 from shohin.api.http.body import Fields, parse
-from shohin.api.http.errors import HttpError
 from shohin.api.http.events import named_event, open_event_stream
 from shohin.api.http.renderer import Renderer
-from shohin.api.http.service import Service
-from shohin.api.http.settings import ServerSettings
-from shohin.api.images import RenderOutcome, StageTimings, check_prompt, parse_render_options
+from shohin.api.http.service import ModelName, Service
+from shohin.api.images import ImageSession, RenderOutcome, StageTimings, check_prompt, parse_render_options
 from shohin.errors import RequestError
 from shohin.image.settings import LARGEST_SEED, RenderOptions
 
@@ -42,7 +41,7 @@ class ImageRequest(msgspec.Struct, kw_only=True):
     }
 
     prompt: Annotated[str, Meta(min_length=1, max_length=32000, description="What the picture shows.")]
-    model: Annotated[str, Meta(description="Any name: the reply names the server's image model.")] = ""
+    model: ModelName = ""
     n: Annotated[int, Meta(ge=1, le=10, description="How many pictures; their seeds count up.")] = 1
     size: Annotated[str, Meta(description="WIDTHxHEIGHT in multiples of 16, or auto for the server's.")] = (
         "auto"
@@ -80,32 +79,30 @@ class ImageReply(msgspec.Struct):
 
 async def generate(service: Service, fields: Fields) -> ImageReply | bytes:
     """The whole reply, or the end of a stream that has been written."""
-    if not service.settings.image_model:
-        raise HttpError(
-            404, "this server has no image model; start it with --image-model", code="model_not_found"
-        )
     known = ImageRequest.__struct_fields__
     request = parse(ImageRequest, service.sieve.keep(fields, known, ImageRequest.unsupported))
+    entry = service.find(ImageSession, request.model)
     check_prompt(request.prompt)
-    options = _options_of(request, service.settings)
-    with service.admit():
-        renderer = service.renderer
-        assert renderer is not None  # the server is ready only once it has loaded
-        facts = {"model": renderer.model_name, "size": f"{options.width}x{options.height}"}
-        with renderer.admit():
+    options = _options_of(request, entry.offer.defaults, service.settings.max_image_pixels)
+    facts = {"model": entry.name, "size": f"{options.width}x{options.height}"}
+    with service.renderer.admit():
+        async with service.borrow(ImageSession, entry) as session:
+            make = partial(_make, service.renderer, session, request, options)
             if not request.stream:
-                pictures = [await _make(renderer, request, options, index) for index in range(request.n)]
+                pictures = [await make(index) for index in range(request.n)]
                 return ImageReply(int(time.time()), pictures, output_format=request.output_format, **facts)
             async with open_event_stream(service.settings.keep_alive) as write:
                 for index in range(request.n):
-                    await write(_completed(await _make(renderer, request, options, index), request, facts))
+                    await write(_completed(await make(index), request, facts))
             return b""
 
 
-async def _make(renderer: Renderer, request: ImageRequest, options: RenderOptions, index: int) -> Picture:
+async def _make(
+    renderer: Renderer, session: ImageSession, request: ImageRequest, options: RenderOptions, index: int
+) -> Picture:
     assert options.seed is not None
     seed = (options.seed + index) % (LARGEST_SEED + 1)
-    outcome = await renderer.render(request.prompt, msgspec.structs.replace(options, seed=seed))
+    outcome = await renderer.render(session, request.prompt, msgspec.structs.replace(options, seed=seed))
     content = await anyio.to_thread.run_sync(_encode, outcome, request)
     return Picture(content, seed, outcome.truncated, outcome.timings)
 
@@ -124,14 +121,14 @@ def _completed(picture: Picture, request: ImageRequest, facts: Mapping[str, str]
     return named_event("image_generation.completed", **about, **msgspec.structs.asdict(picture))
 
 
-def _options_of(request: ImageRequest, settings: ServerSettings) -> RenderOptions:
-    width, height = settings.width, settings.height
+def _options_of(request: ImageRequest, defaults: Mapping[str, int], most_pixels: int) -> RenderOptions:
+    width, height = defaults["width"], defaults["height"]
     if request.size != "auto":
         if not (size := _SIZE.fullmatch(request.size)):
             raise RequestError("size: write it as WIDTHxHEIGHT, such as 512x512, or auto", param="size")
         width, height = map(int, size.groups())
     steps = (
-        _STEPS_FOR_QUALITY.get(request.quality, settings.steps) if request.steps is None else request.steps
+        _STEPS_FOR_QUALITY.get(request.quality, defaults["steps"]) if request.steps is None else request.steps
     )
     seed = secrets.randbits(32) if request.seed is None else request.seed
     try:
@@ -139,6 +136,8 @@ def _options_of(request: ImageRequest, settings: ServerSettings) -> RenderOption
     except RequestError as error:
         error.param = "size" if error.param in _SIDES else error.param
         raise
-    if width * height > (most := settings.max_image_pixels):
-        raise RequestError(f"size: {width}x{height} is more than this server's {most:,} pixels", param="size")
+    if width * height > most_pixels:
+        raise RequestError(
+            f"size: {width}x{height} is more than this server's {most_pixels:,} pixels", param="size"
+        )
     return options

@@ -1,4 +1,4 @@
-"""The metrics of the server itself, beside its engine's."""
+"""The metrics of the server itself, beside its models'."""
 
 import platform
 from collections.abc import Iterable
@@ -12,6 +12,7 @@ _CLIENT_LEFT = 499  # as nginx counts a request that was given up before its rep
 
 class ServerMeters:
     def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
         self.process = CollectorRegistry()
         ProcessCollector(registry=self.process)
         build = Info("build", "The versions that are running.", namespace=prefix, registry=self.process)

@@ -1,4 +1,4 @@
-"""The server's image model: its loading, its bounded queue and its metrics."""
+"""The server's image model: its bounded queue and its metrics."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,51 +6,28 @@ from typing import Any
 
 import anyio
 import msgspec
-from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from shohin.api.engine import Device, Engine
-from shohin.api.http.settings import ServerSettings
 from shohin.api.images import ImageSession, RenderOutcome
 from shohin.errors import BackendError, EngineError, ModelError, OverloadedError
-from shohin.image.settings import ImageSettings, RenderOptions
+from shohin.image.settings import RenderOptions
 from shohin.kernels.backend import no_progress
 from shohin.runtime.logs import get_log
-from shohin.runtime.settings import EngineSettings
 
 log = get_log(__name__)
 
 _STAGE_BUCKETS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
 
-async def open_images(settings: ServerSettings, engine: EngineSettings, device: Device) -> ImageSession:
-    """The settings that the server lacks, the back end and the threads, are the engine's."""
-    begun: set[str] = set()
-
-    def announce(task: str, done: int, total: int) -> None:
-        if task not in begun:
-            begun.add(task)
-            log.info(task)
-
-    values: dict[str, Any] = {
-        name: getattr(settings if hasattr(settings, name) else engine, name)
-        for name in ImageSettings.__struct_fields__
-    } | {"model": settings.image_model}
-    return await ImageSession(device=device, progress=announce, notify=log.warning, **values).__aenter__()
-
-
 class Renderer:
-    """Pictures take turns, one at a time. On the device's thread, they give way to the engine's steps."""
+    """Pictures take turns, one at a time. On the device's thread, they give way to engines' steps."""
 
-    def __init__(self, session: ImageSession, engine: Engine, most_waiting: int) -> None:
-        self.session = session
-        self.model_name = session.model_name
+    def __init__(self, metrics_prefix: str, most_waiting: int) -> None:
+        self.metrics_registry = CollectorRegistry()
         self._most_waiting = most_waiting
         self._admitted = 0
         self._turn = anyio.Lock()
-        where: dict[str, Any] = {
-            "namespace": engine.settings.metrics_prefix,
-            "registry": engine.metrics_registry,
-        }
+        where: dict[str, Any] = {"namespace": metrics_prefix, "registry": self.metrics_registry}
         ended = Counter("image_requests", "Image requests that have ended, by outcome.", ["outcome"], **where)
         self._ended = {name: ended.labels(name) for name in ("completed", "cancelled", "failed", "rejected")}
         Gauge("open_image_requests", "Image requests that wait or render.", **where).set_function(
@@ -82,11 +59,11 @@ class Renderer:
             self._admitted -= 1
             self._ended[outcome].inc()
 
-    async def render(self, prompt: str, options: RenderOptions) -> RenderOutcome:
+    async def render(self, session: ImageSession, prompt: str, options: RenderOptions) -> RenderOutcome:
         async with self._turn:
             try:
                 values = msgspec.structs.asdict(options)
-                outcome = await self.session.render_async(prompt, progress=no_progress, **values)
+                outcome = await session.render_async(prompt, progress=no_progress, **values)
             except (BackendError, ModelError) as error:  # which the client would be told nothing of
                 raise EngineError(str(error)) from error
         stages = msgspec.structs.asdict(outcome.timings)

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from shohin.api.http import images, tokens
+from shohin.api.http import images, reports, tokens
 from shohin.api.http.body import Fields
 from shohin.api.http.chat import ChatChoice, ChatGeneration, ChatRequest
 from shohin.api.http.choices import Reply
@@ -81,13 +81,12 @@ async def infill(service: Service, fields: Fields) -> msgspec.Struct | bytes:
 
 
 async def models(service: Service, _: Fields) -> ModelList:
-    cards = [ModelCard(service.engine.model_name, service.engine.context_length)]
-    return ModelList(cards + ([ModelCard(service.renderer.model_name, None)] if service.renderer else []))
+    return ModelList([ModelCard(entry.name, entry.context_length) for entry in service.catalog.entries])
 
 
 async def model(service: Service, fields: Fields) -> ModelCard:
-    cards = (await models(service, fields)).data
-    return next((card for card in cards if card.id == fields["name"]), cards[0])
+    entry = service.find(None, fields["name"])
+    return ModelCard(entry.name, entry.context_length)
 
 
 async def readiness(service: Service, _: Fields) -> tuple[Health, int]:
@@ -99,11 +98,11 @@ async def liveness(service: Service, _: Fields) -> tuple[Health, int]:
 
 
 async def metrics(service: Service, _: Fields) -> str:
-    return as_text([*service.engine.metrics_registry.collect(), *service.meters.collect()])
+    return as_text([*reports.model_metrics(service), *service.meters.collect()])
 
 
 async def workload_stats(service: Service, _: Fields) -> Fields:
-    return {"status": service.status, **msgspec.structs.asdict(service.engine.workload_stats())}
+    return {"status": service.status, **reports.workload(service)}
 
 
 ROUTES = (
@@ -164,12 +163,7 @@ ROUTES = (
         "/v1/images/generations", "Render pictures", images.generate, images.ImageReply, images.ImageRequest
     ),
     Route("/v1/models", "List the models", models, ModelList),
-    Route(
-        "/v1/models/<path:name>",
-        "Describe a model; any other name gives the language model",
-        model,
-        ModelCard,
-    ),
+    Route("/v1/models/<path:name>", "Describe a model", model, ModelCard),
     Route("/tokenize", "Text to ids", tokens.tokenize, tokens.TokenizeReply, tokens.TokenizeRequest),
     Route("/detokenize", "Ids to text", tokens.detokenize, tokens.DetokenizeReply, tokens.DetokenizeRequest),
     Route("/tokenizer_info", "Special tokens and the chat template", tokens.describe, tokens.TokenizerInfo),

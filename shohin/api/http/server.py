@@ -1,11 +1,13 @@
 """A server's life: listen, load, serve, drain, close."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import anyio
 
-from shohin.api.engine import Device, Engine
+from shohin.api.catalog.catalog import Catalog
+from shohin.api.catalog.lineup import Lineup
+from shohin.api.engine import Device
 from shohin.api.http.access import is_loopback
 from shohin.api.http.app import create_app
 from shohin.api.http.connections import Connections, stack_for
@@ -13,12 +15,13 @@ from shohin.api.http.listener import listen, url_of
 from shohin.api.http.service import Service
 from shohin.api.http.settings import ServerSettings
 from shohin.errors import EngineError, ShohinError
+from shohin.kernels.backend import Progress, no_progress
 from shohin.runtime.logs import get_log
-from shohin.runtime.settings import EngineSettings
 
 log = get_log(__name__)
 
 _HEALTH_POLL_SECONDS = 0.5
+_IN_SILENCE = nullcontext(no_progress)
 
 
 class BaseServer:
@@ -74,43 +77,40 @@ class BaseServer:
 
 
 class Server(BaseServer):
-    """One engine, in this process."""
+    """Models in this process."""
 
-    def __init__(
-        self, settings: ServerSettings, defaults: Mapping[str, object], engine: EngineSettings
-    ) -> None:
-        super().__init__(Service(settings, defaults, engine.metrics_prefix), engine.reader_timeout)
-        self._engine_settings = engine
-        self._loading_images = anyio.CancelScope()
+    def __init__(self, settings: ServerSettings, lineup: Lineup) -> None:
+        engine = lineup.engine
+        super().__init__(Service(settings, engine.metrics_prefix), engine.reader_timeout)
+        self.catalog = Catalog(lineup, Device(engine.threads))
+        self._starting = anyio.CancelScope()
 
     def stop(self) -> None:
         super().stop()
-        if self.service.settings.image_model:
-            self._loading_images.cancel()
+        self._starting.cancel()
 
-    async def run(self, open_engine: Callable[[Device], AbstractAsyncContextManager[Engine]]) -> None:
-        """Serve the engine until `stop`. Raise if it cannot be loaded, or dies."""
+    async def run(self, starting: AbstractContextManager[Progress] = _IN_SILENCE) -> None:
+        """Serve until `stop`. Raise if no model can be loaded, or an engine dies."""
 
         async def life() -> None:
-            device = Device(self._engine_settings.threads)
-            with self._loading_images:
-                await self.service.load_images(self._engine_settings, device)
-            if self._loading_images.cancelled_caught:
-                return
-            async with AsyncExitStack() as stack:
-                try:
-                    await self._serve(await stack.enter_async_context(open_engine(device)))
-                finally:
-                    await self.service.close()
+            async with self.catalog.running():
+                with self._starting, starting as progress:
+                    await self.catalog.start(progress)
+                if not self._starting.cancelled_caught:
+                    await self._serve()
 
         await self.answer_during(life)
 
-    async def _serve(self, engine: Engine) -> None:
-        self.service.open(engine)
-        log.info("ready", url=self.url, model=engine.model_name, context_length=engine.context_length)
-        while engine.healthy and not await self.stops_within(_HEALTH_POLL_SECONDS):
+    async def _serve(self) -> None:
+        catalog, first = self.catalog, self.catalog.entries[0]
+        self.service.open(catalog)
+        others = (
+            {"other_models": [entry.name for entry in catalog.entries[1:]]} if catalog.entries[1:] else {}
+        )
+        log.info("ready", url=self.url, model=first.name, context_length=first.context_length, **others)
+        while catalog.healthy and not await self.stops_within(_HEALTH_POLL_SECONDS):
             self.service.tidy_if_idle()
-        if engine.healthy:
+        if catalog.healthy:
             await self.drain()
-        if not engine.healthy:
+        if not catalog.healthy:
             raise EngineError("the engine has failed; the log above says why")

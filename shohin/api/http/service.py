@@ -1,25 +1,31 @@
-"""What the routes share: the settings, the models once they have loaded, and the requests that are open."""
+"""What the routes share: the settings, the models, and the requests that are open."""
 
 import secrets
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Literal
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Annotated, Literal
 
 import anyio
+from msgspec import Meta
+from structlog.contextvars import bind_contextvars
 
 from shohin import host
+from shohin.api.catalog.catalog import Catalog, Kind
+from shohin.api.catalog.entry import Entry, Loaded
 from shohin.api.collector import collector
-from shohin.api.engine import Device, Engine
 from shohin.api.http.errors import HttpError, unavailable
+from shohin.api.http.exchange import current_exchange
 from shohin.api.http.foreign import Sieve
 from shohin.api.http.meters import ServerMeters
-from shohin.api.http.renderer import Renderer, open_images
+from shohin.api.http.renderer import Renderer
 from shohin.api.http.settings import ServerSettings
 from shohin.api.http.store import Store
-from shohin.api.images import ImageSession
-from shohin.runtime.settings import EngineSettings
 
 Status = Literal["loading", "ok", "draining", "failed"]
+ModelName = Annotated[
+    str,
+    Meta(description="One that /v1/models lists. With a single model, any. Default: the first that fits."),
+]
 
 _REASONS: dict[Status, str] = {
     "loading": "the model is still loading",
@@ -29,21 +35,17 @@ _REASONS: dict[Status, str] = {
 
 
 class Service:
-    def __init__(
-        self, settings: ServerSettings, defaults: Mapping[str, object], metrics_prefix: str, name: str = ""
-    ) -> None:
+    def __init__(self, settings: ServerSettings, metrics_prefix: str, name: str = "") -> None:
         """A replica's `name` goes into the ids of what it stores, so that a gateway can find it again."""
         self.settings = settings
-        self.defaults = defaults  # generation options, for requests that leave them out
         self.meters = ServerMeters(metrics_prefix)
         self.sieve = Sieve()
         self.store = Store(name or secrets.token_hex(4), settings.max_stored_bytes)
         self.tokenizing = anyio.CapacityLimiter(1)  # so that /tokenize cannot take the model's cores
         self.encoding = anyio.Lock()  # so that long replies together take one slice in a turn of the loop
-        self.renderer: Renderer | None = None
-        self._images: ImageSession | None = None
-        self._engine: Engine | None = None
-        self._draining = self._closed = False
+        self.renderer = Renderer(metrics_prefix, settings.max_queued_images)
+        self._catalog: Catalog | None = None
+        self._draining = False
         self._was_used = self._is_untidy = False
         self._open: set[anyio.CancelScope] = set()
         self._drained = anyio.Event()
@@ -55,37 +57,35 @@ class Service:
     @property
     def condition(self) -> Status:
         """The status of whatever does the work. A service whose engines are elsewhere overrides it."""
-        if self._engine is None:
+        if self._catalog is None:
             return "loading"
-        return "ok" if self._engine.healthy else "failed"
+        return "ok" if self._catalog.healthy else "failed"
 
     @property
-    def engine(self) -> Engine:
-        if self._engine is None or self._closed:
+    def catalog(self) -> Catalog:
+        if self._catalog is None:
             raise self.refusal()
-        return self._engine
+        return self._catalog
 
-    async def load_images(self, engine: EngineSettings, device: Device) -> None:
-        """Any image model loads before the engine, whose KV pool takes a share of the memory that is left."""
-        if self.settings.image_model:
-            self._images = await open_images(self.settings, engine, device)
-
-    def open(self, engine: Engine) -> None:
+    def open(self, catalog: Catalog) -> None:
         """Become ready."""
-        if self._images:
-            self.renderer = Renderer(self._images, engine, self.settings.max_queued_images)
-        self._engine = engine
+        self._catalog = catalog
 
-    async def close(self) -> None:
-        """Release the image model. The engine is its caller's to close."""
-        self._closed = True
-        if self._images:
-            await self._images.aclose()
+    def find(self, kind: type[Loaded] | None, name: str) -> Entry:
+        """The model that a request means, which its log lines name from now on."""
+        entry = self.catalog.find(kind, name)
+        current_exchange.get().about["model"] = entry.name
+        bind_contextvars(model=entry.name)
+        return entry
 
-    @contextmanager
-    def admit(self) -> Iterator[Engine]:
+    @asynccontextmanager
+    async def borrow(
+        self, kind: type[Kind], entry: Entry, keep_alive: float | None = None
+    ) -> AsyncIterator[Kind]:
+        """`Catalog.borrow`, as an open request."""
         with self.open_request():
-            yield self.engine
+            async with self.catalog.borrow(kind, entry, keep_alive) as model:
+                yield model
 
     @contextmanager
     def open_request(self) -> Iterator[None]:

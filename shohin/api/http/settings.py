@@ -1,23 +1,12 @@
 """The one definition of the server's settings."""
 
-from typing import Annotated, Literal, get_type_hints
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
 
-from shohin.image.settings import ImageSettings, RenderOptions
-
 Seconds = Annotated[float, Meta(ge=0, le=86400)]
 Origin = Annotated[str, Meta(pattern=r"^(\*|[A-Za-z][\w+.-]*://[^/\s,]+/?)\Z")]
-
-_RENDER = RenderOptions()
-# The description and bounds of each image setting, for the field of the same name.
-_IMAGE = {
-    name: hint.__metadata__[0]
-    for kind in (ImageSettings, RenderOptions)
-    for name, hint in get_type_hints(kind, include_extras=True).items()
-}
-_UNLESS_ASKED = Meta(description="The default for image requests.")
 
 
 class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -52,28 +41,9 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
         Literal["debug", "info", "warning", "error"], Meta(description="The least severe lines to log.")
     ] = "info"
 
-    image_model: Annotated[
-        Annotated[str, Meta(min_length=1)] | None,
-        Meta(
-            description="The model that renders pictures. A Bonsai Image MLX pack: a folder, or owner/repo."
-        ),
-    ] = None
-    dit: Annotated[str | None, _IMAGE["dit"]] = None
-    text_encoder: Annotated[str | None, _IMAGE["text_encoder"]] = None
-    vae: Annotated[str | None, _IMAGE["vae"]] = None
-    text_encoder_backend: Annotated[str | None, _IMAGE["text_encoder_backend"]] = None
-    dit_backend: Annotated[str | None, _IMAGE["dit_backend"]] = None
-    vae_backend: Annotated[str | None, _IMAGE["vae_backend"]] = None
-    resident: Annotated[bool, _IMAGE["resident"]] = True
-    steps: Annotated[int, _IMAGE["steps"], _UNLESS_ASKED] = _RENDER.steps
-    width: Annotated[int, _IMAGE["width"], _UNLESS_ASKED] = _RENDER.width
-    height: Annotated[int, _IMAGE["height"], _UNLESS_ASKED] = _RENDER.height
     max_image_pixels: Annotated[
         int, Meta(ge=1, description="The largest picture that a request may ask for, as width times height.")
     ] = 1024 * 1024
     max_queued_images: Annotated[
         int, Meta(ge=0, description="Image requests that may wait for their turn; further ones are refused.")
     ] = 8
-
-    def __post_init__(self) -> None:
-        RenderOptions(width=self.width, height=self.height)  # which refuses a size that it cannot render

@@ -8,9 +8,11 @@ import anyio
 import msgspec
 from msgspec import Meta
 
+from shohin.api.catalog.entry import Entry
+from shohin.api.engine import Engine
 from shohin.api.http.body import Fields, parse
 from shohin.api.http.chat import ChatGeneration
-from shohin.api.http.service import Service
+from shohin.api.http.service import ModelName, Service
 from shohin.chat.tools.toolbox import Json
 from shohin.errors import RequestError
 
@@ -25,7 +27,7 @@ class TokenizeRequest(msgspec.Struct):
     add_special_tokens: Annotated[
         bool, Meta(description="Begin a prompt with the model's first token, if it wants one.")
     ] = True
-    model: str = ""
+    model: ModelName = ""
 
 
 class TokenizerInfo(msgspec.Struct):
@@ -46,7 +48,7 @@ class TokenizeReply(msgspec.Struct):
 
 class DetokenizeRequest(msgspec.Struct):
     tokens: list[Annotated[int, Meta(ge=0)]]
-    model: str = ""
+    model: ModelName = ""
 
 
 class DetokenizeReply(msgspec.Struct):
@@ -60,34 +62,39 @@ async def tokenize(service: Service, fields: Fields) -> TokenizeReply:
         fields.pop("add_special_tokens", None)  # a chat has the ones that its model wants
         chat = ChatGeneration(fields, service)
         options = chat.request.chat_options() | msgspec.structs.asdict(chat.options)
-        tokens = await tokenize_chat(service, chat.request.messages, options)
-    else:
-        request = parse(TokenizeRequest, service.sieve.keep(fields, TokenizeRequest.__struct_fields__))
-        tokenizer, add_bos = service.engine.language.tokenizer, request.add_special_tokens
+        return await tokenize_chat(service, chat.entry, chat.request.messages, options)
+    request = parse(TokenizeRequest, service.sieve.keep(fields, TokenizeRequest.__struct_fields__))
+    async with service.borrow(Engine, service.find(Engine, request.model)) as engine:
+        tokenizer, add_bos = engine.language.tokenizer, request.add_special_tokens
         encode = partial(tokenizer.encode, request.prompt or "", add_bos=add_bos, parse_control=True)
         tokens = await anyio.to_thread.run_sync(encode, limiter=service.tokenizing)
-    return TokenizeReply(tokens, len(tokens), service.engine.context_length)
+        return TokenizeReply(tokens, len(tokens), engine.context_length)
 
 
-async def tokenize_chat(service: Service, messages: Sequence[Json], options: Fields) -> list[int]:
-    encode = partial(service.engine.tokenize_chat, messages, **options)
-    return await anyio.to_thread.run_sync(encode, limiter=service.tokenizing)
+async def tokenize_chat(
+    service: Service, entry: Entry, messages: Sequence[Json], options: Fields
+) -> TokenizeReply:
+    async with service.borrow(Engine, entry) as engine:
+        encode = partial(engine.tokenize_chat, messages, **options)
+        tokens = await anyio.to_thread.run_sync(encode, limiter=service.tokenizing)
+        return TokenizeReply(tokens, len(tokens), engine.context_length)
 
 
 async def describe(service: Service, _: Fields) -> TokenizerInfo:
-    language = service.engine.language
-    return TokenizerInfo(
-        **{name: language.tokenizer.named_tokens.get(name) for name in _NAMED_TOKENS},
-        chat_template=language.template.source if language.template else None,
-        vocab_size=language.tokenizer.vocab_size,
-        model_max_length=service.engine.context_length,
-    )
+    async with service.borrow(Engine, service.find(Engine, "")) as engine:
+        language = engine.language
+        return TokenizerInfo(
+            **{name: language.tokenizer.named_tokens.get(name) for name in _NAMED_TOKENS},
+            chat_template=language.template.source if language.template else None,
+            vocab_size=language.tokenizer.vocab_size,
+            model_max_length=engine.context_length,
+        )
 
 
 async def detokenize(service: Service, fields: Fields) -> DetokenizeReply:
-    tokens = parse(DetokenizeRequest, service.sieve.keep(fields, DetokenizeRequest.__struct_fields__)).tokens
-    if len(tokens) > (most := service.engine.context_length):
-        raise RequestError(f"tokens: {len(tokens)} are more than the context's {most}", param="tokens")
-    language = service.engine.language
-    language.check_ids(tokens, "tokens")
-    return DetokenizeReply(language.detokenize(tokens))
+    request = parse(DetokenizeRequest, service.sieve.keep(fields, DetokenizeRequest.__struct_fields__))
+    async with service.borrow(Engine, service.find(Engine, request.model)) as engine:
+        if (count := len(request.tokens)) > (most := engine.context_length):
+            raise RequestError(f"tokens: {count} are more than the context's {most}", param="tokens")
+        engine.language.check_ids(request.tokens, "tokens")
+        return DetokenizeReply(engine.language.detokenize(request.tokens))

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import sys
-from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -13,6 +12,7 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 
+from shohin.api.catalog.lineup import Lineup
 from shohin.api.http.access import is_loopback
 from shohin.api.http.app import create_app
 from shohin.api.http.exchange import AsgiApp, Message, Receive, Send
@@ -33,7 +33,7 @@ _GATEWAY_CALLS = 8192
 def build_app(args: dict[str, Any]) -> serve.Application:
     """The `import_path` of a Serve config. `args` are the settings of `shohin serve`, by name."""
     arguments = parse_arguments(args)
-    replicas = bind_replicas(arguments.engine, arguments.server, arguments.defaults)
+    replicas = bind_replicas(arguments.lineup, arguments.server)
     ingress = serve.deployment(
         serve.ingress()(Ingress),
         name="Gateway",
@@ -41,13 +41,12 @@ def build_app(args: dict[str, Any]) -> serve.Application:
         max_ongoing_requests=_GATEWAY_CALLS,
         graceful_shutdown_timeout_s=arguments.server.drain_timeout,
     )
-    return ingress.bind(replicas, arguments.server, arguments.engine, arguments.require_api_key)
+    return ingress.bind(replicas, arguments.server, arguments.lineup.engine, arguments.require_api_key)
 
 
-def bind_replicas(
-    engine: EngineSettings, server: ServerSettings, defaults: Mapping[str, object], **options: Any
-) -> serve.Application:
+def bind_replicas(lineup: Lineup, server: ServerSettings, **options: Any) -> serve.Application:
     """`options` are those of a Serve deployment."""
+    engine = lineup.engine
     admitted = engine.max_sequences + engine.max_queued_requests
     deployment = serve.deployment(
         Replica,
@@ -64,7 +63,7 @@ def bind_replicas(
     )
     # The gateway has seen to these, and so the key never reaches Ray.
     inner = msgspec.structs.replace(server, api_key=None, cors_origins=(), max_body_bytes=sys.maxsize)
-    return deployment.bind(engine, inner, dict(defaults))
+    return deployment.bind(lineup, inner)
 
 
 class Ingress:

@@ -1,17 +1,15 @@
 """The `args` of a Serve config, as settings."""
 
 from collections.abc import Collection, Mapping
-from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 import msgspec
 
-from shohin.api.cli.serve import NO_DEFAULT
+from shohin.api.catalog.lineup import SETTING_NAMES, Lineup
 from shohin.api.http.settings import ServerSettings
-from shohin.errors import RequestError, SettingsError
-from shohin.runtime.fields import parse_fields
-from shohin.runtime.options import GenerationOptions
-from shohin.runtime.settings import EngineSettings
+from shohin.api.ray.settings import check_replicable
+from shohin.errors import SettingsError
+from shohin.runtime.fields import did_you_mean, parse_fields
 
 KEY_VARIABLE = "SHOHIN_API_KEY"
 
@@ -29,36 +27,27 @@ class _Access(msgspec.Struct):
 
 
 class Arguments(NamedTuple):
-    engine: EngineSettings
+    lineup: Lineup
     server: ServerSettings
-    defaults: dict[str, object]
     require_api_key: bool
 
 
 def parse_arguments(args: Mapping[str, Any]) -> Arguments:
-    left = {name.lower().replace("-", "_"): value for name, value in args.items()}
-    for name in left.keys() & _SET_ELSEWHERE.keys():
+    given = {name.lower().replace("-", "_"): value for name, value in args.items()}
+    for name in given.keys() & _SET_ELSEWHERE.keys():
         raise SettingsError(f"{name} does not belong in args: {_SET_ELSEWHERE[name]}")
-    known: list[str] = []
+    known = {*SETTING_NAMES, *ServerSettings.__struct_fields__, *_Access.__struct_fields__}
+    for name in given.keys() - known:
+        raise SettingsError(f"unknown setting {name!r}{did_you_mean(name, known)}")
 
-    def take(kind: type[msgspec.Struct], but: Collection[str] = ()) -> dict[str, Any]:
-        names = [name for name in kind.__struct_fields__ if name not in but]
-        known.extend(names)
-        return {name: left.pop(name) for name in names if name in left}
+    def among(names: Collection[str]) -> dict[str, Any]:
+        return {name: value for name, value in given.items() if name in names}
 
     def refusal(message: str, _name: str | None) -> SettingsError:
         return SettingsError(message)
 
-    engine = EngineSettings.parse(take(EngineSettings))
-    server = parse_fields(ServerSettings, take(ServerSettings), refusal)
-    access = parse_fields(_Access, take(_Access), refusal)
-    try:
-        defaults = GenerationOptions.parse(take(GenerationOptions, but=NO_DEFAULT))
-    except RequestError as error:
-        raise SettingsError(str(error)) from None
-    for name in left:
-        nearest = get_close_matches(name, known, n=1)
-        raise SettingsError(
-            f"unknown setting {name!r}" + (f"; did you mean {nearest[0]!r}?" if nearest else "")
-        )
-    return Arguments(engine, server, msgspec.structs.asdict(defaults), access.require_api_key)
+    lineup = Lineup.parse(among(SETTING_NAMES))
+    check_replicable(lineup)
+    server = parse_fields(ServerSettings, among(ServerSettings.__struct_fields__), refusal)
+    access = parse_fields(_Access, among(_Access.__struct_fields__), refusal)
+    return Arguments(lineup, server, access.require_api_key)

@@ -42,7 +42,7 @@ class Piece(msgspec.Struct, frozen=True):
 
     head: Head | None
     body: bytes
-    failure: dict[str, str | None] = {}  # for the gateway's log
+    about: dict[str, str | None] = {}  # for the gateway's log
 
 
 def start_call(
@@ -86,13 +86,13 @@ class Answerer:
         inbox.put_nowait({"type": "http.request", "body": call.body})
         head: Head | None = None
         written: list[bytes] = []
-        failure: dict[str, str | None] = {}
+        about: dict[str, str | None] = {}
         stirred = asyncio.Event()
 
         async def send(message: Message) -> None:
             nonlocal head
             if exchange := current_exchange.get(None):
-                failure.update(exchange.failure)
+                about.update(exchange.about)
             if message["type"] == "http.response.start":
                 head = _head(message)
             elif message.get("body"):
@@ -110,7 +110,7 @@ class Answerer:
                 await stirred.wait()
                 stirred.clear()
                 if head or written:
-                    piece, head = Piece(head, b"".join(written), dict(failure)), None
+                    piece, head = Piece(head, b"".join(written), dict(about)), None
                     written.clear()
                     sent += 1
                     if sent >= _PROMPT_PIECES:  # a request that is still queued takes none of the budget

@@ -2,19 +2,18 @@
 
 import re
 import secrets
-from collections.abc import Mapping
 
 import ray
 from ray import serve
 from ray.serve.schema import ApplicationStatus
 
+from shohin.api.catalog.lineup import Lineup
 from shohin.api.http.settings import ServerSettings
 from shohin.api.ray.application import bind_replicas, serve_controller
 from shohin.api.ray.fleet import Fleet
 from shohin.api.ray.placement import reservation, room
 from shohin.errors import EngineError, SettingsError
 from shohin.runtime.logs import get_log
-from shohin.runtime.settings import EngineSettings
 
 log = get_log(__name__)
 
@@ -24,17 +23,14 @@ _OUR_ERROR = re.compile(r"^shohin\.errors\.\w+: (.*)", re.MULTILINE)
 class Deployment:
     """A Serve application with a name of its own, and no route on Ray's proxies. Its methods block."""
 
-    def __init__(
-        self, count: int, engine: EngineSettings, server: ServerSettings, defaults: Mapping[str, object]
-    ) -> None:
+    def __init__(self, count: int, lineup: Lineup, server: ServerSettings) -> None:
         self.name = f"shohin-{secrets.token_hex(3)}"
         self._count = count
         self._nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        self._each = reservation(engine, count, self._nodes)
+        self._each = reservation(lineup.engine, count, self._nodes)
         self._application = bind_replicas(
-            engine,
+            lineup,
             server,
-            defaults,
             num_replicas=count,
             ray_actor_options=self._each,
             max_constructor_retry_count=1,  # only until a first replica has started

@@ -13,12 +13,13 @@ from quart import Response, request
 from shohin.api.http.body import Fields
 from shohin.api.http.errors import HttpError, unavailable
 from shohin.api.http.exchange import current_exchange
+from shohin.api.http.meters import as_text
+from shohin.api.http.reports import merge_metrics, merge_workloads
 from shohin.api.http.routes import Route
 from shohin.api.http.service import Service, Status
 from shohin.api.http.settings import ServerSettings
 from shohin.api.ray.affinity import prefix_keys
 from shohin.api.ray.calls import Call, Head, Piece
-from shohin.api.ray.reports import merge_metrics, merge_workloads
 from shohin.runtime.logs import get_log
 from shohin.runtime.settings import EngineSettings
 
@@ -40,7 +41,7 @@ class Gateway(Service):
     """A service whose engines are elsewhere. It is ready while any of them is."""
 
     def __init__(self, settings: ServerSettings, engine: EngineSettings) -> None:
-        super().__init__(settings, {}, engine.metrics_prefix)
+        super().__init__(settings, engine.metrics_prefix)
         self._by_prefix = engine.prefix_cache
         self._replicas: Replicas | None = None
         self._statuses: dict[str, Status] = {}  # of the replicas that answered last time
@@ -102,9 +103,10 @@ class Gateway(Service):
         if route.public:
             return await route.view(self, fields)
         if route.path == "/metrics":
-            return merge_metrics(await self._gather("metrics") | {"gateway": self.meters.collect()})
+            scrapes = await self._gather("metrics") | {"gateway": self.meters.collect()}
+            return as_text(merge_metrics(scrapes, "replica"))
         if route.path == "/admin/workload-stats":
-            return {"status": self.status, **merge_workloads(await self._gather("workload"))}
+            return {"status": self.status, **merge_workloads(await self._gather("workload"), "replicas")}
         return await self._forward(route, self._call(route, fields))
 
     def _call(self, route: Route, fields: Fields) -> Call:
@@ -129,7 +131,7 @@ class Gateway(Service):
             with self.open_request():
                 async with aclosing(await self._place(call)) as pieces:
                     async for piece in pieces:
-                        exchange.failure = piece.failure
+                        exchange.about = piece.about
                         if piece.head:
                             head = await _begin(piece.head)
                         if exchange.started:

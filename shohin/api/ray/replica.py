@@ -6,22 +6,24 @@ import os
 import sys
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
-import msgspec
 import ray
 from prometheus_client import Metric
 from quart import Quart
 from ray import serve
 
+from shohin.api.catalog.catalog import Catalog
+from shohin.api.catalog.lineup import Lineup
 from shohin.api.cli.logs import configure_logging
-from shohin.api.cli.progress import show_progress
 from shohin.api.collector import collector
-from shohin.api.engine import Device, Engine
-from shohin.api.http import exchange
+from shohin.api.engine import Device
+from shohin.api.http import exchange, reports
 from shohin.api.http.app import create_app
 from shohin.api.http.service import Service, Status
 from shohin.api.http.settings import ServerSettings
+from shohin.api.progress import ProgressLines
 from shohin.api.ray.calls import Answerer, Call, Piece
 from shohin.api.ray.logs import tidy_logs
 from shohin.api.ray.loopback import confine_replica
@@ -30,7 +32,6 @@ from shohin.errors import EngineError
 from shohin.host import free_memory
 from shohin.kernels.registry import is_apple_silicon
 from shohin.runtime.logs import get_log
-from shohin.runtime.results import WorkloadStats
 from shohin.runtime.settings import EngineSettings
 
 log = get_log(__name__)
@@ -48,16 +49,16 @@ class Replica:
     """Serve awaits the constructor and the destructor, and calls `check_health`."""
 
     async def __init__(  # type: ignore[misc]
-        self, engine: EngineSettings, settings: ServerSettings, defaults: dict[str, object]
+        self, lineup: Lineup, settings: ServerSettings
     ) -> None:
         self._name = serve.get_replica_context().replica_id.unique_id
         settle_in(settings, replica=self._name)
         logging.getLogger(exchange.__name__).setLevel(logging.WARNING)  # the gateway logs each reply
-        self._service = Service(settings, defaults, engine.metrics_prefix, self._name)
+        self._service = Service(settings, lineup.engine.metrics_prefix, self._name)
         self._answerer = Answerer(create_app(Quart, self._service))
         self._opened, self._closing = asyncio.Event(), asyncio.Event()
         # The engine must be opened and closed by one task, and Serve gives each call its own.
-        self._life = asyncio.create_task(self._live(_within_reservation(engine)))
+        self._life = asyncio.create_task(self._live(lineup))
         self._life.add_done_callback(lambda _: self._opened.set())
         await self._opened.wait()
         if self._life.done():
@@ -88,31 +89,28 @@ class Replica:
 
     async def metrics(self) -> tuple[str, list[Metric]]:
         service = self._service  # whose replies the gateway counts
-        return self._name, [*service.engine.metrics_registry.collect(), *service.meters.process.collect()]
+        return self._name, [*reports.model_metrics(service), *service.meters.process.collect()]
 
-    async def workload(self) -> tuple[str, WorkloadStats]:
-        return self._name, self._service.engine.workload_stats()
+    async def workload(self) -> tuple[str, dict[str, Any]]:
+        return self._name, reports.workload(self._service)
 
-    async def _live(self, settings: EngineSettings) -> None:
-        device = Device(settings.threads)
-        await self._service.load_images(settings, device)
-        values: dict[str, Any] = msgspec.structs.asdict(settings)
-        values["kv_memory"] = settings.kv_memory or _kv_share(settings)
-        with show_progress(log.info, bars=False) as progress:
-            async with Engine(device=device, progress=progress, notify=log.info, **values) as engine:
-                self._service.open(engine)
-                collector.take_over()
-                log.info("replica ready", model=engine.model_name, threads=settings.threads, pid=os.getpid())
-                self._opened.set()
-                await self._closing.wait()
-                await self._service.close()
+    async def _live(self, lineup: Lineup) -> None:
+        device = _reserved_device(lineup.engine.threads)
+        catalog = Catalog(lineup, device, partial(_kv_share, lineup.engine))
+        async with catalog.running():
+            await catalog.start(ProgressLines(log.info))
+            self._service.open(catalog)
+            collector.take_over()
+            log.info("replica ready", model=catalog.entries[0].name, threads=device.threads, pid=os.getpid())
+            self._opened.set()
+            await self._closing.wait()
 
 
-def _within_reservation(settings: EngineSettings) -> EngineSettings:
+def _reserved_device(threads: int | None) -> Device:
     reserved = ray.get_runtime_context().get_assigned_resources()
     if not reserved.get("GPU"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    return msgspec.structs.replace(settings, threads=settings.threads or max(1, int(reserved.get("CPU", 0))))
+    return Device(threads or max(1, int(reserved.get("CPU", 0))))
 
 
 def _kv_share(settings: EngineSettings) -> str | None:

@@ -1,20 +1,20 @@
 """The life of `shohin serve --replicas`: listen, reach Ray, place the replicas, serve, drain, remove them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from anyio.to_thread import run_sync
 
+from shohin.api.catalog.lineup import Lineup
 from shohin.api.http.server import BaseServer, log
 from shohin.api.http.settings import ServerSettings
 from shohin.api.ray.cluster import open_ray
 from shohin.api.ray.gateway import Gateway
-from shohin.api.ray.settings import ReplicaSettings
+from shohin.api.ray.settings import ReplicaSettings, check_replicable
 from shohin.errors import SettingsError
 from shohin.host import usable_cores
-from shohin.runtime.settings import EngineSettings
 
 if TYPE_CHECKING:
     from shohin.api.ray.deployment import Deployment
@@ -28,30 +28,24 @@ class GatewayServer(BaseServer):
     Within `with server.ray()`, await `server.run()`.
     """
 
-    def __init__(
-        self,
-        scale: ReplicaSettings,
-        engine: EngineSettings,
-        settings: ServerSettings,
-        defaults: Mapping[str, object],
-    ) -> None:
+    def __init__(self, scale: ReplicaSettings, lineup: Lineup, settings: ServerSettings) -> None:
         if scale.replicas is None:
             raise SettingsError("--ray-address needs --replicas")
+        check_replicable(lineup)
         if settings.loop != "asyncio":
             raise SettingsError("--replicas needs --loop asyncio, which is what Ray runs on")
         if not (find_spec("ray") and find_spec("fastapi")):  # Ray without its `serve` extra lacks the second
             raise SettingsError('--replicas needs Ray Serve: pip install "ray[serve]"')
-        _ = engine.kv_bytes  # a bad size is refused here, rather than by a replica
-        self._gateway = Gateway(settings, engine)
-        super().__init__(self._gateway, engine.reader_timeout)
+        self._gateway = Gateway(settings, lineup.engine)
+        super().__init__(self._gateway, lineup.engine.reader_timeout)
         self._count, self._address = scale.replicas, scale.ray_address
-        self._engine, self._defaults = engine, defaults
+        self._lineup = lineup
 
     @contextmanager
     def ray(self) -> Iterator[None]:
         """Entering blocks, and replaces the handler of SIGTERM. Do it on the main thread."""
         cores = usable_cores()
-        wanted = self._count * (self._engine.threads or 1)
+        wanted = self._count * (self._lineup.engine.threads or 1)
         if self._address is None and wanted > cores:
             log.warning("the replicas have more threads than there are cores", threads=wanted, cores=cores)
         log.info("joining Ray" if self._address else "starting Ray")
@@ -65,7 +59,7 @@ class GatewayServer(BaseServer):
     async def _live(self) -> None:
         from shohin.api.ray.deployment import Deployment  # only now that Ray's environment is set
 
-        deployment = Deployment(self._count, self._engine, self._gateway.settings, self._defaults)
+        deployment = Deployment(self._count, self._lineup, self._gateway.settings)
         try:
             await self._serve(deployment)
         finally:

@@ -9,6 +9,7 @@ from shohin.errors import ModelError
 from shohin.kernels.backend import Progress
 from shohin.models.checkpoint import Notify
 from shohin.models.hub.cache import Cache
+from shohin.models.hub.offline import is_cached_only
 from shohin.models.hub.remote import HubError, HubRefusalError, Listing, Remote
 
 Choose = Callable[[Sequence[str]], list[str]]  # a repository's files to those wanted, or ModelError
@@ -30,6 +31,10 @@ def fetch(repo: str, revision: str | None, choose: Choose, progress: Progress, n
 
     orphans = (_among(folder, choose) for folder in cache.orphans())
     stand_in = whole[0] if whole else unchecked or next(filter(None, orphans), None)
+    if is_cached_only.get():
+        if stand_in is None:
+            raise ModelError(f"{repo} is not in the cache, and only a server's start may download it")
+        return stand_in
     remote = Remote(repo, progress, is_patient=stand_in is None)
     try:
         listing = _listing(remote, revision, unchecked)

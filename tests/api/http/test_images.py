@@ -11,10 +11,8 @@ import pytest
 from PIL import Image
 
 from shohin import ModelError
-from shohin.errors import SettingsError
 from shohin.image.pipeline import Pipeline
 from shohin.image.vae import Vae
-from shohin.kernels.reference import ReferenceBackend
 from tests.support.renders import PROMPT, pixels_of
 from tests.support.server import PATIENCE, eventually, live_server
 
@@ -131,13 +129,6 @@ def test_a_server_without_an_image_model_says_so(server):
 def test_a_bad_image_model_ends_the_server(start, tmp_path):
     server = start(image_model=str(tmp_path), loaded=False)
     assert isinstance(server.outcome.exception(PATIENCE), ModelError)
-
-
-def test_the_kv_pool_is_sized_beside_the_image_model(start, pack, monkeypatch):
-    monkeypatch.setattr(ReferenceBackend, "free_memory", lambda _: 90 << 20)
-    assert start().http.get("/health").is_success
-    with pytest.raises(SettingsError, match=r"kv_memory: 16.0 MiB is more than the \d\.\d MiB that is free"):
-        start(image_model=str(pack))
 
 
 def test_chat_goes_on_the_queue_is_bounded_and_a_disconnect_cancels(start_studio, gate):

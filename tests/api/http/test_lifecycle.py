@@ -6,14 +6,16 @@ import threading
 import openai
 import pytest
 
-from shohin import Engine
+from shohin import Device, Engine
+from shohin.api.catalog.catalog import Catalog
+from shohin.api.catalog.lineup import Lineup
 from shohin.api.http.chat import ChatGeneration
 from shohin.api.http.errors import HttpError
 from shohin.api.http.listener import listen
 from shohin.api.http.service import Service
 from shohin.api.http.settings import ServerSettings
 from shohin.errors import EngineError, SettingsError
-from tests.support.model_files import write_tiny_model
+from shohin.kernels.backend import no_progress
 from tests.support.server import CHAT, HELLO, PATIENCE, eventually
 
 
@@ -65,13 +67,16 @@ def test_the_deadline_or_a_second_signal_ends_the_rest_with_an_error(start, drai
 
 
 @pytest.mark.anyio
-async def test_a_request_that_arrives_once_the_engine_has_closed_is_a_503(toy):
-    service = Service(ServerSettings(), {}, "shohin")
-    async with Engine() as engine:
-        service.open(engine)
+async def test_a_request_that_arrives_once_the_models_have_closed_is_a_503(served_model):
+    service = Service(ServerSettings(), "shohin")
+    catalog = Catalog(Lineup.parse({"model": str(served_model), "backend": "reference"}), Device())
+    async with catalog.running():
+        await catalog.start(no_progress)
+        service.open(catalog)
         await service.drain()
     with pytest.raises(HttpError, match="shutting down") as caught:
-        ChatGeneration({"messages": HELLO}, service)
+        async with service.borrow(Engine, catalog.entries[0]):
+            pass
     assert caught.value.status == 503
 
 
@@ -113,7 +118,7 @@ async def test_freed_memory_is_returned_once_after_each_busy_spell(monkeypatch):
         "shohin.host.release_free_memory", lambda: releases.append(threading.current_thread())
     )
     monkeypatch.setattr(Service, "condition", "ok")
-    service = Service(ServerSettings(), {}, "shohin")
+    service = Service(ServerSettings(), "shohin")
 
     def releases_after(polls):
         for _ in range(polls):
@@ -125,14 +130,3 @@ async def test_freed_memory_is_returned_once_after_each_busy_spell(monkeypatch):
         assert releases_after(3) == 0
     assert releases_after(1) == 0
     assert releases_after(5) == 1
-
-
-@pytest.mark.anyio
-async def test_a_closed_service_refuses_instead_of_lending_its_engine(tmp_path):
-    service = Service(ServerSettings(), {}, "shohin")
-    async with Engine(write_tiny_model(tmp_path / "tiny.gguf"), backend="reference") as engine:
-        service.open(engine)
-        await service.drain()
-        await service.close()
-    with pytest.raises(HttpError, match="shutting down"):
-        _ = service.engine

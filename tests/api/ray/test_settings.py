@@ -6,6 +6,7 @@ import sys
 import anyio
 import pytest
 
+from shohin.api.catalog.lineup import Lineup
 from shohin.api.http.settings import ServerSettings
 from shohin.api.ray import placement, server
 from shohin.api.ray.arguments import parse_arguments
@@ -25,9 +26,7 @@ from shohin.runtime.settings import EngineSettings
 )
 def test_what_cannot_work_is_refused_at_once(monkeypatch, scale, loop, complaint):
     async def start():
-        server.GatewayServer(
-            ReplicaSettings(**scale), EngineSettings(), ServerSettings(port=0, loop=loop), {}
-        )
+        server.GatewayServer(ReplicaSettings(**scale), Lineup.parse({}), ServerSettings(port=0, loop=loop))
 
     monkeypatch.setitem(sys.modules, "ray", None)  # as if it were not installed
     with pytest.raises(SettingsError, match=complaint):
@@ -76,14 +75,16 @@ def test_replicas_that_may_share_a_node_share_half_of_its_memory(replicas, node_
 
 def test_a_configs_args_are_sorted_into_settings():
     parsed = parse_arguments({"Max-Tokens": 9, "keep_alive": 1, "temperature": 0.5, "require_api_key": True})
-    assert (parsed.engine.max_tokens, parsed.server.keep_alive, parsed.require_api_key) == (9, 1, True)
-    assert (parsed.defaults["temperature"], parsed.defaults["max_tokens"]) == (0.5, None)
+    assert (parsed.lineup.engine.max_tokens, parsed.server.keep_alive, parsed.require_api_key) == (9, 1, True)
+    [offer] = parsed.lineup.offers
+    assert (offer.defaults["temperature"], offer.defaults["max_tokens"]) == (0.5, None)
 
 
 @pytest.mark.parametrize(
     ("args", "complaint"),
     [
         ({"api_key": "sesame"}, "SHOHIN_API_KEY"),
+        ({"extra_model": ["b.gguf"]}, "replicas serve one model"),
         ({"port": 80}, "http_options"),
         ({"treads": 2}, "did you mean 'threads'"),
         ({"regex": "a"}, "unknown setting 'regex'"),

@@ -2,7 +2,6 @@
 
 import json
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 
 import anyio.from_thread
@@ -10,7 +9,7 @@ import httpx
 import numpy as np
 import pytest
 
-from shohin import Engine
+from shohin.api.catalog.lineup import Lineup
 from shohin.api.http.server import Server
 from shohin.api.http.settings import ServerSettings
 from shohin.kernels.batch import Draw, Limits, Sampler, Span
@@ -61,10 +60,10 @@ def test_it_chats_through_the_server_with_a_constraint_and_a_draft(pack):
         "temperature": 0,
         "max_tokens": 12,
     }
-    engine = partial(Engine, pack, backend="mlx", draft=pack, draft_tokens=2, kv_memory="16MiB")
+    settings = {"model": str(pack), "draft": str(pack), "draft_tokens": 2, "kv_memory": "16MiB"}
     with anyio.from_thread.start_blocking_portal() as portal:
-        server = portal.call(Server, ServerSettings(port=0), {}, engine().settings)
-        outcome = portal.start_task_soon(server.run, lambda device: engine(device=device))
+        server = portal.call(Server, ServerSettings(port=0), Lineup.parse(settings | {"backend": "mlx"}))
+        outcome = portal.start_task_soon(server.run)
         try:
             with httpx.Client(base_url=server.url, timeout=240, trust_env=False) as http:
                 eventually(lambda: (outcome.done() and outcome.result()) or http.get("/health").is_success)

@@ -55,4 +55,4 @@ async def create(service: Service, fields: Fields) -> msgspec.Struct | bytes:
 async def count_tokens(service: Service, fields: Fields) -> TokenCount:
     asked = MessageGeneration(fields, service)
     options = asked.chat_options | msgspec.structs.asdict(asked.options)
-    return TokenCount(len(await tokenize_chat(service, asked.messages, options)))
+    return TokenCount((await tokenize_chat(service, asked.entry, asked.messages, options)).count)

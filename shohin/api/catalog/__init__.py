@@ -1,0 +1,1 @@
+"""The models of a server: what they are called, and which of them are in memory."""

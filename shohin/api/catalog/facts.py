@@ -1,0 +1,116 @@
+"""What a model's files say of it, and the memory that it would need. No matrix is read."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from shohin.actors.worker import run_apart
+from shohin.api.engine import Device
+from shohin.kernels.backend import Backend
+from shohin.models import Model, load_model
+from shohin.models.checkpoint import Tensor
+from shohin.models.encoders.model import load_encoder
+from shohin.retrieval.settings import EncoderSettings
+from shohin.runtime.gap import markers_of
+from shohin.runtime.language import Language
+from shohin.runtime.logs import get_log
+from shohin.runtime.settings import EngineSettings
+from shohin.runtime.sizing import Capacity, choose_capacity
+
+log = get_log(__name__)
+
+Ability = Literal["complete", "chat", "think", "fill", "embed", "rerank"]
+
+_USEFUL_CONTEXT = 8192  # other models are unloaded sooner than leave less room than this for KV
+_THREAD = "shohin-catalog"
+_ALL_FREE = -(1 << 60)  # as the bytes that are promised to others
+
+
+@dataclass(frozen=True)
+class Facts:
+    architecture: str
+    parameters: int
+    format: str  # that of most of its weights
+    weight_bytes: int
+    width: int  # of its hidden states, or of its vectors
+    context_length: int
+    abilities: frozenset[Ability]
+    backend: Backend  # the one that would run it, given room
+    least_bytes: int  # it cannot load in less
+    wanted_bytes: int
+    template: str = ""
+
+
+async def language_facts(settings: EngineSettings, device: Device) -> Facts:
+    load = partial(load_model, quantize=settings.quantize, notify=_in_silence)
+    model = await run_apart(
+        _THREAD,
+        partial(load, settings.model, tokenizer=settings.tokenizer, chat_template=settings.chat_template),
+    )
+    has_draft = settings.draft is not None and settings.speculation != "off"
+    models = [model, await run_apart(_THREAD, load, settings.draft)] if has_draft else [model]
+    with device.visit() as worker:
+        backend, capacity = await worker.run(_size, settings, device, *models)
+    context = settings.context_length or min(capacity.context, _USEFUL_CONTEXT)
+    kv_bytes = settings.kv_bytes or sum(each.network.kv_shape.sequence_bytes(context) for each in models)
+    language, described = Language.of(model), model.describe()
+    can: dict[Ability, object] = {
+        "complete": True,
+        "chat": model.template,
+        "think": language.think_close is not None,
+        "fill": markers_of(language),
+    }
+    return Facts(
+        architecture=described["architecture"],
+        parameters=described["parameters"],
+        format=_main_format(model.checkpoint.tensors.values()),
+        weight_bytes=model.weight_bytes,
+        width=described["hidden_size"],
+        context_length=capacity.context,
+        abilities=frozenset(ability for ability, has in can.items() if has),
+        backend=backend,
+        least_bytes=sum(capacity.footprint)
+        + (kv_bytes if settings.kv_memory or settings.context_length else 0),
+        wanted_bytes=sum(capacity.footprint) + kv_bytes,
+        template=model.template.source if model.template else "",
+    )
+
+
+async def encoder_facts(settings: EncoderSettings, device: Device) -> Facts:
+    with device.visit() as worker:
+        backend = await worker.run(device.backend, settings.backend, log.info)
+    model = await run_apart(_THREAD, partial(load_encoder, settings.model, pooling=settings.pooling))
+    described = model.describe()
+    return Facts(
+        architecture=described["architecture"],
+        parameters=described["parameters"],
+        format=_main_format(model.tensors.values()),
+        weight_bytes=model.weight_bytes,
+        width=model.dimensions,
+        context_length=settings.context_length or model.context_length,
+        abilities=frozenset([model.task]),
+        backend=backend,
+        least_bytes=model.weight_bytes,
+        wanted_bytes=model.weight_bytes,
+    )
+
+
+def _size(
+    settings: EngineSettings, device: Device, model: Model, draft: Model | None = None
+) -> tuple[Backend, Capacity]:
+    device.backend(settings.backend, log.info)  # opening one may have something to say, and says it once
+    backend = device.backend(settings.backend, _in_silence, [each.network for each in (model, draft) if each])
+    return backend, choose_capacity(settings, model, backend, draft, _ALL_FREE)
+
+
+def _main_format(tensors: Iterable[Tensor]) -> str:
+    sizes: Counter[str] = Counter()
+    for tensor in tensors:
+        sizes[tensor.format] += tensor.weight.rows * tensor.weight.columns
+    return sizes.most_common(1)[0][0]
+
+
+def _in_silence(notice: str) -> None:
+    """Loading the model will say it."""

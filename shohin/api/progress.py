@@ -1,0 +1,19 @@
+"""Progress as lines of a log."""
+
+import time
+from collections.abc import Callable
+
+_LINE_SECONDS = 3.0
+
+
+class ProgressLines:
+    """Says how far each task has come, now and then."""
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say = say
+        self._next_line: dict[str, float] = {}
+
+    def __call__(self, task: str, done: int, total: int) -> None:
+        if (now := time.monotonic()) >= self._next_line.get(task, now):
+            self._next_line[task] = now + _LINE_SECONDS
+            self._say(f"{task}: {100 * done // total}%" if done and total else task)

@@ -1,0 +1,197 @@
+"""Names, loading on first use, and unloading."""
+
+import shutil
+from contextlib import asynccontextmanager
+
+import anyio
+import pytest
+
+from shohin import Device, Engine, EngineError, ImageSession, ModelError, OverloadedError, RequestError
+from shohin.api.catalog.catalog import Catalog
+from shohin.api.catalog.lineup import Lineup
+from shohin.kernels.backend import no_progress
+from shohin.kernels.reference import ReferenceBackend
+from tests.support.hub import installed_hub
+from tests.support.model_files import write_tiny_model
+from tests.support.renders import OPTIONS, PROMPT
+
+pytestmark = pytest.mark.anyio
+
+MIB = 1 << 20
+on_one_loop = pytest.mark.parametrize("anyio_backend", ["asyncio"])
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("catalog") / "tiny.gguf", context_length=1024)
+
+
+@pytest.fixture(autouse=True)
+def _files(original, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "abc":
+        shutil.copy(original, f"{name}.gguf")
+
+
+@pytest.fixture
+def memory(monkeypatch):
+    return lambda size: monkeypatch.setattr(ReferenceBackend, "free_memory", lambda _: size)
+
+
+@asynccontextmanager
+async def started(first="a.gguf", *others, **settings):
+    values = {"model": first, "extra_model": others, "backend": "reference", "kv_memory": "16MiB"}
+    catalog = Catalog(Lineup.parse(values | settings), Device())
+    async with catalog.running():
+        await catalog.start(no_progress)
+        yield catalog
+
+
+def borrow(catalog, name, keep_alive=None):
+    return catalog.borrow(Engine, catalog.find(Engine, name), keep_alive)
+
+
+async def use(catalog, name, keep_alive=None):
+    async with borrow(catalog, name, keep_alive) as engine:
+        return (await engine.complete("Hello", max_tokens=1)).usage.completion_tokens
+
+
+def present(catalog):
+    return [entry.name for entry in catalog.entries if entry.present]
+
+
+async def until(condition):
+    while not condition():  # noqa: ASYNC110
+        await anyio.sleep(0.002)
+
+
+@on_one_loop
+async def test_a_model_answers_to_each_of_its_names_and_to_no_other(tmp_path):
+    (tmp_path / "new").mkdir()
+    shutil.copy("a.gguf", "new/a.gguf")
+    table = {"Small": {"model": "c.gguf", "aliases": ["gpt-4o-mini"]}}
+    async with started("a.gguf", "new/a.gguf", "./b.gguf", models=table) as catalog:
+        meant = {"": "a.gguf", "new/a.gguf": "new/a.gguf", "./b.gguf": "b", "B:latest": "b", "small": "Small"}
+        meant |= dict.fromkeys(["gpt-4o-mini", "c", "c.gguf"], "Small")
+        assert {name: catalog.find(Engine, name).name for name in meant} == meant
+        for name in ("a", str(tmp_path / "b.gguf"), "owner/repo", "b:q8_0"):
+            with pytest.raises(RequestError, match=r"has a\.gguf, new/a\.gguf, b, Small$") as refusal:
+                catalog.find(Engine, name)
+            assert refusal.value.code == "model_not_found"
+        assert present(catalog) == ["a.gguf"]
+
+
+async def test_the_least_recently_used_makes_room_unless_it_is_in_use(memory):
+    memory(40 * MIB)
+    async with started("a.gguf", "b.gguf", "c.gguf") as catalog:
+        for name, then in ("b", "ab"), ("a", "ab"), ("c", "ac"):
+            assert await use(catalog, name) and present(catalog) == [*then]
+        async with borrow(catalog, "a") as engine:
+            assert await use(catalog, "c") and await use(catalog, "b")
+            assert present(catalog) == ["a", "b"] and engine.healthy
+    assert not engine.healthy and not present(catalog)
+
+
+async def test_a_load_waits_for_a_model_in_use_which_newcomers_cannot_keep(memory):
+    memory(20 * MIB)
+    served = []
+
+    async def ask(name):
+        await use(catalog, name)
+        served.append(name)
+
+    async with started("a.gguf", "b.gguf", max_queued_requests=2) as catalog:
+        a, b = catalog.entries
+        async with anyio.create_task_group() as tasks, borrow(catalog, "a") as engine:
+            tasks.start_soon(ask, "b")
+            tasks.start_soon(ask, "b")
+            await until(lambda: a.present.is_leaving)
+            tasks.start_soon(ask, "a")
+            with pytest.raises(OverloadedError, match="2 requests are waiting for b"):
+                await ask("b")
+            assert (await engine.complete("Hello", max_tokens=2)).choices and not served
+        assert served == ["b", "b", "a"] and (a.loads, b.loads) == ({"loaded": 2}, {"loaded": 1})
+
+
+async def test_a_cancelled_request_does_not_waste_the_load_and_closing_ends_one():
+    async with started("a.gguf", "b.gguf", "c.gguf") as catalog:
+        for entry in catalog.entries[1:]:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(use, catalog, entry.name)
+                await anyio.wait_all_tasks_blocked()
+                tasks.cancel_scope.cancel()
+            await until(lambda: "b" in present(catalog))
+    assert not present(catalog) and not catalog._device.claims()
+
+
+@on_one_loop
+async def test_default_pools_leave_room_for_each_other(memory):
+    async with started("a.gguf", "b.gguf", kv_memory=None) as catalog:
+        wanted = catalog.entries[0].wanted_bytes
+    memory(wanted * 31 // 10)
+    async with started("a.gguf", "b.gguf", "c.gguf", kv_memory=None) as catalog:
+        assert await use(catalog, "b") and await use(catalog, "c") and present(catalog) == ["a", "b", "c"]
+        assert sum(entry.last_claimed for entry in catalog.entries) <= wanted * 31 // 10
+    memory(100 * wanted)
+    async with started("a.gguf", "b.gguf", kv_memory=None) as catalog:
+        await use(catalog, "b")
+        first, second = (entry.last_claimed for entry in catalog.entries)
+        assert 0.5 < first / second < 2
+
+
+async def test_keep_alive_counts_from_the_last_use():
+    async with started() as catalog:
+        [entry] = catalog.entries
+        async with borrow(catalog, "any", keep_alive=0.01) as engine:
+            await anyio.sleep(0.03)
+            assert engine.healthy
+        await until(lambda: not entry.present)
+        assert await use(catalog, "any", keep_alive=3600) and 3590 < entry.present.seconds_left <= 3600
+        catalog.dismiss(entry)
+        await until(lambda: not entry.present)
+        assert catalog.healthy and entry.loads == {"loaded": 2}
+
+
+@on_one_loop
+async def test_a_model_that_fails_harms_no_other_and_may_be_mended(memory, tmp_path):
+    memory(20 * MIB)
+    table = {"huge": {"model": "b.gguf", "kv_memory": "1GiB"}}
+    async with started("late.gguf", "a.gguf", "c.gguf", models=table) as catalog:
+        assert await use(catalog, "")
+        (tmp_path / "c.gguf").write_bytes(b"GGUF")
+        for name, cause in ("late", "not a file"), ("c", r"c\.gguf"), ("huge", "kv_memory"):
+            with pytest.raises(EngineError, match=f"^{name} could not be loaded: .*{cause}"):
+                await use(catalog, name)
+            assert present(catalog) == ["a"] and catalog.healthy
+        shutil.copy("a.gguf", "late.gguf")
+        assert await use(catalog, "late.gguf")
+    with pytest.raises(ModelError, match=r"x\.gguf"):
+        async with started("x.gguf", "y.gguf"):
+            pass
+
+
+@on_one_loop
+async def test_only_the_start_downloads(tmp_path):
+    with installed_hub(tmp_path) as hub:
+        (hub / "owner/repo").mkdir(parents=True)
+        shutil.copy("b.gguf", hub / "owner/repo")
+        async with started("a.gguf", "owner/repo") as catalog:
+            asked = len(hub.requests)
+            assert asked and await use(catalog, "owner/repo", keep_alive=0)
+            await until(lambda: present(catalog) == ["a"])
+            shutil.rmtree(next(tmp_path.rglob("models--owner--repo")))
+            with pytest.raises(EngineError, match="not in the cache"):
+                await use(catalog, "owner/repo")
+            assert len(hub.requests) == asked
+
+
+@on_one_loop
+@pytest.mark.image
+async def test_the_image_model_and_an_engine_take_turns_in_one_budget(memory, pack, expected):
+    memory(90 * MIB)
+    async with started(image_model=str(pack)) as catalog:
+        assert present(catalog) == ["a"]
+        async with catalog.borrow(ImageSession, catalog.find(ImageSession, "any")) as session:
+            image = (await session.render_async(PROMPT, **OPTIONS)).image
+            assert (image.size, image.tobytes()) == expected and present(catalog) == [pack.name]
+        assert await use(catalog, "any") and present(catalog) == ["a"]
