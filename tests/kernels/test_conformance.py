@@ -220,7 +220,7 @@ def test_one_tensor_may_feed_several_layers(backend, twins):
         run_prompt(pair, count, draws)
 
 
-@only_on("cuda", "mlx")
+@only_on("cuda")
 @pytest.mark.parametrize(
     ("feature", "change"),
     [
@@ -243,7 +243,7 @@ def rotated(weight):
     return replace(weight, rotation=Rotation(32, np.ones(weight.columns, np.float32)))
 
 
-@only_on("cuda", "mlx")
+@only_on("cuda")
 def test_a_gpu_refuses_a_rotated_embedding_and_rotated_eager_layers(backend):
     network = one_layer(LAYOUTS["Q8_0"], tied=False)
     with pytest.raises(BackendError, match="rotated weights"):

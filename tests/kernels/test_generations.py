@@ -10,6 +10,7 @@ from shohin.kernels.formats import FORMATS
 from shohin.kernels.probe import probe
 from shohin.models import load_model
 from tests.support.backends import open_for_test
+from tests.support.hybrid_files import write_tiny_hybrid
 from tests.support.model_files import write_tiny_model
 
 SHARED = "The same long beginning, so that its pages are reused. "
@@ -56,6 +57,16 @@ def test_a_draft_model_changes_no_answer(tmp_path, backend):
     path = write_tiny_model(tmp_path / "tiny.gguf", format="Q8_0", architecture="qwen2")
     drafted = anyio.run(generate, path, backend.name, {"draft": path, "draft_tokens": 3})
     assert drafted == anyio.run(generate, path, "reference", {})
+
+
+@pytest.mark.parametrize("backend", [pytest.param("mlx", marks=pytest.mark.mlx)], indirect=True)
+@pytest.mark.parametrize("drafts", [False, True])
+def test_a_hybrid_s_generations_equal_the_reference(tmp_path, backend, drafts):
+    """They resume from a checkpoint, fork, and run ahead or else reject some of a draft's tokens."""
+    path = write_tiny_hybrid(tmp_path / "tiny.gguf", format="PTQ1_0", kinds="DA", state_size=16)
+    draft = write_tiny_hybrid(tmp_path / "draft.gguf", format="Q8_0", kinds="DAD", state_size=16)
+    settings = {"draft": draft, "draft_tokens": 3} if drafts else {"speculation": "off"}
+    assert anyio.run(generate, path, backend.name, settings) == anyio.run(generate, path, "reference", {})
 
 
 def test_a_short_pool_is_compressed_while_it_is_read(tmp_path, backend):

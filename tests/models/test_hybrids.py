@@ -20,7 +20,10 @@ LOGITS = dict(np.load(GOLDEN / "hybrid_logits.npz"))
 # It costs hybrids more than dense models. Over 12 seeds: llama.cpp 0.020 to 0.047, the CPU 0.024 to 0.054.
 INT8_ACTIVATIONS = 6e-2
 
-on_both = pytest.mark.parametrize("backend", ["reference", pytest.param("cpu", marks=pytest.mark.slow)])
+on_each_backend = pytest.mark.parametrize(
+    "backend",
+    ["reference", pytest.param("cpu", marks=pytest.mark.slow), pytest.param("mlx", marks=pytest.mark.mlx)],
+)
 
 
 @pytest.fixture
@@ -34,7 +37,7 @@ def assert_agrees(model, backend, golden, *, theirs_rounds=False):
     assert relative_error(logits_of(model, backend), LOGITS[golden]) < limit
 
 
-@on_both
+@on_each_backend
 @pytest.mark.parametrize("case", cases.GGUFS)
 def test_a_gguf_agrees_with_transformers_and_llama_cpp(path, case, backend):
     model, (name, options) = load_model(cases.write_case(path, case)), cases.GGUFS[case]
@@ -71,7 +74,7 @@ def test_a_folder_agrees_with_transformers(tmp_path, name):
     assert_agrees(model, "reference", f"transformers {name}")
 
 
-@on_both
+@on_each_backend
 @pytest.mark.parametrize("name", cases.PACKS)
 def test_an_mlx_pack_agrees_with_mlx_vlm(tmp_path, name, backend):
     model = load_model(write_hybrid_pack(tmp_path, **cases.PACKS[name]))

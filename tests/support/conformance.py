@@ -1,12 +1,16 @@
 """Putting one test to several back ends. "metal" is MLX as a Mac runs it."""
 
+from contextlib import closing
+
+import numpy as np
 import pytest
 
-from shohin.kernels.batch import Draw, Sampler
+from shohin.kernels.batch import Draw, Sampler, Span
 from shohin.kernels.weights import Coding
-from tests.support.networks import tiny_decoder
+from tests.support.networks import LIMITS, tiny_decoder
 
 GREEDY = Draw(Sampler())
+TOKENS = np.random.default_rng(0).integers(0, 301, 90).tolist()
 MARKS = {"cpu": (), "cuda": pytest.mark.cuda, "mlx": pytest.mark.mlx, "metal": pytest.mark.mlx}
 
 
@@ -23,7 +27,7 @@ def on_each_backend(argument, cases, quick):
 
 
 def only_on(*names):
-    parameters = [pytest.param(name, marks=MARKS[name]) for name in names]
+    parameters = [pytest.param(name, marks=MARKS.get(name, ())) for name in names]
     return pytest.mark.parametrize("backend", parameters, indirect=True)
 
 
@@ -40,3 +44,13 @@ def tolerance(backend, *layouts):
 
 def one_layer(layout, **options):
     return tiny_decoder(layout, **{"layers": 1, "ffn": 256, "vocab_size": 45} | options)
+
+
+def logits_alone(backend, network):
+    with closing(backend.load(network, LIMITS)) as executor:
+        executor.run([Span.alone(network.kv_shape, TOKENS, 0, [GREEDY] * len(TOKENS))])
+        return np.array([executor.logits(row) for row in range(len(TOKENS))])
+
+
+def error(actual, expected):
+    return (np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shohin.kernels.batch import Adjustments, Draw, Sampler, Span
+from shohin.kernels.batch import Adjustments, Draw, Sampler, Slot, Span
 from shohin.kernels.formats import FORMATS
 from shohin.kernels.kv import KvPrecision, page_reference, pages_for
 from shohin.kernels.reference.sampling import sample
@@ -20,12 +20,17 @@ class Twins:
         self._free_pages = list(
             range(0, limits.kv_bytes - network.kv_shape.page_bytes + 1, network.kv_shape.page_bytes)
         )
+        self._slot_pages = network.kv_shape.slot_pages
         self._vocab_size = network.vocab_size
         self._random = np.random.default_rng(0)
         self._random.shuffle(self._free_pages)
 
     def pages(self, count):
         return [self._free_pages.pop() for _ in range(count)]
+
+    def slot(self, commits):
+        """A new one, if the network has them."""
+        return Slot(self.pages(self._slot_pages), 0, commits) if self._slot_pages else None
 
     def tokens(self, count):
         return self._random.integers(self._vocab_size, size=count).tolist()
@@ -51,7 +56,13 @@ class Generation:
     def __init__(self, pair, *prompt_lengths):
         self.pair = pair
         self.spans = [
-            Span(pair.tokens(count), 0, pair.pages(pages_for(count)), [Draw(Sampler(1, seed=count))])
+            Span(
+                pair.tokens(count),
+                0,
+                pair.pages(pages_for(count)),
+                [Draw(Sampler(1, seed=count))],
+                pair.slot(count),
+            )
             for count in prompt_lengths
         ]
 
@@ -62,6 +73,7 @@ class Generation:
                 span.start, span.tokens = span.start + len(span.tokens), [token]
                 assert token == sample(self.pair.tested.logits(index), span.draws[0], span.start)
                 span.pages += self.pair.pages(pages_for(span.start + 1) - len(span.pages))
+                span.slot = span.slot and Slot(span.slot.pages, span.slot.commits, span.start + 1)
 
 
 def other_token(generation):
@@ -110,4 +122,42 @@ SURPRISES = [
     compressed,
     one_leaves,
     reordered,
+]
+
+
+def held_back(generation):
+    """As the scheduler does with a token whose mask may be late."""
+    span = generation.spans[0]
+    span.slot = Slot(span.slot.pages, span.slot.committed, span.start)
+
+
+def drafted(generation):
+    generation.spans[0].tokens += [1, 2]
+    generation.spans[0].pages += generation.pair.pages(1)
+
+
+def slot_moved(generation):
+    span, moved = generation.spans[0], generation.pair.slot(0).pages
+    generation.pair.move_pages(list(zip(span.slot.pages, moved, strict=True)))
+    span.slot = Slot(moved, span.slot.committed, span.slot.commits)
+
+
+def slot_overwritten(generation):
+    first, second = (span.slot.pages for span in generation.spans)
+    generation.pair.move_pages(list(zip(second, first, strict=True)))
+
+
+def one_sits_out(generation):
+    resting = generation.spans.pop(0)
+    generation.step()
+    generation.spans.append(resting)
+
+
+HYBRID_SURPRISES = [
+    *(each for each in SURPRISES if each is not rolled_back),
+    held_back,
+    drafted,
+    slot_moved,
+    slot_overwritten,
+    one_sits_out,
 ]

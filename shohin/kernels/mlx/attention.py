@@ -4,7 +4,7 @@ Both take the step's own keys and values as arguments, since those are not in th
 runs ahead also has `carried` ones, a row for each span, from the step that is still running.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import mlx.core as mx
@@ -12,8 +12,10 @@ import numpy as np
 
 from shohin.kernels.batch import Span
 from shohin.kernels.kv import PAGE_TOKENS, PRECISION_MASK, KvPrecision, KvShape, page_reference, pages_for
-from shohin.kernels.mlx.device import SIMD_LANES, MlxDevice, upload
+from shohin.kernels.mlx.device import SIMD_LANES, MlxDevice, after, upload
 from shohin.kernels.mlx.pool import History, KeysValues, Pool
+
+Attend = Callable[[int, mx.array, KeysValues, KeysValues | None], mx.array]
 
 SHORT_SPAN = 16  # tokens that the kernel takes: decoding, with the longest draft
 
@@ -21,6 +23,21 @@ _INPUTS = ("queries", "keys", "values", "carried_keys", "carried_values", "pool"
 _SIMDS = 16  # enough that there is a thread for each channel of the largest head
 _SPLIT_POSITIONS = 512
 _BUSY_THREADGROUPS = 256  # with this many, splitting the positions further gains nothing
+FUSED_HEAD_SIZES = (64, 80, 96, 128)  # for others, such as a hybrid's 256, MLX holds all of a call's scores
+TILE_SCORES = 1 << 25
+
+
+def attention_for(
+    kernel: "AttentionKernel | None", pool: Pool, spans: Sequence[Span], *, carries: bool
+) -> list[Attend]:
+    """Between them they cover the step's rows, in order. Short spans come first."""
+    short = [span for span in spans if kernel and len(span.tokens) <= SHORT_SPAN]
+    attends: list[Attend] = [PagedAttention(kernel, pool, short, carries=carries)] if kernel and short else []
+    row = sum(len(span.tokens) for span in short)
+    for span in spans[len(short) :]:
+        attends.append(GatheredAttention(pool, span, row, carries=carries))
+        row += len(span.tokens)
+    return attends
 
 
 class GatheredAttention:
@@ -40,10 +57,22 @@ class GatheredAttention:
             mx.concatenate(list(side), axis=1).astype(queries.dtype)[None]
             for side in zip(*parts, strict=True)
         )
-        queries = queries[self._rows].transpose(2, 1, 0, 3)
-        scale, mask = queries.shape[-1] ** -0.5, "causal" if queries.shape[2] > 1 else None
-        mixed = mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, mask=mask)
+        mixed = _attend_in_tiles(queries[self._rows].transpose(2, 1, 0, 3), keys, values)
         return mixed.transpose(2, 1, 0, 3).flatten(1)
+
+
+def _attend_in_tiles(queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
+    """All are (1, head, token, channel), and the queries are those of the last keys."""
+    _, heads, count, size = queries.shape
+    past = keys.shape[2] - count
+    stride = count if size in FUSED_HEAD_SIZES else max(1, TILE_SCORES // (heads * keys.shape[2]))
+    tiles: list[mx.array] = []
+    for first in range(0, count, stride):
+        tile = after(tiles[-1:], queries[:, :, first : first + stride])  # or all scores might come first
+        seen = (side[:, :, : past + first + stride] for side in (keys, values))
+        mask = "causal" if tile.shape[2] > 1 else None
+        tiles.append(mx.fast.scaled_dot_product_attention(tile, *seen, scale=size**-0.5, mask=mask))
+    return mx.concatenate(tiles, axis=2)
 
 
 class AttentionKernel:
@@ -94,7 +123,7 @@ class PagedAttention:
         tokens, heads, splits, threads = self._tokens, self._kernel.heads, self._splits, _SIMDS * SIMD_LANES
         place = mx.array([layer, self._pool.shape.layers], mx.uint32)
         mixed, log_totals = self._kernel.launch(
-            inputs=[queries, *fresh, *(carried or fresh), self._pool.words, self._plan, place],
+            inputs=[queries, *fresh, *(carried or fresh), self._pool.first_row, self._plan, place],
             template=[("T", queries.dtype)],
             grid=(threads * heads, tokens, splits),
             threadgroup=(threads, 1, 1),

@@ -1,4 +1,4 @@
-"""Weights that no affine pack can hold: FP8, IQ4_NL, and the K-quants with groups of 16.
+"""Weights that no affine pack can hold: FP8, codes with uneven levels, and groups of 16.
 
 They keep their own planes and scales. Custom kernels read them, with stock operations to fall back on.
 """
@@ -29,7 +29,7 @@ _SMALLEST_BUFFER = 8  # MLX passes a smaller array in an address space that the 
 class CodedMatrix:
     def __init__(self, weights: Sequence[Weight], device: MlxDevice) -> None:
         self._layout = layout = weights[0].layout
-        if (layout.group or layout.block) % _RUN or layout.bits < 2 or layout.scale_type is not Coding.F16:
+        if (layout.group or layout.block) % _RUN or layout.bits < 2:
             raise BackendError(f"the MLX back end has no kernel for weights in {layout}")
         self._device = device
         self._height, self._columns = sum(weight.rows for weight in weights), weights[0].columns
@@ -41,7 +41,8 @@ class CodedMatrix:
     def probe_kernels(self) -> None:
         """Use the custom kernels from now on, if they pass."""
         layout = self._layout
-        name = f"kernel for {layout.bits}-bit {layout.coding} weights in blocks of {layout.block}"
+        scales = f"{layout.scale_type} scales for blocks of {layout.block} and groups of {layout.group}"
+        name = f"kernel for {layout.bits}-bit {layout.coding} weights with {scales}"
         self._has_kernels = (
             self._device.custom_kernels
             and min(part.size for part in self._parts.values()) >= _SMALLEST_BUFFER

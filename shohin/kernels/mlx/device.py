@@ -3,8 +3,10 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib.metadata import version
 from importlib.resources import files
 from typing import Any
+from weakref import WeakSet
 
 import mlx.core as mx
 import numpy as np
@@ -37,6 +39,31 @@ class _ThreadCleanup:
             mx.clear_streams()
 
 
+class _Wiring:
+    """The wired limit is the whole process's, so the last model to close gives back what the first found."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._owners: WeakSet[object] = WeakSet()
+        self._found: int | None = None
+
+    def raise_for(self, owner: object, limit: int) -> None:
+        with self._lock:
+            if self._found is None:
+                self._found = mx.set_wired_limit(limit)
+            self._owners.add(owner)
+
+    def restore_for(self, owner: object) -> None:
+        with self._lock:
+            self._owners.discard(owner)
+            if self._found is not None and not self._owners:
+                mx.set_wired_limit(self._found)
+                self._found = None
+
+
+_wiring = _Wiring()
+
+
 class MlxDevice:
     """Metal, if its `metal_kernel` is given, and otherwise MLX's CPU build."""
 
@@ -50,6 +77,7 @@ class MlxDevice:
         facts = mx.device_info()
         self.name = str(facts.get("device_name", "unknown device"))
         self._wired_limit = int(facts.get("max_recommended_working_set_size", 0))
+        self.description = f"{self.name}, MLX {version('mlx')} on {'Metal' if self.is_metal else 'the CPU'}"
         self.largest_buffer = int(facts.get("max_buffer_length", 1 << 62))
 
     def free_memory(self) -> int:
@@ -60,17 +88,25 @@ class MlxDevice:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """What is loaded within stays resident, and is for this thread to use."""
+        """What is loaded within is for this thread to use."""
         if threading.current_thread() is not threading.main_thread() and not hasattr(_per_thread, "cleanup"):
             _per_thread.cleanup = _ThreadCleanup()
-        if self._wired_limit:
-            mx.set_wired_limit(self._wired_limit)
         try:
             yield
         except RuntimeError as error:
             if "malloc]" not in str(error):  # MLX has no class of its own for this
                 raise
             raise BackendError(f"{self.name} is out of memory: loading {failure(error)}") from error
+
+    def wire(self, owner: object) -> None:
+        """Keep MLX's arrays resident, those that exist already too, until `owner` is released."""
+        if self._wired_limit:
+            _wiring.raise_for(owner, self._wired_limit)
+
+    def release(self, owner: object) -> None:
+        """Call it once `owner` has dropped its arrays, and none of its work is queued."""
+        mx.clear_cache()
+        _wiring.restore_for(owner)
 
     def trim_cache(self) -> None:
         """MLX keeps freed buffers for reuse, and steps of ever new sizes would pile them up."""
@@ -104,6 +140,10 @@ class MlxDevice:
         )
         return kernel
 
+    @property
+    def failed_probes(self) -> list[str]:
+        return sorted(what for what, passed in self._verdicts.items() if not passed)
+
     def passes(self, what: str, compare: Callable[[], Comparisons], otherwise: str) -> bool:
         """Probe a kernel, once. If it fails, say so, and that it is being replaced with `otherwise`."""
         if what not in self._verdicts:
@@ -134,6 +174,12 @@ def failure(error: Exception) -> str:
 def queue(*arrays: object) -> None:
     """Start computing any arrays among `arrays`, and do not wait."""
     mx.async_eval(*arrays)  # type: ignore[no-untyped-call]
+
+
+def after(others: list[mx.array], x: mx.array) -> mx.array:
+    """The same array, but that whatever reads it is computed after `others`."""
+    ordered: mx.array = mx.depends(x, others) if others else x
+    return ordered
 
 
 def upload(values: NDArray[Any]) -> mx.array:

@@ -53,4 +53,4 @@ class MlxOps(ArrayOps):
     def close(self) -> None:
         mx.synchronize()
         self._linears.clear()
-        mx.clear_cache()
+        self._device.release(self)

@@ -1,19 +1,21 @@
 """Running steps: one evaluation each, and in steady decoding the next is queued before this one ends."""
 
+import platform
 from collections.abc import Sequence
 from contextlib import suppress
 
 import mlx.core as mx
 import numpy as np
+from msgspec.structs import replace
 
 from shohin.errors import BackendError
 from shohin.kernels.backend import Network, Progress
-from shohin.kernels.batch import NO_TOKEN, Limits, Span, check_batch, check_moves
-from shohin.kernels.dense import require_text
+from shohin.kernels.batch import NO_TOKEN, Limits, Slot, Span, check_batch, check_copies, check_moves
 from shohin.kernels.lookahead import RunAhead
 from shohin.kernels.mlx.device import MlxDevice, failure, queue
 from shohin.kernels.mlx.forward import Computation, LoadedNetwork
-from shohin.kernels.weights import Floats
+from shohin.kernels.mlx.pool import Pool
+from shohin.kernels.weights import Bytes, Floats
 
 _PATIENCE = 4  # before running ahead, since a wrong forecast wastes a whole step
 
@@ -23,7 +25,9 @@ class MlxExecutor:
         self._device, self._limits = device, limits
         self._kv, self._vocab_size = network.kv_shape, network.vocab_size
         self._loaded: LoadedNetwork | None = LoadedNetwork(device, network, limits.kv_bytes, progress)
-        self._logits: mx.array | None = None
+        # Metal's compiler comes with the system. A probe that fails later is another model's.
+        self._fixed_arithmetic = ", ".join([device.description, platform.release(), *device.failed_probes])
+        self._results: tuple[mx.array, ...] = ()  # the last step's hidden states and logits
         self._computed: Computation | None = None  # and not yet drawn from
         self._drawn: list[int] = []
         spare_pages = [0] * limits.spans  # a step writes no page itself, so they need not be real
@@ -36,16 +40,16 @@ class MlxExecutor:
         return self.draw(spans)
 
     def compute(self, spans: Sequence[Span]) -> None:
-        self._check(spans)
+        check_batch(spans, self._limits, self._kv, self._vocab_size)
         loaded, self._computed = self._open(), None
         self._ahead.forget()
         with suppress(Exception):  # `draw` then runs the whole step, and deals with the fault
             step = loaded.forward(spans)
-            queue(step.logits if any(span.draws for span in spans) else None, step.layers)
+            queue(step.logits if any(span.draws for span in spans) else None, step.stored)
             self._computed = step
 
     def draw(self, spans: Sequence[Span]) -> list[int]:
-        self._check(spans)
+        check_batch(spans, self._limits, self._kv, self._vocab_size)
         loaded, device = self._open(), self._device
         try:
             return self._run(loaded, spans)
@@ -65,47 +69,79 @@ class MlxExecutor:
         return drawn
 
     def logits(self, draw: int) -> Floats:
-        assert self._logits is not None
-        return np.array(self._logits[range(len(self._drawn))[draw]].astype(mx.float32))
+        return self._row(self._results[1], draw)
 
     def hidden(self, draw: int) -> Floats:
-        raise BackendError("the MLX back end keeps no hidden states")
+        return self._row(self._results[0], draw)
 
     def move_pages(self, moves: Sequence[tuple[int, int]]) -> None:
         check_moves(moves, self._limits, self._kv)
-        for source, destination in moves:
-            self._ahead.forget()
-            self._open().pool.move(source, destination)
+        pool = self._pool_for([source for source, _ in moves], [destination for _, destination in moves])
+        for move in moves:
+            pool.move(*move)
+
+    def read_pages(self, pages: Sequence[int]) -> Bytes:
+        check_copies(pages, self._limits, self._kv)
+        pool = self._pool_for(read=pages, written=())
+        words = np.array([pool.page(page) for page in pages], np.uint16)
+        return words.view(np.uint8).reshape(len(pages), self._kv.page_bytes)
+
+    def write_pages(self, pages: Sequence[int], data: Bytes) -> None:
+        check_copies(pages, self._limits, self._kv, data)
+        pool = self._pool_for(read=(), written=pages)
+        for page, row in zip(pages, data, strict=True):
+            pool.page(page).view(np.uint8)[:] = row
+
+    @property
+    def arithmetic(self) -> str:
+        kernels = "custom" if self._device.custom_kernels else "stock"
+        return f"{self._fixed_arithmetic}, {self._open().linears.dtype}, {kernels} kernels"
 
     def close(self) -> None:
         mx.synchronize()
-        self._loaded = self._logits = self._computed = None
+        self._loaded, self._computed, self._results = None, None, ()
         self._ahead.forget()
-        mx.clear_cache()
+        self._device.release(self)
+
+    def _row(self, rows: mx.array, draw: int) -> Floats:
+        return np.array(rows[range(len(self._drawn))[draw]].astype(mx.float32))
+
+    def _pool_for(self, read: Sequence[int], written: Sequence[int]) -> Pool:
+        """Ready for the host to copy from some pages and to others."""
+        loaded = self._open()
+        loaded.slots.make_way(read, written)
+        self._ahead.overwriting(written)
+        return loaded.pool
 
     def _open(self) -> LoadedNetwork:
         if self._loaded is None:
             raise BackendError("the executor is closed")
         return self._loaded
 
-    def _check(self, spans: Sequence[Span]) -> None:
-        check_batch(spans, self._limits, self._kv, self._vocab_size)
-        require_text(spans, "MLX")
-
     def _start(self, spans: Sequence[Span], after: Computation | None) -> Computation:
+        if after:
+            spans = [_committing(*each) for each in zip(spans, after.slots, strict=True)]
         step = self._open().step(spans, after)
-        queue(step.tokens, step.layers)
+        queue(step.tokens, step.stored)
+        return step
+
+    def _queued(self, spans: Sequence[Span]) -> Computation:
+        step = self._ahead.start(spans, self._drawn)
+        slots = zip(step.slots, (spans[index].slot for index in step.order), strict=True)
+        if any(made and asked and made.commits != asked.commits for made, asked in slots):
+            self._ahead.forget()
+            step = self._ahead.start(spans, self._drawn)
         return step
 
     def _run(self, loaded: LoadedNetwork, spans: Sequence[Span]) -> list[int]:
         computed, self._computed = self._computed, None
-        step = loaded.with_tokens(computed, spans) if computed else self._ahead.start(spans, self._drawn)
+        step = loaded.with_tokens(computed, spans) if computed else self._queued(spans)
         drawn = step.drawn()
         if loaded.linears.dtype == mx.float16 and (ruin := _ruin(step, drawn)):
             step = self._widened(loaded, spans, ruin) or step
             drawn = step.drawn()
-        self._logits, self._drawn = step.logits, drawn
-        loaded.pool.write([spans[index] for index in step.order], step.layers)
+        loaded.commit(step, spans)
+        self._results, self._drawn = (step.hidden, step.logits), drawn
         self._device.trim_cache()
         return list(drawn)
 
@@ -119,6 +155,11 @@ class MlxExecutor:
         self._device.notify("Using float32, which is slower, because the model overflows float16.")
         self._ahead.forget()
         return step
+
+
+def _committing(span: Span, before: Slot | None) -> Span:
+    """A step ahead overwrites no state here. So it need not hold its token back, nor take effect in vain."""
+    return replace(span, slot=Slot(before.pages, before.commits, span.start + 1)) if before else span
 
 
 def _ruin(step: Computation, drawn: list[int]) -> int:

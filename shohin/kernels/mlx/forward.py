@@ -1,6 +1,6 @@
 """A network on the device, and the lazy graph of one step through it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple, cast
 
@@ -9,17 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shohin.kernels.backend import Network, Progress
-from shohin.kernels.batch import NO_TOKEN, Span
-from shohin.kernels.layers import Attention, Linear, Norm
-from shohin.kernels.mlx.attention import SHORT_SPAN, AttentionKernel, GatheredAttention, PagedAttention
+from shohin.kernels.batch import NO_TOKEN, Slot, Span
+from shohin.kernels.layers import Attention, DeltaNet, Linear
+from shohin.kernels.mlx.attention import SHORT_SPAN, AttentionKernel, attention_for
 from shohin.kernels.mlx.device import MlxDevice, upload
+from shohin.kernels.mlx.heads import Heads, LoadedRope
 from shohin.kernels.mlx.linear import Linears, activation_type
 from shohin.kernels.mlx.pool import KeysValues, Pool
+from shohin.kernels.mlx.recurrence import Recurrence
 from shohin.kernels.mlx.sampling import Sampling
+from shohin.kernels.mlx.slots import Slots, State
 from shohin.kernels.trace import trace
 from shohin.kernels.weights import Weight
-
-Attend = Callable[[int, mx.array, KeysValues, KeysValues | None], mx.array]
 
 _INFINITY_BITS = {mx.float16: 0x7C00, mx.bfloat16: 0x7F80, mx.float32: 0x7F800000}
 
@@ -28,13 +29,22 @@ class Computation(NamedTuple):
     """What a step gives, perhaps before it is computed."""
 
     order: list[int]  # of the spans in its rows
+    slots: list[Slot | None]  # theirs, in that order
     layers: list[KeysValues]
+    states: list[State]  # what it leaves in each slot
+    last_qkv: mx.array  # the input of the last layer that stores anything
+    hidden: mx.array
     logits: mx.array
-    tokens: mx.array | None  # always in the vocabulary; without draws, the logits are never computed
+    tokens: mx.array | None = None  # always in the vocabulary; without draws, the logits are never computed
+
+    @property
+    def stored(self) -> tuple[object, ...]:
+        """The arrays that later steps need."""
+        return self.layers, self.states
 
     def drawn(self) -> list[int]:
         """Wait for the tokens. The host reads the logits where they lie, which costs the device nothing."""
-        mx.eval(self.tokens, self.layers)
+        mx.eval(self.tokens, self.stored)
         if self.tokens is None:
             return []
         drawn: list[int] = np.where(
@@ -43,8 +53,8 @@ class Computation(NamedTuple):
         return drawn
 
     def ruined_tokens(self) -> int:
-        """How many met a number that is not finite before the last layer. A norm spreads it over the row."""
-        return int(np.count_nonzero(~np.isfinite(np.array(self.layers[-1].keys, copy=False)[:, 0, 0])))
+        """How many met a number that is not finite on their way to being stored."""
+        return int(np.count_nonzero(~_finite_rows(self.last_qkv)))
 
 
 def _finite_rows(x: mx.array) -> NDArray[np.bool_]:
@@ -59,19 +69,30 @@ class LoadedNetwork:
     def __init__(self, device: MlxDevice, network: Network, kv_bytes: int, progress: Progress) -> None:
         self._device, self._nodes = device, trace(network)
         layers = [node.layer for node in self._nodes]
-        tables = [layer for layer in layers if isinstance(layer, Weight)]
-        linears = [layer for layer in layers if isinstance(layer, Linear)]
-        weights = tables + [weight for layer in linears for weight in layer.weights]
+        weights = [weight for node in self._nodes for weight in node.weights]
         self.linears = Linears(device, activation_type(device, weights))
-        self.linears.load(linears, progress)
-        for table in tables:
-            self.linears.matrix(table)
-        self.linears.probe_kernels()
-        self._rotors = {each: _Rotor(each, self.linears) for each in layers if isinstance(each, Attention)}
-        self._kv = network.kv_shape
-        self._kernels = self._probed_kernels()
+        self.linears.load([layer for layer in layers if isinstance(layer, Linear)], progress)
+        for table in (layer for layer in layers if isinstance(layer, Weight)):
+            self.linears.load_table(table)
+        self._heads = {
+            each: Heads(device, each, self.linears) for each in layers if isinstance(each, Attention)
+        }
+        self._ropes = {rope: LoadedRope(rope) for rope in {layer.rope for layer in self._heads}}
+        self._recurrences = {each: Recurrence(device, each) for each in layers if isinstance(each, DeltaNet)}
         self._sampling = Sampling(device, network.vocab_size)
-        self.pool = Pool(device, network.kv_shape, kv_bytes)
+        self._kv = network.kv_shape
+        self.compute_in(self.linears.dtype)
+        self.pool = Pool(device, self._kv, kv_bytes)
+        self.slots = Slots(self.pool, list(self._recurrences))
+
+    def compute_in(self, dtype: mx.Dtype) -> None:
+        """MLX converts the weights' scales to float32 as it meets them."""
+        self.linears.dtype = dtype
+        self.linears.probe_kernels()
+        self._kernels = {
+            heads: AttentionKernel.probed(self._device, self._kv, heads, dtype)
+            for heads in {layer.heads for layer in self._heads}
+        }
 
     def step(self, spans: Sequence[Span], running: Computation | None = None) -> Computation:
         """After a step that is still `running`, each span's one token is the one that it draws."""
@@ -84,8 +105,7 @@ class LoadedNetwork:
         drawn_rows: list[int] = []
         for index, span in enumerate(spans):
             drawn_rows += range(ends[index] - len(span.draws), ends[index])
-        logits, fresh = self._follow_trace(ordered, drawn_rows, running)
-        return Computation(order, [fresh[layer] for layer in sorted(fresh)], logits, None)
+        return self._follow_trace(order, ordered, drawn_rows, running)
 
     def with_tokens(self, step: Computation, spans: Sequence[Span]) -> Computation:
         positions: list[int] = []
@@ -95,105 +115,68 @@ class LoadedNetwork:
         draws = [draw for span in spans for draw in span.draws]
         return step._replace(tokens=self._sampling.choose(step.logits, draws, positions)) if draws else step
 
-    def compute_in(self, dtype: mx.Dtype) -> None:
-        """MLX converts the weights' scales to float32 as it meets them."""
-        self.linears.dtype = dtype
-        self._kernels = self._probed_kernels()
+    def commit(self, step: Computation, spans: Sequence[Span]) -> None:
+        """Until this, a step has changed nothing."""
+        ordered = [spans[index] for index in step.order]
+        self.pool.write(ordered, step.layers)
+        self.slots.keep(ordered, step.states)
 
     def _follow_trace(
-        self, spans: Sequence[Span], drawn_rows: list[int], running: Computation | None
-    ) -> tuple[mx.array, dict[int, KeysValues]]:
-        """The logits, and each layer's new keys and values."""
-        positions = mx.array([span.start + i for span in spans for i in range(len(span.tokens))], mx.int32)
-        attends = {heads: self._attends(heads, spans, running is not None) for heads in self._kernels}
+        self, order: list[int], spans: Sequence[Span], drawn_rows: list[int], running: Computation | None
+    ) -> Computation:
+        turns = {rope: loaded.at(spans) for rope, loaded in self._ropes.items()}
+        attends = {
+            heads: attention_for(
+                kernel if self._device.custom_kernels else None, self.pool, spans, carries=running is not None
+            )
+            for heads, kernel in self._kernels.items()
+        }
+        old_states = running.states if running else self.slots.take(spans)
+        states: list[State] = [{} for _ in old_states]
         buffers: dict[int, mx.array] = {}
         fresh: dict[int, KeysValues] = {}
         for node in self._nodes:
-            layer, source = node.layer, node.source
-            if source is None:
+            layer = node.layer
+            if node.source is None:
                 assert isinstance(layer, Weight)
-                y = self._embed(layer, spans, running)
-            elif isinstance(layer, Linear):
-                residual = buffers[node.buffer] if node.residual else None
-                y = self.linears.apply(buffers[source.buffer], layer, residual)
+                buffers[node.buffer] = self._embed(layer, spans, running)
+                continue
+            x = buffers[node.source.buffer]
+            if isinstance(layer, Linear):
+                y = self.linears.apply(x, layer, buffers[node.buffer] if node.residual else None)
             elif isinstance(layer, Attention):
-                index = layer.layer
-                queries, fresh[index] = self._rotors[layer](buffers[source.buffer], positions)
+                last_qkv, index, heads = x, layer.layer, self._heads[layer]
+                queries, fresh[index] = heads.split(x, turns[layer.rope])
                 carried = running.layers[index] if running else None
-                y = mx.concatenate(
-                    [each(index, queries, fresh[index], carried) for each in attends[layer.heads]]
-                )
+                parts = [attend(index, queries, fresh[index], carried) for attend in attends[layer.heads]]
+                y = heads.gate(x, mx.concatenate(parts))
+            elif isinstance(layer, DeltaNet):
+                last_qkv, index = x, layer.layer
+                y, layer_states = self._recurrences[layer](x, spans, [old[index] for old in old_states])
+                for state, layer_state in zip(states, layer_states, strict=True):
+                    state[index] = layer_state
             else:
-                y = _keep(buffers[source.buffer], drawn_rows)
+                y = _keep(x, drawn_rows)
             buffers[node.buffer] = y
-        return buffers[self._nodes[-1].buffer], fresh
+        layers = [fresh[index] for index in sorted(fresh)]
+        return Computation(order, [span.slot for span in spans], layers, states, last_qkv, x, y)
 
     def _embed(self, table: Weight, spans: Sequence[Span], running: Computation | None) -> mx.array:
         tokens = running.tokens if running else None
         if tokens is None:
             tokens = upload(np.concatenate([span.tokens for span in spans]).astype(np.uint32))
-        return self.linears.matrix(table).rows(tokens).astype(self.linears.dtype)
-
-    def _probed_kernels(self) -> dict[int, AttentionKernel | None]:
-        return {
-            heads: AttentionKernel.probed(self._device, self._kv, heads, self.linears.dtype)
-            for heads in {layer.heads for layer in self._rotors}
-        }
-
-    def _attends(self, heads: int, spans: Sequence[Span], carries: bool) -> list[Attend]:
-        """Between them they cover the rows, in order. Short spans come first."""
-        kernel = self._kernels[heads] if self._device.custom_kernels else None
-        short = [span for span in spans if kernel and len(span.tokens) <= SHORT_SPAN]
-        attends: list[Attend] = []
-        if kernel and short:
-            attends.append(PagedAttention(kernel, self.pool, short, carries=carries))
-        row = sum(len(span.tokens) for span in short)
-        for span in spans[len(short) :]:
-            attends.append(GatheredAttention(self.pool, span, row, carries=carries))
-            row += len(span.tokens)
-        return attends
+        x = self.linears.look_up(table, tokens)
+        return _with_given_rows(x, spans) if any(span.inputs and span.inputs.rows for span in spans) else x
 
 
-class _Rotor:
-    """Normalises and rotates a layer's queries and keys. The rope's magnitude is folded into the gains."""
-
-    def __init__(self, layer: Attention, linears: Linears) -> None:
-        self._layer, rope = layer, layer.rope
-        with np.errstate(divide="ignore"):
-            self._periods = upload((1 / rope.frequencies).astype(np.float32))  # MLX divides by them
-        norms = filter(None, (layer.query_norm, layer.key_norm))
-        self._gains = {norm: linears.vector(norm.gain * rope.magnitude) for norm in norms}
-
-    def __call__(self, qkv: mx.array, positions: mx.array) -> tuple[mx.array, KeysValues]:
-        queries, *sides = self._split(qkv, positions)
-        sides = [side.squeeze(2).astype(mx.float16) for side in sides]
-        if len(qkv) > 1:  # as views, they would keep every layer's whole product until the step ends
-            sides = [mx.contiguous(side) for side in sides]
-        return queries, KeysValues(*sides)
-
-    def _split(self, qkv: mx.array, positions: mx.array) -> Sequence[mx.array]:
-        """Queries, keys and values as (token, head, 1, channel): to MLX's rope each token is a sequence."""
-        layer, rotated = self._layer, self._layer.heads + self._layer.kv_heads
-        heads = qkv.reshape(len(qkv), -1, 1, layer.head_size)
-        if not self._gains:
-            both, values = mx.split(heads, [rotated], axis=1)
-            return *mx.split(self._rotate(both, None, positions), [layer.heads], axis=1), values
-        queries, keys, values = mx.split(heads, [layer.heads, rotated], axis=1)
-        return (
-            self._rotate(queries, layer.query_norm, positions),
-            self._rotate(keys, layer.key_norm, positions),
-            values,
-        )
-
-    def _rotate(self, x: mx.array, norm: Norm | None, positions: mx.array) -> mx.array:
-        if norm:
-            x = mx.fast.rms_norm(x, self._gains[norm], norm.epsilon)
-        elif self._layer.rope.magnitude != 1:
-            x = x * self._layer.rope.magnitude
-        size = self._layer.head_size
-        return mx.fast.rope(
-            x, size, traditional=False, base=None, scale=1, offset=positions, freqs=self._periods
-        )
+def _with_given_rows(x: mx.array, spans: Sequence[Span]) -> mx.array:
+    rows, is_given, first = np.zeros(x.shape, np.float32), np.zeros((len(x), 1), bool), 0
+    for span in spans:
+        own = range(first, first + len(span.tokens))
+        for index, row in span.inputs.rows.items() if span.inputs else ():
+            rows[own[index]], is_given[own[index]] = row, True
+        first = own.stop
+    return mx.where(upload(is_given), upload(rows).astype(x.dtype), x)
 
 
 def _keep(x: mx.array, drawn_rows: list[int]) -> mx.array:

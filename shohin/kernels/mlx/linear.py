@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -13,15 +14,22 @@ from shohin.kernels.layers import Linear
 from shohin.kernels.mlx.coded import CodedMatrix
 from shohin.kernels.mlx.device import MlxDevice, upload
 from shohin.kernels.mlx.matrices import MLX_TYPES, AffineMatrix, DenseMatrix, Matrix, Packing
+from shohin.kernels.mlx.rotation import Rotator
+from shohin.kernels.rotation import Rotation
 from shohin.kernels.weights import Blocks, Coding, Floats, Layout, Weight
+
+_NEGLIGIBLE_SHARE = 0.01  # of a network's weights
 
 
 def activation_type(device: MlxDevice, weights: Sequence[Weight]) -> Coding:
     """MLX multiplies in the type of a matrix's scales, and would convert them at every step to any other.
 
-    So on Metal a network computes in its weights' type if they have but one. The CPU build is several times
-    faster in float32.
+    So on Metal a network computes in its weights' type if they have but one, leaving aside a few plain floats
+    such as a hybrid's decay projections. The CPU build is several times faster in float32.
     """
+    plain = sum(weight.rows * weight.columns for weight in weights if not weight.layout.block)
+    if plain < _NEGLIGIBLE_SHARE * sum(weight.rows * weight.columns for weight in weights):
+        weights = [weight for weight in weights if weight.layout.block]
     types = {_own_type(weight.in_bit_planes().layout) for weight in weights}
     return types.pop() if device.is_metal and len(types) == 1 else Coding.F32
 
@@ -32,25 +40,60 @@ def _own_type(layout: Layout) -> Coding:
     return packing.factor_type if (packing := Packing.of(layout)) else Coding.F32
 
 
+def packing_for(device: MlxDevice, layout: Layout, activations: Coding) -> Packing | None:
+    if not (packing := Packing.of(layout)):
+        return None
+    packing = replace(packing, factor_type=activations)
+    if packing.bits == 1:  # MLX gained this width last of all
+        name = f"1-bit {activations} product in groups of {packing.group}"
+        if not device.passes(name, partial(_compare_one_bit, packing), "2 bits a weight"):
+            return replace(packing, bits=2)
+    return packing
+
+
+def stacks_of(layer: Linear) -> list[tuple[Weight, ...]]:
+    """Neighbours that share a layout and a rotation are stored as one matrix, and multiplied at once."""
+    return [tuple(stack) for _, stack in groupby(layer.weights, lambda each: (each.layout, each.rotation))]
+
+
+class _Layer(NamedTuple):
+    stacks: list[tuple[Rotation | None, Matrix]]
+    rotators: dict[Rotation | None, Rotator]
+    gain: mx.array | None
+    bias: mx.array | None
+
+
 class Linears:
-    """Some layers' weights. Those of a layer that share a layout are stacked, and multiplied at once."""
+    """Some layers' weights, and embedding tables."""
 
     def __init__(self, device: MlxDevice, activations: Coding) -> None:
         self.dtype = MLX_TYPES[activations]
         self._device, self._activations = device, activations
         self._matrices: dict[tuple[Weight, ...], Matrix] = {}
-        self._layers: dict[Linear, tuple[list[Matrix], mx.array | None, mx.array | None]] = {}
+        self._layers: dict[Linear, _Layer] = {}
+        self._table_rotators: dict[Weight, Rotator] = {}
         self._swiglu = device.fuse(_swiglu)
 
     def load(self, layers: Sequence[Linear], progress: Progress) -> None:
         for done, layer in enumerate(layers, 1):
-            stacks = groupby(layer.weights, lambda weight: weight.layout)
-            matrices = [self.matrix(*stack) for _, stack in stacks]
-            gain = self.vector(layer.norm.gain) if layer.norm else None
-            self._layers[layer] = matrices, gain, None if layer.bias is None else self.vector(layer.bias)
+            stacks = [(stack[0].rotation, self.matrix(*stack)) for stack in stacks_of(layer)]
+            self._layers[layer] = _Layer(
+                stacks,
+                {each: Rotator(self._device, each, layer.norm) for each, _ in stacks if each},
+                self.vector(layer.norm.gain) if layer.norm else None,
+                None if layer.bias is None else self.vector(layer.bias),
+            )
             progress("Loading weights", done, len(layers))
 
+    def load_table(self, table: Weight) -> None:
+        self.matrix(table)
+        if table.rotation:
+            self._table_rotators[table] = Rotator(self._device, table.rotation)
+
     def probe_kernels(self) -> None:
+        for layer in self._layers.values():
+            for rotator in layer.rotators.values():
+                rotator.probe_kernel(self.dtype)
         for matrix in self._matrices.values():
             if isinstance(matrix, CodedMatrix):
                 matrix.probe_kernels()
@@ -66,11 +109,16 @@ class Linears:
             self._matrices[weights] = self._load_matrix([weight.in_bit_planes() for weight in weights])
         return self._matrices[weights]
 
+    def look_up(self, table: Weight, tokens: mx.array) -> mx.array:
+        rows = self.matrix(table).rows(tokens)
+        return (self._table_rotators[table].undo(rows) if table.rotation else rows).astype(self.dtype)
+
     def apply(self, x: mx.array, layer: Linear, residual: mx.array | None = None) -> mx.array:
-        matrices, gain, bias = self._layers[layer]
-        if layer.norm:
-            x = mx.fast.rms_norm(x, gain, layer.norm.epsilon)
-        y = mx.concatenate([matrix.multiply(x) for matrix in matrices], axis=1)
+        stacks, rotators, gain, bias = self._layers[layer]
+        inputs = {rotation: rotator.apply(x) for rotation, rotator in rotators.items()}
+        inputs[None] = mx.fast.rms_norm(x, gain, layer.norm.epsilon) if layer.norm else x  # lazy, if unused
+        products = [matrix.multiply(inputs[rotation]).astype(x.dtype) for rotation, matrix in stacks]
+        y = mx.concatenate(products, axis=1)
         if layer.gated:
             y = self._swiglu(*mx.split(y, 2, axis=1))
         if bias is not None:
@@ -80,19 +128,14 @@ class Linears:
     def clear(self) -> None:
         self._matrices.clear()
         self._layers.clear()
+        self._table_rotators.clear()
 
     def _load_matrix(self, weights: Sequence[Weight]) -> Matrix:
         layout = weights[0].layout
         if not layout.block:
             return DenseMatrix(weights)
-        if not (packing := Packing.of(layout)):
-            return CodedMatrix(weights, self._device)
-        packing = replace(packing, factor_type=self._activations)
-        if packing.bits == 1:  # MLX gained this width last of all
-            name = f"1-bit {self._activations} product in groups of {packing.group}"
-            if not self._device.passes(name, partial(_compare_one_bit, packing), "2 bits a weight"):
-                packing = replace(packing, bits=2)
-        return AffineMatrix(weights, packing)
+        packing = packing_for(self._device, layout, self._activations)
+        return AffineMatrix(weights, packing) if packing else CodedMatrix(weights, self._device)
 
 
 def _swiglu(gate: mx.array, up: mx.array) -> mx.array:

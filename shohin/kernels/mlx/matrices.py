@@ -61,7 +61,7 @@ class Packing:
         groups = [group for group in _AFFINE_GROUPS if (layout.group or layout.block) % group == 0]
         if layout.coding is not Coding.INTEGER or layout.bits not in _AFFINE_BITS or not groups:
             return None
-        # Steps and zeros are powers of two, so only a product or a sum of two factors needs more digits.
+        # Without groups, steps and zeros are powers of two. So only a product or a sum needs more digits.
         needs_digits = layout.group or (layout.has_offsets and layout.zero)
         return cls(layout.bits, groups[0], Coding.F32 if needs_digits else layout.scale_type)
 

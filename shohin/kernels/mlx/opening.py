@@ -8,7 +8,7 @@ from collections.abc import Callable
 from shohin.errors import BackendError
 from shohin.kernels.backend import Backend
 
-_OLDEST = (0, 32)
+_OLDEST = (0, 32, 4)  # the first with Metal kernels for 1-bit weights
 _REMEDY = "run: pip install --upgrade " + ("mlx" if sys.platform == "darwin" else '"mlx[cpu]"')
 
 
@@ -31,8 +31,8 @@ def _open(notify: Callable[[str], None], needs_metal: bool) -> Backend:
         missing = error.name in ("mlx", "mlx.core")
         reason = "is not installed" if missing else f"cannot be imported ({_one_line(error)})"
         raise BackendError(f"MLX {reason}; {_REMEDY}") from error
-    if tuple(map(int, re.findall(r"\d+", mx.__version__)[:2])) < _OLDEST:
-        raise BackendError(f"MLX {mx.__version__} is older than {_OLDEST[0]}.{_OLDEST[1]}; {_REMEDY}")
+    if tuple(map(int, re.findall(r"\d+", mx.__version__)[:3])) < _OLDEST:
+        raise BackendError(f"MLX {mx.__version__} is older than {'.'.join(map(str, _OLDEST))}; {_REMEDY}")
 
     on_gpu = mx.default_device() == mx.gpu
     if on_gpu and not mx.metal.is_available():

@@ -8,6 +8,7 @@ A page holds keys and values, or their codes, as (layer, key or value, head, tok
 page, halves follow for each (layer, head): key offsets, key scales and value scales.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,7 +18,15 @@ from numpy.typing import NDArray
 
 from shohin.errors import BackendError
 from shohin.kernels.batch import Span
-from shohin.kernels.kv import PAGE_TOKENS, KvPrecision, KvShape, page_offset, page_precision, pages_for
+from shohin.kernels.kv import (
+    PAGE_TOKENS,
+    PRECISION_MASK,
+    KvPrecision,
+    KvShape,
+    page_offset,
+    page_precision,
+    pages_for,
+)
 from shohin.kernels.mlx.device import MlxDevice, unpack, upload
 
 _ROW_WORDS = 16  # of 16 bits; every page, and every key of an F16 page, starts a row
@@ -38,7 +47,10 @@ class Pool:
             raise BackendError(f"the KV cache cannot be larger than {largest >> 20:,} MiB on {device.name}")
         self.shape = shape
         self.words = mx.zeros((max(1, size // _ROW_BYTES), _ROW_WORDS), mx.uint16)
-        mx.eval(self.words)
+        # MLX commits its Metal commands once the arrays that they use pass about 40 Mi elements, and would
+        # count the whole pool in every layer. Of a view it counts the view, but binds the whole buffer.
+        self.first_row = self.words[:1]
+        mx.eval(self.words, self.first_row)
         self._host = np.array(self.words, copy=False).reshape(-1)
 
     def write(self, spans: Sequence[Span], layers: Sequence[KeysValues]) -> None:
@@ -50,28 +62,41 @@ class Pool:
             while position < end:
                 index, slot = divmod(position, PAGE_TOKENS)
                 count = min(end - position, PAGE_TOKENS - slot)
-                page = self._page(span.pages[index]).view(np.float16).reshape(self._dimensions)
+                words = self.page(span.pages[index])[: self.code_words(KvPrecision.F16)]
+                page = words.view(np.float16).reshape(self._dimensions)
                 page[..., slot : slot + count, :] = fresh[..., row : row + count, :]
                 position, row = position + count, row + count
 
     def move(self, source: int, destination: int) -> None:
         old, new = page_precision(source), page_precision(destination)
         if new is old:
-            self._page(destination)[:] = self._page(source)
+            self.page(destination)[:] = self.page(source)
             return
-        words, count = upload(self._page(source)), self.code_words(old)
+        words, count = upload(self.page(source)), self.code_words(old)
         if old is KvPrecision.F16:
-            numbers = words.view(mx.float16).reshape(self._dimensions).astype(mx.float32)
+            numbers = words[:count].view(mx.float16).reshape(self._dimensions).astype(mx.float32)
             keys, values = numbers[:, 0], numbers[:, 1]
         else:
             factors = words[count : count + self.factor_words(old)].view(mx.float16)
             codes = words[:count].reshape(*self._dimensions[:-1], -1)
             keys, values = _expand(codes, factors.reshape(self.shape.layers, self.shape.heads, -1), old)
         compressed = np.array(_compress(keys, values, new), copy=False)
-        self._page(destination)[: len(compressed)] = compressed
+        self.page(destination)[: len(compressed)] = compressed
+
+    def page(self, page: int) -> NDArray[np.uint16]:
+        """The host's view of it."""
+        return self._host[page_offset(page) // 2 :][: self.shape.bytes_at(page_precision(page)) // 2]
+
+    def overlap(self, pages: Sequence[int], others: Sequence[int]) -> bool:
+        """Whether any of `pages` may share a byte with any of `others`. Each counts as an F16 page."""
+        starts, size = np.sort(np.array(pages, np.int64) & ~PRECISION_MASK), self.shape.page_bytes
+        offsets = np.array(others, np.int64) & ~PRECISION_MASK
+        return bool(
+            (starts.searchsorted(offsets - size, "right") < starts.searchsorted(offsets + size)).any()
+        )
 
     def code_words(self, precision: KvPrecision) -> int:
-        return self.shape.page_bytes // 2 >> precision
+        return math.prod(self._dimensions) >> precision
 
     def factor_words(self, precision: KvPrecision) -> int:
         size = self.shape.head_size
@@ -80,9 +105,6 @@ class Pool:
     @property
     def _dimensions(self) -> tuple[int, ...]:
         return self.shape.layers, 2, self.shape.heads, PAGE_TOKENS, self.shape.head_size
-
-    def _page(self, page: int) -> NDArray[np.uint16]:
-        return self._host[page_offset(page) // 2 :][: self.shape.bytes_at(page_precision(page)) // 2]
 
 
 class History:

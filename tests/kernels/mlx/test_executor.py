@@ -16,15 +16,17 @@ from shohin.api.cli.commands import app
 from shohin.errors import BackendError
 from shohin.kernels.batch import Draw, Sampler, Span
 from shohin.kernels.kv import KvPrecision, page_reference
-from shohin.kernels.mlx.forward import LoadedNetwork
-from shohin.kernels.mlx.linear import Linears, activation_type
+from shohin.kernels.layers import Linear
+from shohin.kernels.mlx.linear import Linears, activation_type, stacks_of
+from shohin.kernels.reference import ReferenceBackend
+from shohin.kernels.trace import trace
 from shohin.kernels.weights import Coding
 from tests.kernels.cuda.layouts import LAYOUTS
 from tests.kernels.mlx.shim import open_metal
 from tests.support.backends import open_for_test
 from tests.support.model_files import write_tiny_model
-from tests.support.networks import LIMITS, random_weight, tiny_decoder
-from tests.support.twins import SURPRISES, Generation
+from tests.support.networks import LIMITS, random_weight, tiny_decoder, tiny_hybrid
+from tests.support.twins import SURPRISES, Generation, Twins
 
 pytestmark = pytest.mark.mlx
 
@@ -36,19 +38,6 @@ both_devices = pytest.mark.parametrize("backend", ["mlx", "metal"], indirect=Tru
 @pytest.fixture
 def backend(request):
     return open_for_test(getattr(request, "param", "mlx"))
-
-
-@pytest.fixture
-def early_steps(monkeypatch):
-    """For each step sent to the device, whether it was sent before its tokens were known."""
-    steps, step = [], LoadedNetwork.step
-
-    def record(self, spans, running=None):
-        steps.append(running is not None)
-        return step(self, spans, running)
-
-    monkeypatch.setattr(LoadedNetwork, "step", record)
-    return steps
 
 
 def memory_in_use():
@@ -137,7 +126,8 @@ def test_memory_that_is_refused_is_one_line(backend, monkeypatch):
     [
         *{"Q1_0": 1.25, "Q2_0": 2.5, "TQ1_0": 2.25, "Q4_0": 5, "Q5_1": 6, "Q8_0": 9, "MLX4": 4.5}.items(),
         *{"Q4_K": 6, "Q5_K": 7, "Q2_K": 3.125, "Q3_K": 3.5625, "Q6_K": 6.5625, "F8_E4M3": 8.5}.items(),
-        ("PTQ1_0", 2.25),
+        *{"PTQ1_0": 2.25, "IQ4_XS": 4.3125, "IQ3_S": 6, "IQ3_XXS": 4.375, "IQ2_XXS": 3.375}.items(),
+        *{"IQ2_XS": 3.625, "IQ1_M": 3.625, "IQ1_S": 4}.items(),
     ],
 )
 def test_weights_stay_packed_and_lose_nothing(name, bits):
@@ -148,6 +138,37 @@ def test_weights_stay_packed_and_lose_nothing(name, bits):
     assert 8 * (memory_in_use() - before) / 1024**2 == pytest.approx(bits, abs=0.15)
     picked = matrix.multiply(mx.eye(1024)[::101])
     assert np.allclose(np.array(picked).T, weight.to_floats()[:, ::101], rtol=1e-6, atol=1e-7)
+
+
+@both_devices
+@pytest.mark.parametrize("name", ["Q1_0", "PTQ1_0", "Q4_K", "Q2_K", "IQ2_XS", "IQ3_S", "F8_E4M3", "BF16"])
+def test_the_footprint_counts_weights_as_they_are_repacked(backend, name):
+    network = tiny_hybrid(LAYOUTS[name], kinds="DA", block=0, state_size=64)
+    counted = backend.footprint(network, LIMITS, 0).weights
+    stacks = [
+        each for node in trace(network) if isinstance(node.layer, Linear) for each in stacks_of(node.layer)
+    ]
+    linears = Linears(backend.device, activation_type(backend.device, [w for each in stacks for w in each]))
+    before = memory_in_use()
+    mx.clear_cache()  # whose buffers may be larger than is asked for
+    for stack in stacks:
+        linears.matrix(*stack)
+    assert 0 <= memory_in_use() - before - counted < 1100 * len(stacks)  # some have a table of 256 levels
+
+
+def test_the_footprint_has_room_for_the_state_of_every_sequence_that_the_pool_can_run(backend):
+    network = tiny_hybrid(hidden=64, vocab_size=45, kinds="DDDA", state_size=64)
+    kv = network.kv_shape
+    limits = replace(LIMITS, tokens=6, draws=6, context=32, kv_bytes=6 * kv.sequence_bytes(1))
+    with closing(backend.load(network, limits)) as executor:
+        before = memory_in_use()
+        generation = Generation(
+            Twins(executor, ReferenceBackend().load(network, limits), network, limits), *[1] * 6
+        )
+        generation.step(7)
+        held = memory_in_use() - before
+    alone, together = (backend.footprint(network, replace(limits, spans=n), 0).buffers for n in (1, 40))
+    assert alone < held < together < 2 * held
 
 
 def test_a_tied_embedding_is_stored_once(backend):
@@ -169,26 +190,29 @@ def test_only_metal_computes_in_half_precision_and_only_if_every_matrix_allows()
     device = open_metal().device
     assert (chosen(device, "Q1_0", "F16"), chosen(device, "MLX4")) == (Coding.F16, Coding.BF16)
     assert {chosen(device, "Q4_0", other) for other in ("Q4_K", "Q6_K", "BF16")} == {Coding.F32}
+    assert chosen(device, *["Q1_0"] * 100, "F32") is Coding.F16  # as a hybrid's decay projections are
     device.is_metal = False
     assert chosen(device, "Q1_0") is Coding.F32
 
 
-def test_the_wired_limit_bounds_the_free_memory_and_is_asked_for(monkeypatch):
-    limit, asked = memory_in_use() + (64 << 20), []
+def test_the_wired_limit_bounds_the_free_memory_and_is_raised_while_any_model_is_loaded(monkeypatch):
+    limit, asked = memory_in_use() + (64 << 20), [1234]
     facts = {
         "device_name": "Apple M4",
         "max_recommended_working_set_size": limit,
         "max_buffer_length": 40 << 20,
     }
     monkeypatch.setattr(mx, "device_info", lambda: facts)
-    monkeypatch.setattr(mx, "set_wired_limit", asked.append)
+    monkeypatch.setattr(mx, "set_wired_limit", lambda new: (asked[-1], asked.append(new))[0])
     backend = open_for_test("mlx")
     assert backend.free_memory() == 64 << 20
     with closing(backend.load(SMALL, LIMITS)):
         assert backend.free_memory() < (64 << 20) - LIMITS.kv_bytes
-    assert asked == [limit]
+        open_for_test("mlx").load_layers([SMALL.head]).close()
+        assert asked == [1234, limit]
     with pytest.raises(BackendError, match="cannot be larger than 40 MiB on Apple M4"):
         backend.load(SMALL, replace(LIMITS, kv_bytes=41 << 20))
+    assert asked == [1234, limit, 1234]
 
 
 @pytest.fixture
@@ -200,7 +224,7 @@ def shohin(monkeypatch):
 def test_doctor_checks_it(shohin):
     result = shohin("doctor", "--format", "q1_0", "--format", "q6_k")
     assert result.output.startswith("mlx: ")
-    assert (result.exit_code, result.output.count(" ok, relative error ")) == (0, 2)
+    assert (result.exit_code, result.output.count(" ok, relative error ")) == (0, 3)
 
 
 def test_bench_measures_it(shohin, tmp_path, monkeypatch):

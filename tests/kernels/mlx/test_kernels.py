@@ -1,6 +1,5 @@
 """A custom kernel is used once it passes its probe, and any failure leaves the stock operations."""
 
-from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 
@@ -11,13 +10,12 @@ import pytest
 from shohin.errors import BackendError
 from shohin.kernels.batch import NO_TOKEN, Draw, Sampler, Span
 from shohin.kernels.mlx import coded
-from shohin.kernels.mlx.backend import MlxBackend
 from shohin.kernels.mlx.device import MlxDevice
 from shohin.kernels.mlx.forward import LoadedNetwork
 from shohin.kernels.mlx.sampling import Sampling
 from shohin.kernels.weights import Blocks, Coding, Layout, Weight
 from tests.kernels.cuda.layouts import LAYOUTS
-from tests.kernels.mlx.shim import METAL_KERNEL
+from tests.kernels.mlx.metal import crash
 from tests.support.networks import LIMITS, tiny_decoder
 from tests.support.twins import Generation
 
@@ -27,36 +25,9 @@ KERNELS = ("attend", "multiply", "expand")
 CODED = tiny_decoder(LAYOUTS["Q6_K"], layers=1, ffn=256, vocab_size=45)
 
 
-class Metal:
-    """Counts launches, and lets a test tamper with a kernel's outputs or stop it from being made."""
-
-    def __init__(self):
-        self.launches, self.faults, self.unmade, self.notices = Counter(), {}, None, []
-
-    def __call__(self, **definition):
-        name, kernel = definition["name"].split("_")[1], METAL_KERNEL(**definition)
-        if name == self.unmade:
-            crash(None)
-
-        def launch(**call):
-            self.launches[name] += 1
-            return [self.faults.get(name, mx.array)(output) for output in kernel(**call)]
-
-        return launch
-
-
-def crash(_):
-    raise RuntimeError("Unable to build\nmetal library")
-
-
-@pytest.fixture
-def metal():
-    return Metal()
-
-
 @pytest.fixture
 def backend(metal):
-    return MlxBackend(MlxDevice(metal.notices.append, metal))
+    return metal.backend
 
 
 def kernels_used(metal, pair):
@@ -167,6 +138,12 @@ def test_compiled_noise_serves_more_draws_than_it_was_traced_with(backend):
         draws = [Draw(Sampler(1, seed=seed)) for seed in range(count)]
         arguments = mx.zeros((count, 500)), draws, range(count)
         assert compiled.choose(*arguments).tolist() == plain.choose(*arguments).tolist()
+
+
+def test_the_attention_kernel_gets_one_row_of_the_pool_and_reads_beyond_it(backend, twins, metal):
+    """MLX would otherwise count the whole pool towards its next commit, in every layer."""
+    Generation(twins(CODED), 40).step(2)
+    assert 0 < max(each.size for each in metal.last_inputs["attend"]) <= CODED.blocks[0].mixer.rows
 
 
 def test_a_layout_without_a_kernel_is_refused(twins):

@@ -10,7 +10,7 @@ from shohin.kernels import registry
 from shohin.kernels.reference import ReferenceBackend
 
 
-def core(version="0.32.0", device="cpu"):
+def core(version="0.32.4", device="cpu"):
     metal = SimpleNamespace(is_available=lambda: False)
     return SimpleNamespace(__version__=version, default_device=lambda: device, gpu="gpu", metal=metal)
 
@@ -21,9 +21,10 @@ def without_a_device():
 
 FAULTS = {
     "not installed; run: pip install --upgrade .?mlx": None,
-    r"0.9.1 is older than 0.32; run: pip install --upgrade": core("0.9.1"),
+    r"0.9.1 is older than 0.32.4; run: pip install --upgrade": core("0.9.1"),
+    r"0.32.3 is older than 0.32.4": core("0.32.3"),
     r"CUDA build is not supported": core(device="gpu"),
-    r"cannot start .*No Metal device": SimpleNamespace(__version__="0.32.0", default_device=without_a_device),
+    r"cannot start .*No Metal device": SimpleNamespace(__version__="0.33.0", default_device=without_a_device),
 }
 
 

@@ -8,11 +8,12 @@ inline float level_of(uint code, const device float* levels) {
     return float(as_type<half>(ushort(code << 8)));
 }
 
+template <typename Scale, typename Offset>
 inline void read_run(
     const device uint32_t* low,
     const device uint32_t* high,
-    const device half* scales,
-    const device half* offsets,
+    const device Scale* scales,
+    const device Offset* offsets,
     const device int8_t* sub_scales,
     const device int8_t* sub_offsets,
     const device float* levels,

@@ -50,8 +50,10 @@ def _emulated_kernel(**definition):
 
         buffers = {}
         for name, array in zip(definition["input_names"], inputs, strict=True):
-            # MLX's CPU build aligns to 8 bytes, which will do for all but a float4.
-            buffers[name] = np.array(mx.contiguous(array).view(mx.uint8), copy=array.dtype == mx.float32)
+            # As on Metal, a view whose rows are contiguous is passed where it lies. MLX's CPU build aligns
+            # to 8 bytes, which will do for all but a float4.
+            in_place = np.ascontiguousarray(np.array(array.view(mx.uint8), copy=False))
+            buffers[name] = in_place.copy() if array.dtype == mx.float32 else in_place
             buffers[f"{name}_shape"] = np.array(array.shape, np.int32)
         kinds = list(
             zip(definition["output_names"], call["output_shapes"], call["output_dtypes"], strict=True)
