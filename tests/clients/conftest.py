@@ -12,7 +12,7 @@ from tests.support.tools import HERMES_TEMPLATE, SMALL
 @pytest.fixture(autouse=True)
 def _no_tracing_or_proxies(monkeypatch):
     for name in list(os.environ):
-        if name.upper().startswith(("LANGCHAIN_", "LANGSMITH_", "LOGFIRE_", "OPENAI_", "OTEL_")):
+        if name.upper().startswith(("LANGCHAIN_", "LANGSMITH_", "LOGFIRE_", "OLLAMA_", "OPENAI_", "OTEL_")):
             monkeypatch.delenv(name)
     for name, value in {"LANGSMITH_TRACING": "false", "OTEL_SDK_DISABLED": "true", "no_proxy": "*"}.items():
         monkeypatch.setenv(name, value)

@@ -71,6 +71,7 @@ class Entry:
         self.name: str = offer.names[0] if offer.names else self.source
         self.kind: type[Loaded] | None = ImageSession if offer.is_image else None  # until its files are found
         self.path: Path | None = None
+        self.modified = 0.0  # when its file was
         self.facts: Facts | None = None  # the image model has none
         self.context_length: int | None = None
         self.last_claimed = 0
@@ -139,4 +140,5 @@ class Entry:
             find_tokenizer(settings["tokenizer"], progress, log.info)
         if settings["draft"] is not None and settings["speculation"] != "off":
             find_model(settings["draft"], progress, log.info)
-        self.path, self.kind = path, Encoder if settings["pooling"] or is_encoder(path) else Engine
+        self.path, self.modified = path, path.stat().st_mtime
+        self.kind = Encoder if settings["pooling"] or is_encoder(path) else Engine

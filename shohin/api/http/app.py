@@ -11,7 +11,8 @@ from shohin.api.http.access import Guard
 from shohin.api.http.body import Fields, read_fields
 from shohin.api.http.errors import HttpError, as_http_error
 from shohin.api.http.exchange import AsgiApp, Exchanges, Message, Receive, Send, current_exchange
-from shohin.api.http.routes import ROUTES, Route, errors_at
+from shohin.api.http.route import Route
+from shohin.api.http.routes import ROUTES, errors_at
 from shohin.api.http.service import Service
 from shohin.runtime.logs import get_log
 

@@ -1,18 +1,20 @@
-"""Server-sent events."""
+"""Replies that are streams, as a rule of server-sent events."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 import anyio
 import msgspec
 
 from shohin.api.http.exchange import current_exchange
 
+Write = Callable[[bytes], Awaitable[None]]
+
+EVENT_STREAM = "text/event-stream"
 DONE = b"data: [DONE]\n\n"
 
 _COMMENT = b": keep-alive\n\n"
 _HEADERS = {
-    "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
     "x-accel-buffering": "no",  # or nginx would hold the events back
 }
@@ -28,9 +30,13 @@ def named_event(kind: str, **fields: object) -> bytes:
     return b"event: %b\n%b" % (kind.encode(), event({"type": kind, **fields}))
 
 
+def open_event_stream(keep_alive: float) -> AbstractAsyncContextManager[Write]:
+    return open_stream(f"{EVENT_STREAM}; charset=utf-8", keep_alive, _COMMENT)
+
+
 @asynccontextmanager
-async def open_event_stream(keep_alive: float) -> AsyncIterator[Callable[[bytes], Awaitable[None]]]:
-    """Send the headers and give a function that writes. A comment ends any silence of `keep_alive` s."""
+async def open_stream(content_type: str, keep_alive: float, filler: bytes) -> AsyncIterator[Write]:
+    """Send the headers and give a function that writes. `filler` ends any silence of `keep_alive` s."""
     exchange = current_exchange.get()
     silent = True
 
@@ -45,10 +51,10 @@ async def open_event_stream(keep_alive: float) -> AsyncIterator[Callable[[bytes]
         while True:
             await anyio.sleep(keep_alive / 2)
             if silent:
-                await exchange.write(_COMMENT)
+                await exchange.write(filler)
             silent = True
 
-    await exchange.start(_HEADERS)
+    await exchange.start({"content-type": content_type, **_HEADERS})
     async with anyio.create_task_group() as tasks:
         if keep_alive:
             tasks.start_soon(break_silences)

@@ -63,6 +63,8 @@ class Generation(ABC, Generic[Request]):
         defaults = dict(self.entry.offer.defaults)
         if self._given.get("ignore_eos"):  # the two clash, and a client answers only for what it sent
             defaults.pop("thinking_budget", None)
+        if self._given.get("thinking_budget") is not None:
+            defaults.pop("ignore_eos", None)
         with self._in_its_own_words():
             self.options = GenerationOptions.parse({**defaults, **self._given})
 

@@ -9,7 +9,7 @@ import msgspec
 
 from shohin.api.http.generation import BOOKKEEPING, GenerationRequest
 from shohin.api.http.images import ImageRequest
-from shohin.api.http.routes import Route
+from shohin.api.http.route import Route
 from shohin.runtime.options import GenerationOptions
 
 Json = dict[str, Any]
@@ -70,7 +70,7 @@ def _operation(route: Route, schema_of: dict[Any, Json], keyed: bool) -> Json:
     if route.request:
         operation["requestBody"] = {"required": True, "content": content(route.request)}
         if "stream" in route.request.__struct_fields__:
-            success["text/event-stream"] = {"schema": {"type": "string"}}
+            success[route.stream_type] = {"schema": {"type": "string"}}
     if keyed and not route.public:
         operation["security"] = [{"apiKey": []}]
     return operation

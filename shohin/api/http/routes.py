@@ -1,9 +1,6 @@
 """The table of routes, from which both the application and its OpenAPI description are made."""
 
 import time
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
@@ -19,36 +16,17 @@ from shohin.api.http.messages.errors import MessageErrors
 from shohin.api.http.messages.output import Message, TokenCount
 from shohin.api.http.messages.request import MessagesRequest
 from shohin.api.http.meters import as_text
+from shohin.api.http.ollama import routes as ollama
 from shohin.api.http.responses import generation as responses
 from shohin.api.http.responses.errors import ResponseErrors
 from shohin.api.http.responses.output import Deletion, Response
 from shohin.api.http.responses.request import ResponseRequest
+from shohin.api.http.route import OPENAI_ERRORS, Route
 from shohin.api.http.service import Service, Status
 from shohin.api.http.store import home_of
 from shohin.runtime.results import WorkloadStats
 
-_OPENAI_ERRORS = ErrorShape()
 _STORED = "/v1/responses/<string:response_id>"
-
-
-@dataclass(frozen=True)
-class Route:
-    path: str
-    summary: str
-    view: Callable[[Service, Fields], Awaitable[Any]]  # gives a body, or a body and a status
-    reply: Any  # the type of the body: JSON, unless it is `str`
-    request: type[msgspec.Struct] | None = None  # a route that takes one is a POST
-    public: bool = False  # needs no API key
-    deletes: bool = False
-    errors: ErrorShape = _OPENAI_ERRORS
-
-    # What a gateway needs to choose a replica, so that it need know no protocol.
-    prompt: tuple[str, ...] = ()  # the fields that make the prompt, in the order of a template
-    home: Callable[[Fields], str | None] | None = None  # finds the replica that has what a request needs
-
-    @property
-    def method(self) -> str:
-        return "POST" if self.request else "DELETE" if self.deletes else "GET"
 
 
 class Health(msgspec.Struct):
@@ -167,6 +145,7 @@ ROUTES = (
     Route("/tokenize", "Text to ids", tokens.tokenize, tokens.TokenizeReply, tokens.TokenizeRequest),
     Route("/detokenize", "Ids to text", tokens.detokenize, tokens.DetokenizeReply, tokens.DetokenizeRequest),
     Route("/tokenizer_info", "Special tokens and the chat template", tokens.describe, tokens.TokenizerInfo),
+    *ollama.ROUTES,
     Route("/", "Readiness", readiness, Health, public=True),
     Route("/health", "Readiness", readiness, Health, public=True),
     Route("/health/ready", "Readiness", readiness, Health, public=True),
@@ -178,4 +157,6 @@ ROUTES = (
 
 def errors_at(path: str) -> ErrorShape:
     """A path that is no route fails as the route above it does."""
-    return next((route.errors for route in ROUTES if f"{path}/".startswith(f"{route.path}/")), _OPENAI_ERRORS)
+    if path.startswith("/api/"):
+        return ollama.ERRORS
+    return next((route.errors for route in ROUTES if f"{path}/".startswith(f"{route.path}/")), OPENAI_ERRORS)

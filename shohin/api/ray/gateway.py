@@ -15,7 +15,7 @@ from shohin.api.http.errors import HttpError, unavailable
 from shohin.api.http.exchange import current_exchange
 from shohin.api.http.meters import as_text
 from shohin.api.http.reports import merge_metrics, merge_workloads
-from shohin.api.http.routes import Route
+from shohin.api.http.route import Route
 from shohin.api.http.service import Service, Status
 from shohin.api.http.settings import ServerSettings
 from shohin.api.ray.affinity import prefix_keys
@@ -133,7 +133,7 @@ class Gateway(Service):
                     async for piece in pieces:
                         exchange.about = piece.about
                         if piece.head:
-                            head = await _begin(piece.head)
+                            head = await _begin(piece.head, route)
                         if exchange.started:
                             await self._write(call, piece.body)
                             body = [piece.body] if b"data: " in piece.body else body
@@ -182,9 +182,9 @@ def _none_ready() -> HttpError:
     return unavailable("no replica is ready", "loading")
 
 
-async def _begin(head: Head) -> Head:
+async def _begin(head: Head, route: Route) -> Head:
     """The head without what the gateway writes itself. That of a stream is sent at once."""
     headers = {name: value for name, value in head.headers.items() if name not in _OWN_HEADERS}
-    if headers.get("content-type", "").startswith("text/event-stream"):
+    if headers.get("content-type", "").startswith(route.stream_type):
         await current_exchange.get().start(headers)
     return Head(head.status, headers)

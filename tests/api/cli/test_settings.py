@@ -104,6 +104,12 @@ def test_a_bad_value_names_its_source(monkeypatch, name, value):
         settings_from()
 
 
+def test_a_second_model_is_not_dropped():
+    assert settings_from("-m", "a", "--model", "a")["model"] == "a"
+    with pytest.raises(SettingsError, match="more than once; `serve` takes more as --extra-model"):
+        settings_from("-m", "a", "--model", "b")
+
+
 def test_help_imports_nothing_slow():
     command = [sys.executable, "-X", "importtime", "-m", "shohin", "serve", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

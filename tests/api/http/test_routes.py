@@ -1,6 +1,7 @@
 """The smaller routes, access, and request ids."""
 
 import platform
+import re
 import sys
 from contextlib import closing
 from http.client import HTTPConnection
@@ -77,6 +78,10 @@ def test_the_openapi_description_fits_real_requests_and_replies(server):
         "/v1/messages/count_tokens": {"messages": HELLO},
         "/tokenize": {"prompt": "a"},
         "/detokenize": {"tokens": [5]},
+        "/api/chat": {"messages": HELLO, "stream": False, "logprobs": True, "options": {"num_predict": 2}},
+        "/api/generate": {"prompt": "a", "stream": False, "keep_alive": -1, "options": {"num_predict": 2}},
+        "/api/show": {"model": "any"},
+        "/api/pull": {"name": "any"},
     }
 
     def fits(value, content):
@@ -87,7 +92,7 @@ def test_the_openapi_description_fits_real_requests_and_replies(server):
     assert len(operations) == len(ROUTES)
     stored = server.client.responses.create(model="any", input="a", max_output_tokens=2).id
     for path, method, operation in operations:
-        if path in ("/v1/images/generations", "/infill"):  # they need other models, and have their own tests
+        if re.search("images|infill|embed|rerank", path):  # they need other models, and have their own tests
             continue
         response = server.http.request(method, path.replace("{response_id}", stored), json=bodies.get(path))
         assert response.status_code == 200
