@@ -6,7 +6,7 @@ from shohin import BackendError, EngineSettings, SettingsError
 from shohin.kernels.backend import Footprint
 from shohin.kernels.cuda import CudaBackend
 from shohin.runtime.sizing import choose_capacity
-from tests.support.toy_model import KV_SHAPE, ToyBackend, toy_model
+from tests.support.toy_model import HYBRID_SHAPE, KV_SHAPE, ToyBackend, toy_model
 
 PAGE = KV_SHAPE.page_bytes
 MODEL = toy_model(context_length=1024)  # 32 pages
@@ -71,6 +71,17 @@ def test_steps_shrink_before_the_context_does(spare_pages, settings, step_tokens
     chosen = choose_capacity(EngineSettings.parse(settings), MODEL, device)
     assert (chosen.step_tokens, chosen.context) == (step_tokens, context)
     assert sum(chosen.footprint) + chosen.kv_bytes <= device.free
+
+
+@pytest.mark.parametrize(("spare_pages", "sequences"), [(1000, 64), (200, 8), (101, 1)])
+def test_fewer_sequences_run_at_once_where_each_slot_takes_memory_beside_the_pool(spare_pages, sequences):
+    def footprint(_, limits, file_bytes):
+        return Footprint(file_bytes, 10 * PAGE * limits.spans if limits.kv_bytes >= 100 * PAGE else 0)
+
+    device = ToyBackend(free=MODEL.weight_bytes + spare_pages * PAGE)
+    device.footprint = footprint
+    settings = EngineSettings.parse({"kv_memory": str(100 * PAGE)})
+    assert choose_capacity(settings, toy_model(shape=HYBRID_SHAPE), device).sequences == sequences
 
 
 @pytest.mark.parametrize(

@@ -114,13 +114,14 @@ def tiny_hybrid(
     kinds="DDAD",
     head_size=64,
     state_size=32,
+    key_heads=2,
     sharing=2,
     tiled=False,
     block=64,
 ):
     """A `D` in `kinds` is a DeltaNet layer, and an `A` gated attention. A `block` of 0 rotates nothing."""
     rng = np.random.default_rng(seed)
-    key_heads, value_heads, heads = 2, 2 * sharing, 4
+    value_heads, heads = key_heads * sharing, 4
 
     @cache
     def rotation(columns):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import mlx.core as mx
 import numpy as np
@@ -29,6 +29,12 @@ def load_parts(
     """Put `weights` one above another, as the arrays into which `split` turns their rows."""
     pieces = [split(blocks) for weight in weights for _, blocks in weight.pieces()]
     return [upload(np.concatenate(part)) for part in zip(*pieces, strict=True)]
+
+
+def on_host(x: mx.array) -> NDArray[Any]:
+    """A view of contiguous floats. It asks nothing of the device, which may be a step ahead."""
+    coding = next(coding for coding, dtype in MLX_TYPES.items() if dtype == x.dtype)
+    return np.frombuffer(cast(bytes, x), FLOAT_TYPES[coding]).reshape(x.shape)
 
 
 def words_of(plane: Bytes) -> NDArray[np.uint32]:

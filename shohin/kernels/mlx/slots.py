@@ -18,6 +18,7 @@ from shohin.kernels.batch import Slot, Span
 from shohin.kernels.kv import PENDING_TOKENS
 from shohin.kernels.layers import DeltaNet
 from shohin.kernels.mlx.device import upload
+from shohin.kernels.mlx.matrices import on_host
 from shohin.kernels.mlx.pool import Pool
 from shohin.kernels.mlx.recurrence import LayerState
 from shohin.kernels.weights import Floats
@@ -62,8 +63,8 @@ class Slots:
         self._unwritten.remove(pages)
         for layer in self._layers:
             matrices, inputs = self._states[pages][layer.layer]
-            rows = np.array(inputs.astype(mx.float32))[:, _kept_columns(layer)]
-            parts = np.array(matrices, copy=False), *np.split(rows, [layer.taps.shape[1] - 1])
+            rows = on_host(inputs)[:, _kept_columns(layer)]
+            parts = on_host(matrices), *np.split(rows, [layer.taps.shape[1] - 1])
             for part, stretches in zip(parts, self._places(pages, layer, len(parts[2])), strict=True):
                 numbers = part.ravel()
                 for stretch in stretches:

@@ -14,7 +14,7 @@ from tests.kernels.cuda.layouts import LAYOUTS
 from tests.kernels.mlx.metal import crash
 from tests.support.conformance import GREEDY
 from tests.support.networks import tiny_hybrid
-from tests.support.twins import HYBRID_SURPRISES, Generation
+from tests.support.twins import HYBRID_SURPRISES, Generation, one_sits_out, slot_moved
 
 pytestmark = pytest.mark.mlx
 
@@ -131,10 +131,23 @@ def test_a_convolution_of_one_tap_and_a_partial_rope_with_a_magnitude(twins):
     generation = Generation(
         twins(with_block(network, 1, mixer=replace(attending, rope=rope, key_norm=None))), 5, 4
     )
-    for change in HYBRID_SURPRISES[-2:]:
+    for change in slot_moved, one_sits_out:
         generation.step()
         change(generation)
     generation.step()
+
+
+@pytest.mark.parametrize(("name", "tolerance"), [("Q8_0", 0.01), ("MLX4", 0.08)])
+def test_bonsai_27b_s_heads_in_half_precision(twins, metal, name, tolerance):
+    """Metal has kernels for these alone. The state also goes through its pages."""
+    sizes = {"key_heads": 16, "sharing": 3, "state_size": 128, "head_size": 256}
+    pair = twins(tiny_hybrid(LAYOUTS[name], **SIZES | sizes))
+    pair.tolerance = tolerance
+    generation = Generation(pair, 19)
+    generation.step()
+    slot_moved(generation)
+    generation.step()
+    assert ("float32" in pair.tested.arithmetic, metal.notices) == (False, [])
 
 
 def test_a_long_prompt_s_scores_are_made_a_tile_at_a_time(twins, monkeypatch):
