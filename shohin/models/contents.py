@@ -1,5 +1,6 @@
 """Reading what a model's files hold, whichever kind they are."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,16 +39,14 @@ class Contents(NamedTuple):
         return choose_profiles(self.profile, self.checkpoint, [name, str(whole), f"{base} {size}"])
 
 
+def contents_reader(tokenizer: Path | None) -> Callable[[Path, Progress, Notify], Contents]:
+    return lambda path, progress, notify: read_contents(path, tokenizer, progress, notify)
+
+
 def read_contents(path: Path, tokenizer: Path | None, progress: Progress, notify: Notify) -> Contents:
     """`path` is a GGUF file or a folder of safetensors, and `tokenizer` takes the place of its own."""
-    metadata: dict[str, Any] = {}
-    if path.is_dir():
-        if is_encoder(path):
-            raise cannot_generate(path)
-        folder, checkpoint = path, folder_checkpoint(path, progress, notify)
-    else:
-        folder, (checkpoint, metadata) = path.parent, _read_gguf(path, notify)
-
+    checkpoint, metadata = read_checkpoint(path, progress, notify)
+    folder = path if path.is_dir() else path.parent
     if tokenizer is None and has_vocabulary(metadata):
         with reading(path):
             vocabulary = gguf_vocabulary(metadata, notify)
@@ -63,7 +62,12 @@ def read_contents(path: Path, tokenizer: Path | None, progress: Progress, notify
     return Contents(checkpoint, vocabulary, metadata, {**beside, **gguf_profile(metadata, notify)})
 
 
-def _read_gguf(path: Path, notify: Notify) -> tuple[Checkpoint, dict[str, Any]]:
+def read_checkpoint(path: Path, progress: Progress, notify: Notify) -> tuple[Checkpoint, dict[str, Any]]:
+    """With a GGUF file's metadata."""
+    if path.is_dir():
+        if is_encoder(path):
+            raise cannot_generate(path)
+        return folder_checkpoint(path, progress, notify), {}
     gguf = read_gguf(path)
     if is_gguf_encoder(gguf.metadata):
         raise cannot_generate(path)

@@ -3,8 +3,10 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
+from io import BufferedReader
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +20,7 @@ T = TypeVar("T")
 
 MAX_HEADER_BYTES = 128 << 20  # of a file's metadata, or of a whole JSON or template file
 _GIT_LFS_POINTER = b"version https://git-lfs"
+_header_streams = ContextVar[Mapping[Path, Callable[[], BufferedReader]]]("header_streams")
 
 
 @contextmanager
@@ -31,6 +34,20 @@ def reading(path: Path) -> Iterator[None]:
         raise ModelError(f"{path}: {error}") from error
 
 
+class WeightsAbsentError(Exception):
+    """A reader has accepted all that headers can tell it, and wants weights that are not here."""
+
+
+@contextmanager
+def reading_headers_from(streams: Mapping[Path, Callable[[], BufferedReader]]) -> Iterator[None]:
+    """Within the block, these paths stand for files that are elsewhere, of which only headers are read."""
+    token = _header_streams.set(streams)
+    try:
+        yield
+    finally:
+        _header_streams.reset(token)
+
+
 class DataFile:
     """A file of weights, open for as long as a tensor refers to it.
 
@@ -40,9 +57,11 @@ class DataFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.stream = path.open("rb")
+        self._open_header = _header_streams.get({}).get(path)
+        self.stream = self._open_header() if self._open_header else path.open("rb")
         weakref.finalize(self, self.stream.close)
-        self.size = os.fstat(self.stream.fileno()).st_size
+        self.size = self.stream.seek(0, os.SEEK_END)
+        self.stream.seek(0)
         self._lock = threading.Lock()
         if self.stream.peek().startswith(_GIT_LFS_POINTER):
             raise ModelError("this is a Git LFS pointer, not the weights; run `git lfs pull`")
@@ -52,12 +71,18 @@ class DataFile:
             raise ModelError(f"truncated: {end - self.size:,} of its {end:,} bytes are missing")
 
     def read_rows(self, offset: int, row_bytes: int, start: int, stop: int) -> Bytes:
+        if self._open_header:
+            raise WeightsAbsentError
         rows = np.empty((stop - start, row_bytes), np.uint8)
         with reading(self.path), self._lock:
             self.stream.seek(offset + start * row_bytes)
             if self.stream.readinto(rows.data) < rows.nbytes:
                 raise ModelError("truncated since it was opened")
         return rows
+
+
+def names_under(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
 
 
 def read_text(path: Path) -> str:

@@ -2,11 +2,14 @@
 
 import re
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from shohin.errors import ModelError
 
 _WORD = r"\w[\w.-]*"
 _HUB_ID = re.compile(rf"({_WORD}/{_WORD})(?:@({_WORD}(?:/{_WORD})*))?(?::(.+))?", re.ASCII)
+_HOST = re.compile(r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/", re.IGNORECASE)
+_PAGE = re.compile(rf"({_WORD}/{_WORD})/(?:tree|blob|resolve)/({_WORD})(?:/(.+))?", re.ASCII)
 _SHORT_NAME = re.compile(r"((?:ternary-)?bonsai(?:-[\d.]+)?)(?::([^:-]*)(?:[:-](.+))?)?")
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".json")
 
@@ -28,6 +31,13 @@ class HubId(NamedTuple):
     revision: str | None
     selector: str | None  # a GGUF file's name, or its quantization
 
+    def __str__(self) -> str:
+        return (
+            self.repo
+            + (f"@{self.revision}" if self.revision else "")
+            + (f":{self.selector}" if self.selector else "")
+        )
+
 
 def parse_hub_id(text: str) -> HubId | None:
     if match := _SHORT_NAME.fullmatch(text.lower()):
@@ -36,6 +46,20 @@ def parse_hub_id(text: str) -> HubId | None:
         if name not in SHORT_NAMES:
             raise ModelError(f"{text!r} is not a file, a folder or one of {', '.join(SHORT_NAMES)}")
         return HubId(SHORT_NAMES[name], None, selector)
+    if host := _HOST.match(text):
+        return _parse_address(unquote(text[host.end() :].partition("?")[0]).rstrip("/"))
+    return _parse_id(text)
+
+
+def _parse_address(path: str) -> HubId | None:
+    """What follows the hub's host, in a name as Ollama writes it or in the address of a page."""
+    if not (page := _PAGE.fullmatch(path)):
+        return _parse_id(path.removesuffix(":latest"))
+    repo, revision, file = page.groups()
+    return HubId(repo, None if revision == "main" else revision, file)
+
+
+def _parse_id(text: str) -> HubId | None:
     match = _HUB_ID.fullmatch(text)
     if match is None or match[1].lower().endswith(_FILE_SUFFIXES):
         return None

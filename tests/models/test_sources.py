@@ -8,6 +8,7 @@ import pytest
 from shohin.errors import EngineError, ModelError, SettingsError
 from shohin.kernels.backend import no_progress
 from shohin.models import DEFAULT_MODEL, load_model
+from shohin.models.hub.offline import cached_only
 from shohin.models.model import FALLBACK_MODEL
 from shohin.models.names import SHORT_NAMES
 from shohin.models.sources import find_model
@@ -109,8 +110,9 @@ def test_cancelling_the_default_download_starts_no_fallback(hub, monkeypatch, ki
         with suppress(kind if is_hidden else ()):
             tqdm_class(total=10, disable=True).close()
 
-    def cancel(*_):
-        raise kind("cancelled")
+    def cancel(task, *_):
+        if task.startswith("Downloading"):
+            raise kind("cancelled")
 
     publish(hub / DEFAULT_MODEL, "m-Q2_0")
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
@@ -151,21 +153,25 @@ def offer(folder, *names, text=""):
 
 
 def found(source, notify=pytest.fail):
-    return find_model(source, no_progress, notify)
+    return find_model(source, no_progress, notify, read=lambda *_: None)
 
 
 @pytest.mark.parametrize(("kind", "status"), [("listing", 429), ("listing", 503), ("GET", 503)])
 def test_a_passing_fault_is_waited_out(hub, kind, status):
     publish(hub / DEFAULT_MODEL, "m-Q2_0")
     hub.faults[kind] = [(status, {}), (status, {}), (status, {"Retry-After": 30})]
-    assert load_model(None, notify=pytest.fail).name == DEFAULT_MODEL
-    assert sum(hub.waited) == 1 + 2 + 30
+    lines, reports = [], []
+    model = load_model(None, notify=lines.append, progress=lambda *report: reports.append(report))
+    assert model.name == DEFAULT_MODEL and sum(hub.waited) == 1 + 2 + 30
+    cause = f"{DEFAULT_MODEL}: the hub is busy or down (HTTP {status})"
+    assert lines == [f"{cause}; trying again in {seconds} s" for seconds in (1, 2, 30)]
+    assert {report for report in reports if "Waiting" in report[0]} == {("Waiting for the hub", 0, 0)}
 
 
 def test_a_wait_may_be_given_as_a_date(hub):
     offer(hub / "a/b", "m.gguf")
     hub.faults["listing"] = [(503, {"Retry-After": formatdate(time.time() + 100, usegmt=True)})]
-    assert found("a/b").name == "m.gguf"
+    assert found("a/b", print).name == "m.gguf"
     assert 50 < sum(hub.waited) <= 100
 
 
@@ -180,7 +186,7 @@ def test_a_wait_may_be_given_as_a_date(hub):
     ],
 )
 def test_only_a_refusal_starts_another_model(hub, tmp_path, monkeypatch, faults, cause, waited):
-    offer(hub / DEFAULT_MODEL, "m-Q2_0.gguf")
+    publish(hub / DEFAULT_MODEL, "m-Q2_0")
     write_tiny_folder(hub / FALLBACK_MODEL, layers=1)
     if faults == "cache":
         (tmp_path / "cache").touch()
@@ -191,13 +197,13 @@ def test_only_a_refusal_starts_another_model(hub, tmp_path, monkeypatch, faults,
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", faults == "offline")
     hub.faults["listing"] = [] if isinstance(faults, str) else list(faults)
     with pytest.raises(ModelError, match=f"{DEFAULT_MODEL}: .*{cause}"):
-        load_model(None, notify=pytest.fail)
+        load_model(None, notify=print)
     assert sum(hub.waited) == waited
 
 
 def test_a_model_that_was_named_has_no_stand_in(hub):
     write_tiny_folder(hub / FALLBACK_MODEL, layers=1)
-    with pytest.raises(ModelError, match="no such file, folder or public model"):
+    with pytest.raises(ModelError, match=r"no such file, folder or public model.*HF_TOKEN"):
         load_model(DEFAULT_MODEL)
 
 
@@ -322,3 +328,93 @@ def test_naming_other_weights_does_not_load_the_folders(tmp_path):
     assert found(tmp_path / "model.safetensors") == tmp_path
     with pytest.raises(ModelError, match=r"tuned\.safetensors: the model in its folder has other weights"):
         found(tmp_path / "tuned.safetensors")
+
+
+@pytest.mark.parametrize("status", [401, 403])
+def test_a_refused_token_is_named(hub, status):
+    hub.faults["listing"] = [(status, {})]
+    with pytest.raises(ModelError, match="HF_TOKEN"):
+        found("a/b")
+
+
+@pytest.mark.parametrize(
+    ("quants", "chosen"),
+    [
+        (["F16", "Q6_K", "Q5_K_M"], "Q5_K_M"),
+        (["BF16", "F16", "Q6_K", "Q2_K"], "Q6_K"),
+        (["Q5_K_M", "Q4_K_M"], "Q4_K_M"),
+        (["F16", "IQ4_XS", "IQ1_S"], "IQ4_XS"),
+    ],
+)
+def test_a_good_quantization_is_chosen_before_16_bits(tmp_path, quants, chosen):
+    offer(tmp_path, *(f"m-{quant}.gguf" for quant in quants))
+    assert found(tmp_path).stem == f"m-{chosen}"
+
+
+@pytest.mark.parametrize(
+    ("source", "chosen"),
+    [
+        ("hf.co/a/b:Q8_0", "m-Q8_0"),
+        ("HF.co/a/b:latest", "m-Q4_0"),
+        ("huggingface.co/a/b", "m-Q4_0"),
+        ("https://huggingface.co/a/b/", "m-Q4_0"),
+        ("https://huggingface.co/a/b/tree/main", "m-Q4_0"),
+        ("https://huggingface.co/a/b/blob/main/m-Q8_0.gguf", "m-Q8_0"),
+        ("https://huggingface.co/a/b/resolve/main/m%2DQ8_0.gguf?download=true", "m-Q8_0"),
+    ],
+)
+def test_the_hubs_host_may_start_a_name(hub, source, chosen):
+    offer(hub / "a/b", "m-Q4_0.gguf", "m-Q8_0.gguf")
+    assert found(source).stem == chosen
+
+
+def test_cached_only_never_asks_the_hub(hub):
+    offer(hub / "a/b", "m-Q4_0.gguf", "m-Q8_0.gguf")
+    path = huggingface_hub.hf_hub_download("a/b", "m-Q4_0.gguf")
+    hub.requests.clear()
+    with cached_only():
+        assert found("a/b").samefile(path)
+        with pytest.raises(ModelError, match="not in the cache"):
+            found("a/b:Q8_0")
+    assert hub.requests == []
+
+
+def rename_shards(folder, pattern, *, in_index):
+    index = folder / "model.safetensors.index.json"
+    for number, path in enumerate(sorted(folder.glob("*.safetensors")), 1):
+        if in_index:
+            index.write_text(index.read_text().replace(path.name, pattern.format(number)))
+        path.rename(folder / pattern.format(number))
+
+
+@pytest.mark.parametrize("is_local", [True, False])
+@pytest.mark.parametrize(
+    ("pattern", "index"),
+    [
+        ("model.safetensors-{:05}-of-00002.safetensors", "right"),
+        ("part{}.safetensors", "right"),
+        ("model-{}-of-2.safetensors", "stale"),
+        ("model-{}-of-2.safetensors", "absent"),
+    ],
+)
+def test_shards_are_found_by_their_index_or_else_by_their_names(hub, pattern, index, is_local):
+    folder = write_tiny_folder(hub / "a/b", layers=1, shards=2)
+    rename_shards(folder, pattern, in_index=index == "right")
+    offer(folder, "consolidated.safetensors", "model-00001-of-00009.safetensors")
+    if index == "absent":
+        (folder / "model.safetensors.index.json").unlink()
+    assert len(load_model(folder if is_local else "a/b").checkpoint.tensors) == 14
+    assert not hub.sent["consolidated.safetensors"]
+    hub.requests.clear()
+    assert load_model(folder if is_local else "a/b") and hub.requests == []
+
+
+@pytest.mark.parametrize("has_index", [True, False])
+def test_a_missing_shard_stops_the_download_of_the_others(hub, has_index):
+    folder = write_tiny_folder(hub / "a/b", layers=1, shards=2)
+    (folder / "model-00002-of-00002.safetensors").unlink()
+    if not has_index:
+        (folder / "model.safetensors.index.json").unlink()
+    with pytest.raises(ModelError, match=r"a/b: .*shard.* missing"):
+        load_model("a/b")
+    assert not hub.sent["model-00001-of-00002.safetensors"]

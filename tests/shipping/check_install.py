@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import socket
 import subprocess
 from pathlib import Path
@@ -108,5 +109,7 @@ def test_the_repl_draws_what_is_typed(home, tmp_path):
 def test_what_is_wrong_is_named_in_one_line(first_answer, home, arguments, cause):
     command = [SHOHIN, "run", "--prompt", "Hello", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, check=False, **as_user(home))
-    (line,) = (each for each in done.stderr.splitlines() if not each.startswith("Waiting to ask the hub"))
+    (line,) = (
+        each for each in done.stderr.splitlines() if not re.search("trying again in|^Waiting for", each)
+    )
     assert done.returncode == 1 and cause in line

@@ -4,7 +4,8 @@ import hashlib
 import json
 import re
 import threading
-from contextlib import contextmanager
+from collections import Counter
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -24,6 +25,8 @@ class MockHub(ThreadingHTTPServer):
         self.tags = {}
         self.faults = {"listing": [], "HEAD": [], "GET": []}  # (status, headers) to answer with first
         self.requests = []
+        self.sent = Counter()  # the bytes of each file
+        self.honours_ranges = True
         self.waited = []  # the seconds that the client would have slept
         self._commits = {}
 
@@ -67,6 +70,11 @@ class MockHub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         status, headers, body = self.server.answer(self.command, urlsplit(self.path).path)
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if wanted and status == 200 and self.server.honours_ranges:
+            start, size = int(wanted[1]), len(body)
+            status, body = 206, body[start : int(wanted[2]) + 1]
+            headers["Content-Range"] = f"bytes {start}-{start + len(body) - 1}/{size}"
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **headers}.items():
             self.send_header(name, value)
@@ -74,7 +82,10 @@ class _Handler(BaseHTTPRequestHandler):
         return body
 
     def do_GET(self):
-        self.wfile.write(self.do_HEAD())
+        body = self.do_HEAD()
+        self.server.sent[self.path.rpartition("/")[2]] += len(body)
+        with suppress(ConnectionError):
+            self.wfile.write(body)
 
     def log_message(self, *_):
         pass
@@ -103,5 +114,7 @@ def installed_hub(folder):
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
         }.items():
             patch.setattr(f"huggingface_hub.constants.{name}", value)
+        patch.setenv("HOME", str(folder / "home"))  # where Ollama and LM Studio would have models
+        patch.setenv("OLLAMA_MODELS", str(folder / "home/.ollama/models"))
         patch.setattr("shohin.models.hub.remote.sleep", hub.waited.append)
         yield hub

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from shohin.api.cli import bench, chat, convert, doctor, image, info, perplexity, run, serve, validate
+from shohin.api.cli import bench, chat, convert, doctor, image, info, perplexity, run, serve, stores, validate
 from shohin.api.cli.flags import with_settings_flags
 
 app = typer.Typer(
@@ -19,4 +19,7 @@ _COMMANDS: list[Callable[..., None]] = [serve.serve, run.run, chat.chat, info.in
 _COMMANDS += [image.image, image.repl, convert.convert, validate.validate, perplexity.perplexity]
 for command in _COMMANDS:
     app.command()(with_settings_flags(command))
+app.command()(stores.pull)
+app.command("list")(stores.list_models)
+app.command("rm")(stores.remove)
 app.command()(doctor.doctor)

@@ -26,8 +26,10 @@ def show_progress(say: Callable[[str], None], *, bars: bool = True) -> Iterator[
     ) as live:
 
         def report(task: str, done: int, total: int) -> None:
+            for other in live.tasks:  # a task of no known length is over once another reports
+                live.update(other.id, visible=other.total is not None or other.id == tasks.get(task))
             if task not in tasks:
-                tasks[task] = live.add_task(one_line(task))
+                tasks[task] = live.add_task(one_line(task), total=None)
             live.update(tasks[task], completed=done, total=total or None)
 
         yield report

@@ -1,7 +1,7 @@
 """Writing other people's text, such as a model's, where a terminal would obey its escape sequences."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 _CONTROLS = (*range(0x20), *range(0x7F, 0xA0), *range(0x2028, 0x202F), *range(0x2066, 0x206A))
 _ONE_LINE = {code: chr(code).encode("unicode_escape").decode() for code in _CONTROLS}
@@ -34,6 +34,11 @@ def show_aside(text: str) -> None:
 
 
 def show_table(rows: Mapping[str, object]) -> None:
-    width = max(map(len, rows), default=0)
-    for name, value in rows.items():
-        show(one_line(f"{name:{width}}  {value}") + "\n")
+    show_columns([(name, str(value)) for name, value in rows.items()])
+
+
+def show_columns(rows: Sequence[Sequence[str]]) -> None:
+    cells = [[one_line(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for *first, last in cells:
+        show("  ".join([*map(str.ljust, first, widths), last]) + "\n")

@@ -15,6 +15,11 @@ _SCALE_TYPES = {"float16": Coding.F16, "bfloat16": Coding.BF16, "float32": Codin
 _SYMMETRIC_STEPS = {1: 2, 2: 1}  # by bits: Bonsai's levels are step * code - 1
 
 
+def check_packing(bits: int, group: int) -> None:
+    if bits not in _BITS or group not in _GROUPS:
+        raise ModelError(f"MLX packs of {bits} bits in groups of {group} are not supported")
+
+
 def affine_weight(
     bits: int,
     group: int,
@@ -27,8 +32,7 @@ def affine_weight(
 
     Binary and ternary packs lose their biases, which say nothing, and so get the faster Bonsai layouts.
     """
-    if bits not in _BITS or group not in _GROUPS:
-        raise ModelError(f"MLX packs of {bits} bits in groups of {group} are not supported")
+    check_packing(bits, group)
     if scales.dtype.name not in _SCALE_TYPES or biases.dtype != scales.dtype:
         raise ModelError(f"an MLX pack cannot have {scales.dtype} scales and {biases.dtype} biases")
     if scales.ndim != 2 or biases.shape != scales.shape:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import huggingface_hub
 import msgspec
@@ -54,8 +54,16 @@ class Cache:
             self._listings.mkdir(parents=True, exist_ok=True)
             (self._listings / listing.commit).write_bytes(msgspec.json.encode(listing.names))
 
+    def has(self, name: str, commit: str) -> bool:
+        return isinstance(huggingface_hub.try_to_load_from_cache(self._repo, name, revision=commit), str)
+
     def _snapshot(self, revision: str | None) -> Path | None:
         options: dict[str, Any] = {"revision": revision, "local_files_only": True, "ignore_patterns": "*"}
         with suppress(OSError, ValueError):
             return Path(huggingface_hub.snapshot_download(self._repo, **options))
         return None
+
+
+def listed_revisions(home: Path, commit: str) -> set[str]:
+    """The revisions by which a commit was fetched into `home`, a repository's folder in the cache."""
+    return {unquote(path.parent.name) for path in (home / _LISTINGS).glob(f"*/{commit}")}

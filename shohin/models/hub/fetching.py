@@ -8,11 +8,14 @@ from typing import NamedTuple
 from shohin.errors import ModelError
 from shohin.kernels.backend import Progress
 from shohin.models.checkpoint import Notify
+from shohin.models.files import names_under
 from shohin.models.hub.cache import Cache
 from shohin.models.hub.offline import is_cached_only
+from shohin.models.hub.preview import Check, preview
 from shohin.models.hub.remote import HubError, HubRefusalError, Listing, Remote
+from shohin.models.selection import Get, is_weights
 
-Choose = Callable[[Sequence[str]], list[str]]  # a repository's files to those wanted, or ModelError
+Choose = Callable[[Sequence[str], Get], list[str]]  # a repository's files to those wanted, or ModelError
 
 
 class Files(NamedTuple):
@@ -20,28 +23,66 @@ class Files(NamedTuple):
     names: list[str]
 
 
-def fetch(repo: str, revision: str | None, choose: Choose, progress: Progress, notify: Notify) -> Files:
-    cache = Cache(repo, revision)
-    current = cache.current()
-    unchecked = _among(current, choose) if current else None
-    whole = [files for folder, names in cache.listed() if (files := _among(folder, choose, names))]
-    # Where another program has moved the branch on, its snapshot counts only if it seems to hold a model.
-    if found := next((files for files in whole if not unchecked or files.folder == current), None):
-        return found
+class _Cached:
+    """The snapshots that have the wanted files."""
 
-    orphans = (_among(folder, choose) for folder in cache.orphans())
-    stand_in = whole[0] if whole else unchecked or next(filter(None, orphans), None)
+    def __init__(self, cache: Cache, choose: Choose) -> None:
+        self._cache = cache
+        self._choose = choose
+        self.current = cache.current()
+        self.unchecked = _among(self.current, choose) if self.current else None
+        self._whole = [files for folder, names in cache.listed() if (files := _among(folder, choose, names))]
+
+    def sure(self) -> Files | None:
+        """If another program has moved the branch on, its snapshot counts only if it seems whole."""
+        return next(
+            (files for files in self._whole if not self.unchecked or files.folder == self.current), None
+        )
+
+    def stand_in(self) -> Files | None:
+        if self._whole or self.unchecked:
+            return self._whole[0] if self._whole else self.unchecked
+        return next(filter(None, (_among(folder, self._choose) for folder in self._cache.orphans())), None)
+
+
+def is_cached(repo: str, revision: str | None, choose: Choose) -> bool:
+    """Whether `fetch` would answer without asking the hub."""
+    return _Cached(Cache(repo, revision), choose).sure() is not None
+
+
+def fetch(
+    repo: str,
+    revision: str | None,
+    choose: Choose,
+    progress: Progress,
+    notify: Notify,
+    check: Check | None = None,
+    *,
+    update: bool = False,
+) -> Files:
+    """`check` may refuse the weights by their headers. With `update`, only the latest commit will do."""
+    cache = Cache(repo, revision)
+    cached = _Cached(cache, choose)
+    if not update and (found := cached.sure()):
+        return found
+    stand_in = None if update else cached.stand_in()
     if is_cached_only.get():
         if stand_in is None:
-            raise ModelError(f"{repo} is not in the cache, and only a server's start may download it")
+            raise ModelError(f"{repo} is not in the cache; `shohin pull` fetches it")
         return stand_in
-    remote = Remote(repo, progress, is_patient=stand_in is None)
+
+    remote = Remote(repo, progress, notify, is_patient=stand_in is None)
     try:
-        listing = _listing(remote, revision, unchecked)
-        names = _chosen(repo, listing, choose)
-        if current is None:  # otherwise this would move the branch away from what is cached
-            remote.download(names[0], revision)
+        listing = _listing(remote, revision, None if update else cached.unchecked)
+        names = _chosen(remote, listing, choose)
+        if check and not all(cache.has(name, listing.commit) for name in filter(is_weights, names)):
+            preview(remote, listing.commit, names, check)
         folders = [remote.download(name, listing.commit) for name in names]
+        # Fetching by the branch's name moves the branch in the cache, away from what other programs use.
+        if update or cached.current is None:
+            moved_to = remote.download(names[0], revision)
+            if update and moved_to != folders[0]:
+                raise HubError(f"{repo}: the hub did not confirm its latest commit; try again")
     except HubError as error:
         if stand_in is None:
             raise
@@ -54,8 +95,8 @@ def fetch(repo: str, revision: str | None, choose: Choose, progress: Progress, n
 def _among(folder: Path, choose: Choose, listed: list[str] | None = None) -> Files | None:
     """The wanted files, if a snapshot has them. Without a listing, it is taken to be all that there is."""
     with suppress(ModelError, OSError):
-        cached = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-        names = choose(listed or cached)
+        cached = names_under(folder)
+        names = choose(listed or cached, folder.joinpath)
         if set(names) <= set(cached):
             return Files(folder, names)
     return None
@@ -70,8 +111,10 @@ def _listing(remote: Remote, revision: str | None, cached: Files | None) -> List
     return listing
 
 
-def _chosen(repo: str, listing: Listing, choose: Choose) -> list[str]:
+def _chosen(remote: Remote, listing: Listing, choose: Choose) -> list[str]:
     try:
-        return choose(listing.names)
+        return choose(listing.names, lambda name: remote.download(name, listing.commit) / name)
+    except HubError:
+        raise
     except ModelError as error:
-        raise ModelError(f"{repo}: {error}") from error
+        raise ModelError(f"{remote.repo}: {error}") from error

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from shohin.errors import ModelError
 from shohin.kernels.backend import Progress
 from shohin.kernels.formats import FORMATS
-from shohin.kernels.formats.affine import affine_weight
+from shohin.kernels.formats.affine import affine_weight, check_packing
 from shohin.kernels.weights import FLOAT_TYPES, Blocks, Bytes, Layout, Weight, pack_codes
 from shohin.models.checkpoint import Tensor
 from shohin.models.huggingface.safetensors import PACKED_WORDS
@@ -29,11 +29,9 @@ class _Packing(msgspec.Struct):
 def join_mlx_packs(tensors: dict[str, Tensor], settings: dict[str, Any]) -> dict[str, Tensor]:
     """Make one tensor of each module's codes, scales and biases."""
     joined = dict(tensors)
-    for module in [name.removesuffix(".scales") for name in tensors if name.endswith(".scales")]:
-        own = settings.get(module)
-        packing = msgspec.convert(settings | own if isinstance(own, dict) else settings, _Packing)
-        if packing.mode != "affine":
-            raise ModelError(f"{module!r} is an MLX pack in mode {packing.mode!r}; only affine is supported")
+    modules = [name.removesuffix(".scales") for name in tensors if name.endswith(".scales")]
+    # Every packing is checked before any scale is read, so that a bad one is refused before a download.
+    for module, packing in [(module, _packing(module, settings)) for module in modules]:
         try:
             codes, scales, biases = (
                 joined.pop(f"{module}.{part}") for part in ("weight", "scales", "biases")
@@ -45,6 +43,15 @@ def join_mlx_packs(tensors: dict[str, Tensor], settings: dict[str, Any]) -> dict
         if tensor.format == PACKED_WORDS:
             raise ModelError(f"tensor {tensor.name!r} holds packed codes but has no scales")
     return joined
+
+
+def _packing(module: str, settings: dict[str, Any]) -> _Packing:
+    own = settings.get(module)
+    packing = msgspec.convert(settings | own if isinstance(own, dict) else settings, _Packing)
+    if packing.mode != "affine":
+        raise ModelError(f"{module!r} is an MLX pack in mode {packing.mode!r}; only affine is supported")
+    check_packing(packing.bits, packing.group_size)
+    return packing
 
 
 def _mlx_tensor(codes: Tensor, scales: Tensor, biases: Tensor, packing: _Packing) -> Tensor:

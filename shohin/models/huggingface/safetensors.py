@@ -1,6 +1,8 @@
 """Safetensors files. Their own package maps the file and has no bfloat16 for NumPy, so they are read here."""
 
 import math
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -18,6 +20,8 @@ PACKED_WORDS = "U32"  # MLX's codes; only their bytes are ever read
 
 _FORMATS = {name: FORMATS[name] for name in ("F32", "F16", "BF16")}
 _FORMATS[PACKED_WORDS] = replace(FORMATS["F32"], name=PACKED_WORDS)
+_WEIGHTS_NAME = re.compile(r"[^./][^/]*\.safetensors")
+_SHARD_NAME = re.compile(r"(.*)-\d+-of-(\d{1,9})\.safetensors")
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -50,16 +54,40 @@ def read_safetensors(source: Path, unwanted: tuple[str, ...]) -> tuple[dict[str,
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (folder / SINGLE_FILE).exists():
-        return [folder / SINGLE_FILE]
-    if (folder / INDEX_FILE).exists():
-        names = set(read_json(folder / INDEX_FILE, _Index).weight_map.values())
-        if not all(name.isprintable() and Path(name).name == name for name in names):
-            raise ModelError(f"{folder / INDEX_FILE}: it names a file outside its folder")
-        return [folder / name for name in sorted(names)]
-    if paths := sorted(folder.glob("[!.]*.safetensors")):
-        return paths
-    raise ModelError(f"{folder}: there is no .gguf or .safetensors file here")
+    with reading(folder):
+        return [
+            folder / name for name in weight_names([path.name for path in folder.iterdir()], folder.joinpath)
+        ]
+
+
+def weight_names(names: Sequence[str], get: Callable[[str], Path]) -> list[str]:
+    """Which of a folder's or a repository's files hold its weights. `get` gives a file's path by its name.
+
+    Converters often copy the index of the model that they started from, so it counts only if it is right.
+    """
+    if SINGLE_FILE in names:
+        return [SINGLE_FILE]
+    indexed = set(read_json(get(INDEX_FILE), _Index).weight_map.values() if INDEX_FILE in names else ())
+    if not all(name.isprintable() and Path(name).name == name for name in indexed):
+        raise ModelError(f"{INDEX_FILE} names a file outside its folder")
+    if indexed and indexed <= set(names):
+        return sorted(indexed)
+    present = sorted(filter(_WEIGHTS_NAME.fullmatch, names))
+    series: dict[tuple[str, int], list[str]] = {}
+    for match in filter(None, map(_SHARD_NAME.fullmatch, present)):
+        series.setdefault((match[1], int(match[2])), []).append(match[0])
+    whole = [shards for (_, count), shards in series.items() if len(shards) >= count]
+    if len(whole) > 1:
+        raise ModelError(f"no index tells whether the weights start with {whole[0][0]!r} or {whole[1][0]!r}")
+    if whole and indexed.isdisjoint(whole[0]):
+        return whole[0]
+    if not indexed.isdisjoint(present):
+        raise ModelError(f"the shard {min(indexed - set(names))!r} is missing")
+    if series:
+        raise ModelError(f"a shard is missing beside {min(series.values())[0]!r}")
+    if not present:
+        raise ModelError("there is no .gguf or .safetensors file here")
+    return present
 
 
 def _read_header(file: DataFile) -> tuple[dict[str, _Entry], int]:
