@@ -1,3 +1,4 @@
+import threading
 import time
 from contextlib import suppress
 from email.utils import formatdate
@@ -118,6 +119,20 @@ def test_cancelling_the_default_download_starts_no_fallback(hub, monkeypatch, ki
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     with pytest.raises(kind, match="cancelled"):
         load_model(None, progress=cancel, notify=pytest.fail)
+
+
+def test_a_cancelled_download_holds_up_no_other_thread(hub):
+    def cancel(task, *_):
+        if task.startswith("Downloading"):
+            raise EngineError("cancelled")
+
+    offer(hub / "a/b", "m.gguf")
+    with pytest.raises(EngineError):
+        find_model("a/b", cancel, print, read=lambda *_: None)
+    other = threading.Thread(target=found, args=["a/b"], daemon=True)
+    other.start()
+    other.join(20)
+    assert not other.is_alive()
 
 
 def test_the_default_falls_back_in_one_line(hub):

@@ -173,6 +173,9 @@ def _reporter(name: str, progress: Progress) -> Any:
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})  # type: ignore[no-untyped-call]
 
+        def refresh(self, *args: Any, **options: Any) -> None:
+            self.display()  # tqdm's own would keep its lock for ever when `progress` raises
+
         def display(self, *args: Any, **options: Any) -> None:
             if self.total:
                 progress(f"Downloading {name}", int(self.n), int(self.total))
