@@ -35,7 +35,7 @@ Read = Callable[[Path, Progress, Notify], object]  # opens a model, or raises Mo
 
 def find_model(source: Source, progress: Progress, notify: Notify, read: Read | None = None) -> Path:
     """A GGUF file, or a folder of safetensors. No weights are downloaded if `read` refuses their headers."""
-    if path := _held_elsewhere(source, notify):
+    if (name := _as_name(source)) and (path := _held_elsewhere(name, notify)):
         return path
     if hub_id := _hub_id(source):
         return _fetch_model(hub_id, progress, notify, read or _read_any, update=False)
@@ -71,8 +71,8 @@ def find_tokenizer(source: Source, progress: Progress, notify: Notify) -> Path:
 
 def model_name(source: Source, path: Path) -> str:
     """A name as it was given, or else that of the file or folder."""
-    if isinstance(source, str) and not os.path.lexists(os.path.expanduser(source)):  # noqa: PTH111
-        return source
+    if (name := _as_name(source)) and (ollama.find(name) or parse_hub_id(name)):
+        return name
     if path.is_dir():
         return Path(os.path.abspath(path)).name  # noqa: PTH100 - resolving would follow links
     return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", path.name, flags=re.IGNORECASE)
@@ -88,8 +88,13 @@ def locate(source: Source, choose: Chooser, progress: Progress, notify: Notify) 
     return model_path(*fetch(repo, revision, lambda names, _: choose(names, selector), progress, notify))
 
 
+def _as_name(source: Source) -> str | None:
+    """A file or a folder wins over a model of the same name."""
+    return source if isinstance(source, str) and not os.path.lexists(source) else None
+
+
 def _hub_id(source: Source) -> HubId | None:
-    return parse_hub_id(source) if isinstance(source, str) and not os.path.lexists(source) else None
+    return parse_hub_id(name) if (name := _as_name(source)) else None
 
 
 def _existing(source: Source) -> Path:
@@ -104,14 +109,12 @@ def _existing(source: Source) -> Path:
     return path
 
 
-def _held_elsewhere(source: Source, notify: Notify) -> Path | None:
+def _held_elsewhere(name: str, notify: Notify) -> Path | None:
     """Ollama's or LM Studio's copy, unless the hub's cache has the model too."""
-    if not isinstance(source, str) or os.path.lexists(source):
-        return None
-    if manifest := ollama.find(source):
-        return None if _is_cached(source) else manifest.weights(notify)
-    if (hub_id := parse_hub_id(source)) and (path := lm_studio.find(hub_id)) and not _is_cached(source):
-        notify(f"Using LM Studio's copy of {source}, at {path}")
+    if manifest := ollama.find(name):
+        return None if _is_cached(name) else manifest.weights(notify)
+    if (hub_id := parse_hub_id(name)) and (path := lm_studio.find(hub_id)) and not _is_cached(name):
+        notify(f"Using LM Studio's copy of {name}, at {path}")
         return path
     return None
 
