@@ -1,4 +1,4 @@
-"""An encoder on its back end. Use it from one thread, the one that made it."""
+"""An encoder on its back end."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 
 from shohin.errors import BackendError, SettingsError
-from shohin.kernels.backend import Progress
+from shohin.kernels.backend import Backend, Progress
 from shohin.kernels.resources import Resources
 from shohin.kernels.weights import Floats
 from shohin.models.checkpoint import Notify
-from shohin.models.encoders.model import load_encoder
+from shohin.models.encoders.model import EncoderModel, load_encoder
 from shohin.models.encoders.network import Input, Pack
 from shohin.retrieval.reader import Reader
 from shohin.retrieval.settings import EncoderSettings
@@ -20,27 +20,18 @@ _STEPS_PER_BATCH = 4  # a batch may be longer than a step, since it gives way as
 
 
 class Runner:
+    """Use it from one thread, the one that made it."""
+
     def __init__(
         self, settings: EncoderSettings, resources: Resources, progress: Progress, notify: Notify
     ) -> None:
         self._resources = resources
         self.backend = backend = resources.backend(settings.backend, notify)
-        quantize = settings.quantize == "q8_0" or (settings.quantize == "auto" and backend.name == "cpu")
-        self.model = resources.aside(
-            partial(
-                load_encoder,
-                settings.model,
-                pooling=settings.pooling,
-                quantize=quantize,
-                progress=progress,
-                notify=notify,
-            )
-        )
-        self.context_length = self._choose_context(settings.context_length)
-        self.batch_tokens = _STEPS_PER_BATCH * backend.step_tokens
+        reading = partial(read_encoder, settings, backend, progress, notify)
+        self.model, self.context_length, needed = resources.aside(reading)
+        self.batch_tokens = _batch_tokens(backend)
         self.reader = Reader(self.model, self.context_length)
-        needed, free = self.model.weight_bytes + self._working_bytes(), resources.unclaimed(backend)
-        if needed > free:
+        if needed > (free := resources.unclaimed(backend)):
             raise BackendError(
                 f"{self.model.name} needs {needed / 2**20:,.0f} MiB, and {free / 2**20:,.0f} MiB is free"
             )
@@ -61,17 +52,22 @@ class Runner:
         self._resources.release(self)
         self._ops.close()
 
-    def _choose_context(self, asked: int | None) -> int:
-        model, frame = self.model, self.model.frame
-        length, least = asked or min(model.context_length, _USUAL_CONTEXT), 2 + sum(map(len, frame[:3]))
-        if not least <= length <= model.most_tokens:
-            raise SettingsError(
-                f"context_length: {model.name} reads from {least} to {model.most_tokens} tokens"
-            )
-        return length
 
-    def _working_bytes(self) -> int:
-        """The inputs and results of one block's layers, for the largest batch."""
-        layers = self.model.network.layers
-        floats = sum(layer.columns + layer.rows for layer in layers) // self.model.config.layers
-        return 4 * floats * max(self.batch_tokens, self.context_length)
+def read_encoder(
+    settings: EncoderSettings, backend: Backend, progress: Progress, notify: Notify
+) -> tuple[EncoderModel, int, int]:
+    """The model, its context length, and the bytes that it needs. No memory is claimed."""
+    quantize = bool(settings.quantize)
+    model = load_encoder(
+        settings.model, pooling=settings.pooling, quantize=quantize, progress=progress, notify=notify
+    )
+    context = settings.context_length or min(model.context_length, _USUAL_CONTEXT)
+    least = 2 + sum(map(len, (model.frame.before, model.frame.between, model.frame.after)))
+    if not least <= context <= model.most_tokens:
+        raise SettingsError(f"context_length: {model.name} reads from {least} to {model.most_tokens} tokens")
+    floats_in_block = sum(layer.columns + layer.rows for layer in model.network.layers) // model.config.layers
+    return model, context, model.weight_bytes + 4 * floats_in_block * max(_batch_tokens(backend), context)
+
+
+def _batch_tokens(backend: Backend) -> int:
+    return _STEPS_PER_BATCH * backend.step_tokens

@@ -6,6 +6,14 @@ import msgspec
 from msgspec import Meta
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Truncate = Annotated[bool, Meta(description="Cut an input that is too long, and do not refuse it.")]
+Dimensions = Annotated[Count | None, Meta(description="Keep only this many, from the first.")]
+Normalize = Annotated[bool | None, Meta(description="Scale to length 1. Default: as the model's files say.")]
+PromptName = Annotated[str | None, Meta(description="Which of the model's prompts goes before each text.")]
+TopN = Annotated[Count | None, Meta(description="Keep only this many of the best.")]
+Instruction = Annotated[
+    str | None, Meta(description="What counts as relevant, for a model that can be told.")
+]
 
 
 class EncoderSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -18,9 +26,9 @@ class EncoderSettings(msgspec.Struct, frozen=True, kw_only=True):
         Meta(description="CPU threads for the kernels. Default: the cores that this process may use."),
     ] = None
     quantize: Annotated[
-        Literal["auto", "q8_0", "none"],
-        Meta(description="Quantize weights of 16 bits or more at load; auto does so on the CPU."),
-    ] = "auto"
+        Annotated[str, Meta(pattern=r"^[qQ]8_0\Z")] | None,
+        Meta(description="Quantize weights of 16 bits or more at load, to q8_0."),
+    ] = None
     pooling: Annotated[
         Literal["mean", "first", "last", "max", "rank"] | None,
         Meta(description="How tokens become a vector, or with rank a score. Default: as the files say."),
@@ -34,24 +42,16 @@ class EncoderSettings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class _Options(msgspec.Struct, frozen=True, kw_only=True):
-    truncate: Annotated[bool, Meta(description="Cut an input that is too long, and do not refuse it.")] = (
-        False
-    )
+    truncate: Truncate = False
     when_full: Literal["wait", "refuse"] = "wait"
 
 
 class EmbedOptions(_Options, frozen=True, kw_only=True):
-    dimensions: Annotated[Count | None, Meta(description="Keep only this many, from the first.")] = None
-    normalize: Annotated[bool | None, Meta(description="Scale to length 1. Default: as the files say.")] = (
-        None
-    )
-    prompt_name: Annotated[
-        str | None, Meta(description="Which of the model's prompts goes before each text, such as query.")
-    ] = None
+    dimensions: Dimensions = None
+    normalize: Normalize = None
+    prompt_name: PromptName = None
 
 
 class RerankOptions(_Options, frozen=True, kw_only=True):
-    top_n: Annotated[Count | None, Meta(description="Keep only this many of the best.")] = None
-    instruction: Annotated[
-        str | None, Meta(description="What counts as relevant, for a model that takes instructions.")
-    ] = None
+    top_n: TopN = None
+    instruction: Instruction = None

@@ -10,6 +10,7 @@ import pytest
 
 from shohin.models import DEFAULT_MODEL
 from tests.docs.pages import ROOT
+from tests.support.encoders import REAL_EMBEDDERS, REAL_RERANKER, write_encoder
 from tests.support.image_packs import write_tiny_pack
 from tests.support.model_files import END_THINK, IM_END, THINK, write_tiny_folder, write_tiny_model
 
@@ -43,6 +44,8 @@ def hub_cache(tmp_path_factory):
     for repo in HUB_MODELS:
         write_tiny_folder(cache_folder(cache, repo), edit=terse)
     write_tiny_pack(cache_folder(cache, IMAGE_MODEL), double_blocks=1, single_blocks=1, vae_widths=(32,) * 4)
+    for repo, name in (REAL_EMBEDDERS[0], "bert"), (REAL_RERANKER, "bert-reranker"):
+        shutil.copytree(write_encoder(name, tmp_path_factory.mktemp("encoder")), cache_folder(cache, repo))
     return cache
 
 

@@ -4,7 +4,7 @@ import time
 
 import msgspec
 
-from shohin.api.http import images, reports, tokens
+from shohin.api.http import images, reports, retrieval, tokens
 from shohin.api.http.body import Fields
 from shohin.api.http.chat import ChatChoice, ChatGeneration, ChatRequest
 from shohin.api.http.choices import Reply
@@ -140,6 +140,10 @@ ROUTES = (
     Route(
         "/v1/images/generations", "Render pictures", images.generate, images.ImageReply, images.ImageRequest
     ),
+    Route(
+        "/v1/embeddings", "Embed texts", retrieval.embed, retrieval.EmbeddingReply, retrieval.EmbeddingRequest
+    ),
+    Route("/v1/rerank", "Rank documents", retrieval.rerank, retrieval.RerankReply, retrieval.RerankRequest),
     Route("/v1/models", "List the models", models, ModelList),
     Route("/v1/models/<path:name>", "Describe a model", model, ModelCard),
     Route("/tokenize", "Text to ids", tokens.tokenize, tokens.TokenizeReply, tokens.TokenizeRequest),

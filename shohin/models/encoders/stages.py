@@ -81,12 +81,14 @@ def folder_recipe(folder: Path, config: dict[str, Any], pooling: Pooling | None)
         prompts=prompts,
         default_prompt=prompts.get(use.default_prompt_name or "", ""),
     )
-    for stage in _optional(folder / MODULES_FILE, list[_Stage]):
-        kind = stage.type.rpartition(".")[2]
+    stages = [(each.type.rpartition(".")[2], each) for each in _optional(folder / MODULES_FILE, list[_Stage])]
+    for kind, stage in stages:
         if Path(stage.path).name != stage.path or stage.path == "..":
             raise ModelError(f"{folder / MODULES_FILE}: it names a stage outside its folder")
         if kind not in ("Transformer", "Dropout") and not (kind == "Pooling" and pooling):
             recipe = _with_stage(recipe, kind, folder / stage.path)
+    if stages and not pooling and recipe.pooling != "rank" and "Pooling" not in dict(stages):
+        raise ModelError(f"{folder / MODULES_FILE}: it has no Pooling stage, so it gives no single vector")
     return recipe
 
 

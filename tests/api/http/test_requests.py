@@ -239,7 +239,7 @@ def test_nesting_is_limited_and_a_bom_is_not_a_mistake(server):
 
 
 def test_unknown_routes_and_methods(server):
-    assert refusal(server.http.post("/v1/embeddings", json={}), 404)["code"] == "not_found"
+    assert refusal(server.http.post("/v1/moderations", json={}), 404)["code"] == "not_found"
     response = server.http.get(CHAT)
     assert refusal(response, 405)["code"] == "method_not_allowed"
     assert "POST" in response.headers["allow"]

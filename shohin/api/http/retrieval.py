@@ -1,0 +1,125 @@
+"""POST /v1/embeddings, as OpenAI has it, and POST /v1/rerank, as Jina and Cohere do."""
+
+from typing import Annotated, Literal, cast
+
+import anyio
+import msgspec
+from msgspec import Meta
+
+from shohin.api.catalog.entry import Entry
+from shohin.api.encoder import Encoder
+from shohin.api.http.body import Fields, parse
+from shohin.api.http.service import ModelName, Service
+from shohin.errors import RequestError
+from shohin.kernels.weights import Floats
+from shohin.models.encoders.model import Task
+from shohin.retrieval.settings import Dimensions, Instruction, Normalize, PromptName, TopN, Truncate
+
+MAX_INPUTS = 2048  # as OpenAI's
+
+
+class EmbeddingRequest(msgspec.Struct, kw_only=True):
+    input: Annotated[
+        str | list[str | int | list[int]], Meta(description="A text, its token ids, or a list of either.")
+    ]
+    model: ModelName = ""
+    encoding_format: Annotated[
+        Literal["float", "base64"], Meta(description="base64 is of little-endian float32.")
+    ] = "float"
+    dimensions: Dimensions = None
+    truncate: Truncate = False
+    normalize: Normalize = None
+    prompt_name: PromptName = None
+    user: Annotated[str, Meta(description="Accepted and not used.")] = ""
+
+
+class Embedding(msgspec.Struct):
+    index: int
+    embedding: list[float] | str
+    object: str = "embedding"
+
+
+class InputUsage(msgspec.Struct):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class EmbeddingReply(msgspec.Struct):
+    model: str
+    data: list[Embedding]
+    usage: InputUsage
+    object: str = "list"
+
+
+class Document(msgspec.Struct):
+    text: str
+
+
+class RerankRequest(msgspec.Struct, kw_only=True):
+    query: str
+    documents: Annotated[list[str | Document], Meta(max_length=MAX_INPUTS)]
+    model: ModelName = ""
+    top_n: TopN = None
+    return_documents: Annotated[bool, Meta(description="Give each result its document too.")] = False
+    truncate: Truncate = False
+    instruction: Instruction = None
+
+
+class Relevance(msgspec.Struct, omit_defaults=True):
+    index: int
+    relevance_score: float
+    document: Document | None = None
+
+
+class RerankReply(msgspec.Struct):
+    model: str
+    results: list[Relevance]
+    usage: InputUsage
+
+
+async def embed(service: Service, fields: Fields) -> EmbeddingReply:
+    request = parse(EmbeddingRequest, service.sieve.keep(fields, EmbeddingRequest.__struct_fields__))
+    is_one = isinstance(request.input, str) or any(isinstance(first, int) for first in request.input[:1])
+    inputs = cast(list[str | list[int]], [request.input] if is_one else request.input)
+    if not 0 < len(inputs) <= MAX_INPUTS:
+        raise RequestError(f"input: give from 1 to {MAX_INPUTS:,} inputs", param="input")
+    entry = _find(service, request.model, "embed")
+    options = _named(request, "dimensions", "truncate", "normalize", "prompt_name")
+    async with service.borrow(Encoder, entry) as encoder:
+        found = await encoder.embed(inputs, **options)
+    data = await anyio.to_thread.run_sync(_written, found.vectors, request.encoding_format)
+    return EmbeddingReply(entry.name, data, InputUsage(found.tokens, found.tokens))
+
+
+async def rerank(service: Service, fields: Fields) -> RerankReply:
+    request = parse(RerankRequest, service.sieve.keep(fields, RerankRequest.__struct_fields__))
+    texts = [each if isinstance(each, str) else each.text for each in request.documents]
+    entry = _find(service, request.model, "rerank")
+    async with service.borrow(Encoder, entry) as encoder:
+        found = await encoder.rerank(
+            request.query, texts, **_named(request, "top_n", "truncate", "instruction")
+        )
+    results = [
+        Relevance(each.index, each.score, Document(texts[each.index]) if request.return_documents else None)
+        for each in found.results
+    ]
+    return RerankReply(entry.name, results, InputUsage(found.tokens, found.tokens))
+
+
+def _find(service: Service, name: str, task: Task) -> Entry:
+    """With no name, the first encoder that does this task."""
+    able = (entry.name for entry in service.catalog.entries if entry.facts and task in entry.facts.abilities)
+    return service.find(Encoder, name or next(able, ""))
+
+
+def _named(request: msgspec.Struct, *names: str) -> Fields:
+    return {name: getattr(request, name) for name in names} | {"when_full": "refuse"}
+
+
+def _written(vectors: Floats, encoding: str) -> list[Embedding]:
+    """Each vector is JSON already, since to encode millions of numbers at once would stall every stream."""
+    values = (row.astype("<f4").tobytes() if encoding == "base64" else row.tolist() for row in vectors)
+    return [
+        Embedding(index, cast(str, msgspec.Raw(msgspec.json.encode(each))))
+        for index, each in enumerate(values)
+    ]
