@@ -2,7 +2,8 @@
 
 It costs an engine what the real model does, and llama.cpp loads it too, if it knows the format. Its text is
 nonsense. Sizes 2b and 27b are hybrids: Bonsai 2, which is rotated, or in q1_0 the first Bonsai, which is not.
-With one seed, q2_0, pq2_0 and ptq1_0 hold the same weights.
+With one seed, q2_0, pq2_0 and ptq1_0 hold the same weights. Size 0.6b is Qwen3's, and the IQ formats have
+random blocks; no Bonsai model has either.
 
     python benchmarks/make_model.py bonsai-1.7b-q1_0.gguf --format q1_0 --llama-cpp path/to/llama.cpp
 """
@@ -19,8 +20,8 @@ import numpy as np
 
 from shohin.kernels import trits
 from shohin.kernels.formats import FORMATS, Format
-from shohin.kernels.weights import Bytes, Coding, unpack_codes
-from shohin.models.export.tensors import TARGETS
+from shohin.kernels.weights import Bytes, Coding, dequantize, unpack_codes
+from shohin.models.export.tensors import TARGETS, Target
 from shohin.models.gguf.reader import read_metadata
 from shohin.models.gguf.vocabulary import TokenType
 from shohin.models.gguf.writer import TensorSource, write_gguf
@@ -52,6 +53,7 @@ class Family(NamedTuple):
 
 
 SHAPES = {
+    "0.6b": Shape(28, 1024, 3072, 16, True, 1e6, 32768),
     "1.7b": Shape(28, 2048, 6144, 16, True, 1e6, 32768),
     "4b": Shape(36, 2560, 9728, 32, True, 5e6, 32768),
     "8b": Shape(36, 4096, 12288, 32, False, 1e6, 65536),
@@ -68,6 +70,7 @@ HYBRID_HEAD_SIZE, ATTENTION_INTERVAL, KEY_HEADS, STATE_SIZE, TAPS, ROTATION_BLOC
 QWEN35 = Family(248320, 248044, "qwen35", "Qwen3.5-4B.jinja")
 
 QUANTS = ("q1_0", "q2_0", "pq2_0", "ptq1_0", "tq2_0")
+IQ_QUANTS = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "iq4_xs")
 # By their places after the ordinary tokens, which are the same in both families.
 CONTROL_TOKENS = {0: "<|endoftext|>", 1: "<|im_start|>", 2: "<|im_end|>"}
 TAG_TOKENS = {
@@ -109,6 +112,25 @@ def random_rows(form: Format, rows: int, columns: int, seed: list[int]) -> Itera
         yield records.view(np.uint8)
 
 
+def random_blocks(form: Format, rows: int, columns: int, seed: list[int]) -> Iterator[Bytes]:
+    """Any bytes make an IQ block, once its scale is of a size that keeps the variance."""
+    random = np.random.default_rng(seed)
+
+    def draw(count: int, scale: float) -> Bytes:
+        data = random.integers(256, size=(count, form.row_bytes(columns)), dtype=np.uint8)
+        records, half = data.view(form.record), np.float16(scale)
+        if form.name == "IQ1_M":  # its scale lies in the top nibbles of four words
+            nibbles = half.view(np.uint16) >> np.arange(0, 16, 4, dtype=np.uint16)
+            records["scales"] = records["scales"] & 0xFFF | nibbles << 12
+        else:
+            records["d"] = half
+        return data
+
+    scale = 1 / (dequantize(form.layout, form.decode(draw(8, 1))).std() * columns**0.5)
+    for start in range(0, rows, ROWS_PER_PIECE):
+        yield draw(min(ROWS_PER_PIECE, rows - start), scale)
+
+
 def random_tensor(name: str, size: tuple[int, ...], form: Format, seed: list[int]) -> TensorSource:
     # The decays give heads memories from a token or two up to a thousand.
     ranges = {
@@ -120,7 +142,8 @@ def random_tensor(name: str, size: tuple[int, ...], form: Format, seed: list[int
     if bounds := next((bounds for ending, bounds in ranges.items() if name.endswith(ending)), None):
         form = FORMATS["F32"]
     elif form.layout.block:
-        return TensorSource(name, size, form, partial(random_rows, form, size[0], size[1], seed))
+        draw = random_blocks if form.name.lower() in IQ_QUANTS else random_rows
+        return TensorSource(name, size, form, partial(draw, form, size[0], size[1], seed))
     low, high = bounds or (-((3 / size[-1]) ** 0.5), (3 / size[-1]) ** 0.5)
     values = np.random.default_rng(seed).uniform(low, high, size).astype(np.float32)
     return TensorSource.from_floats(name, values, form)
@@ -288,7 +311,7 @@ def tokenizer_metadata(family: Family, checkout: Path | None) -> dict[str, Any]:
 
 
 def make_model(path: Path, size: str, quant: str, llama_cpp: Path | None = None, seed: int = 0) -> None:
-    target = TARGETS[quant]
+    target = Target(FORMATS[quant.upper()], None) if quant in IQ_QUANTS else TARGETS[quant]
     if size in HYBRIDS:
         family, (keys, tensors) = QWEN35, hybrid_model(HYBRIDS[size], target.format, seed)
     else:
@@ -304,7 +327,7 @@ def main() -> None:
     )
     parser.add_argument("output", type=Path)
     parser.add_argument("--size", type=str.lower, choices=[*SHAPES, *HYBRIDS], default="1.7b")
-    parser.add_argument("--format", type=str.lower, choices=QUANTS, default="q1_0")
+    parser.add_argument("--format", type=str.lower, choices=[*QUANTS, *IQ_QUANTS], default="q1_0")
     parser.add_argument(
         "--llama-cpp", type=Path, help="a checkout to take Qwen's vocabulary and template from"
     )
