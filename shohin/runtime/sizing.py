@@ -121,9 +121,9 @@ def choose_capacity(
         context=min(context, (pages - slot_pages) * PAGE_TOKENS),
         kv_bytes=pages * model.network.kv_shape.page_bytes,
     )
-    while slot_pages:  # on MLX, each slot that runs also takes memory beside the pool
-        capacity = _with_footprint(capacity, model, backend, draft)
-        if capacity.sequences == 1 or sum(capacity.footprint) + kv_bytes <= free:
+    # On MLX each slot that runs takes memory beside the pool. All seldom run, so the footprint counts one.
+    while slot_pages and capacity.sequences > 1:
+        if sum(_footprint(capacity, model, backend, draft)) + kv_bytes <= free:
             break
         capacity = replace(capacity, sequences=capacity.sequences // 2)
     return capacity
@@ -144,16 +144,16 @@ def _with_each_step(
             kv_shape=model.network.kv_shape,
             drafted=0 if settings.speculation == "off" else DRAFT_TOKENS,
         )
-        yield _with_footprint(capacity, model, backend, draft)
+        yield replace(capacity, footprint=_footprint(capacity, model, backend, draft))
         step_tokens //= 2
         if settings.step_tokens or step_tokens < _SHORTEST_STEP:
             return
 
 
-def _with_footprint(capacity: Capacity, model: Model, backend: Backend, draft: Model | None) -> Capacity:
+def _footprint(capacity: Capacity, model: Model, backend: Backend, draft: Model | None) -> Footprint:
     shares = [(model, capacity), (draft, capacity.for_draft(draft))] if draft else [(model, capacity)]
     parts = [backend.footprint(each.network, share.limits, each.weight_bytes) for each, share in shares]
-    return replace(capacity, footprint=Footprint(*map(sum, zip(*parts, strict=True))))
+    return Footprint(*map(sum, zip(*parts, strict=True)))
 
 
 def _longest_steps(choices: Iterator[Capacity], room: int) -> Capacity:

@@ -81,7 +81,8 @@ def test_fewer_sequences_run_at_once_where_each_slot_takes_memory_beside_the_poo
     device = ToyBackend(free=MODEL.weight_bytes + spare_pages * PAGE)
     device.footprint = footprint
     settings = EngineSettings.parse({"kv_memory": str(100 * PAGE)})
-    assert choose_capacity(settings, toy_model(shape=HYBRID_SHAPE), device).sequences == sequences
+    chosen = choose_capacity(settings, toy_model(shape=HYBRID_SHAPE), device)
+    assert (chosen.sequences, chosen.footprint.buffers) == (sequences, 0)
 
 
 @pytest.mark.parametrize(

@@ -126,6 +126,7 @@ class MlxExecutor:
         return step
 
     def _queued(self, spans: Sequence[Span]) -> Computation:
+        """A step that ran ahead has committed its tokens, and is of no use if one is to stay pending."""
         step = self._ahead.start(spans, self._drawn)
         slots = zip(step.slots, (spans[index].slot for index in step.order), strict=True)
         if any(made and asked and made.commits != asked.commits for made, asked in slots):

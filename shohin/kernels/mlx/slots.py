@@ -1,7 +1,7 @@
 """Sequences' recurrent state, between a step's arrays and the pool.
 
 A step gives new arrays and changes no old one, so it can be run ahead, or again. Copying them into the pool
-after each step would take longer than computing them. So the last step's stay as they are, for the next one
+after each step would cost the host 150 MiB a sequence. So the last step's stay as they are, for the next one
 to read, and reach their pages only when their sequence is left out of a step or those pages are copied.
 
 A slot's pages hold float32 numbers, layer after layer: the matrices and the window in the committed pages,
