@@ -23,7 +23,7 @@ from servers import serving
 
 from shohin import Engine, RequestRateTracker
 from shohin.actors.metrics import Metrics
-from shohin.api.cli.logs import configure_logging
+from shohin.api.logs import configure_logging
 from shohin.runtime.logs import Log
 
 PROMPT_TOKENS = 16

@@ -196,7 +196,7 @@ def main() -> None:
         serve_as_peer(arguments.pack, arguments.as_peer)
         return
 
-    from shohin.api.cli.logs import configure_logging
+    from shohin.api.logs import configure_logging
     from tests.support.mlx_pack import write_smollm2_pack
     from tests.support.model_files import write_tiny_model
 

@@ -100,10 +100,8 @@ def test_langchains_streamed_tool_loop(server, langchain):
     assert not asked.text and asked.additional_kwargs["reasoning_content"] == "Hm."
     server.will_say("</think>Warm.")
     answer = agent.invoke(["Weather?", asked, *(tool(weather).invoke(call) for call in asked.tool_calls)])
-    assert (answer.text, answer.usage_metadata["output_tokens"]) == (
-        "Warm.",
-        6,
-    ) and "sunny in Rome" in server.seen()
+    assert (answer.text, answer.usage_metadata["output_tokens"]) == ("Warm.", 7)
+    assert "sunny in Rome" in server.seen()
 
 
 def test_langchains_structured_output_from_random_weights(langchain):

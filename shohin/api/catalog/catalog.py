@@ -11,7 +11,7 @@ from structlog.contextvars import bind_contextvars, bound_contextvars
 
 from shohin import host
 from shohin.api.catalog.entry import Entry, Loaded, Stay
-from shohin.api.catalog.facts import Facts
+from shohin.api.catalog.facts import Ability, Facts
 from shohin.api.catalog.lineup import Lineup
 from shohin.api.catalog.names import Names
 from shohin.api.catalog.room import Room
@@ -57,9 +57,9 @@ class Catalog:
         models = {entry: entry.present.model for entry in self.entries if entry.present}
         return {entry: model for entry, model in models.items() if isinstance(model, kind)}
 
-    def find(self, kind: type[Loaded] | None, name: str) -> Entry:
+    def find(self, kind: type[Loaded] | None, name: str, ability: Ability | None = None) -> Entry:
         """Raises RequestError, with the code `model_not_found` for a name that is nobody's."""
-        return self._names.find(kind, name)
+        return self._names.find(kind, name, ability)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

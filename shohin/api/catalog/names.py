@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from shohin.api.catalog.entry import Entry, Loaded
+from shohin.api.catalog.facts import Ability
 from shohin.api.catalog.lineup import plain_name
 from shohin.api.encoder import Encoder
 from shohin.api.engine import Engine
@@ -34,8 +35,8 @@ class Names:
             if not entry.offer.names:
                 entry.name = name if is_its_own else entry.source
 
-    def find(self, kind: type[Loaded] | None, name: str) -> Entry:
-        """With no name, the first of its kind. With no kind, a model of any."""
+    def find(self, kind: type[Loaded] | None, name: str, ability: Ability | None = None) -> Entry:
+        """With no name, the first of the kind, if possible with that ability. With no kind, any fits."""
         fitting = [entry for entry in self._entries if kind is None or entry.kind in (kind, None)]
         named = self._known.get(plain_name(name))
         if named in fitting:
@@ -45,14 +46,16 @@ class Names:
                 raise self.wrong_kind(named, kind)
             listed = ", ".join(entry.name for entry in self._entries)
             raise _not_found(f"model {name[:200]!r} not found; this server has {listed}")
-        if first := next((entry for entry in fitting if entry.kind), None):
-            return first
+        if found := [entry for entry in fitting if entry.kind]:
+            return next((each for each in found if each.facts and ability in each.facts.abilities), found[0])
         noun, flag = _KINDS[kind]
         raise _not_found(f"this server has no {noun}; start it with {flag}")
 
     def wrong_kind(self, entry: Entry, kind: type) -> RequestError:
         others = ", ".join(each.name for each in self._entries if each.kind is kind)
-        problem = f"{entry.name} is no {_KINDS[kind][0]}" + (f"; use {others}" if others else "")
+        problem = (
+            f"{entry.name} is not this route's kind of model; {_KINDS[kind][0]}s here: {others or 'none'}"
+        )
         return RequestError(f"model: {problem}", param="model")
 
 

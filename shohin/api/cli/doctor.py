@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shohin.api.cli.terminal import one_line, show
+from shohin.api.cli.terminal import show
+from shohin.api.escapes import one_line
 from shohin.errors import BackendError, SettingsError
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from shohin.api.cli.terminal import one_line
+from shohin.api.escapes import one_line
 from shohin.api.progress import ProgressLines
 from shohin.kernels.backend import Progress as Report
 

@@ -43,8 +43,8 @@ def serve(
     import anyio
     from prometheus_client import Counter
 
-    from shohin.api.cli.logs import configure_logging
     from shohin.api.cli.stderr import unblock_stderr
+    from shohin.api.logs import configure_logging
 
     meaning = "Log lines that stderr had no room for."
     dropped = Counter("dropped_log_lines", meaning, namespace=engine.metrics_prefix, registry=None)

@@ -16,12 +16,12 @@ from typing import Any, TypeVar
 import msgspec
 
 from shohin.api.cli import INTERRUPTED
-from shohin.api.cli.logs import configure_logging
 from shohin.api.cli.progress import show_progress
 from shohin.api.cli.signals import on_signals
 from shohin.api.cli.stderr import drain_stderr
 from shohin.api.cli.terminal import say
 from shohin.api.engine import Engine
+from shohin.api.logs import configure_logging
 from shohin.kernels.backend import Progress
 from shohin.runtime.settings import EngineSettings
 

@@ -3,14 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 
-_CONTROLS = (*range(0x20), *range(0x7F, 0xA0), *range(0x2028, 0x202F), *range(0x2066, 0x206A))
-_ONE_LINE = {code: chr(code).encode("unicode_escape").decode() for code in _CONTROLS}
-_LINES = _ONE_LINE | {ord("\n"): "\n", ord("\t"): "\t", ord("\r"): ""}
-
-
-def one_line(text: str) -> str:
-    """Spell out control characters, line breaks among them."""
-    return text.translate(_ONE_LINE)
+from shohin.api.escapes import in_lines, one_line
 
 
 def say(line: str) -> None:
@@ -22,7 +15,7 @@ def show(text: str) -> None:
     """Write output at once: made harmless for a terminal, and untouched, as UTF-8, for a pipe or file."""
     if sys.stdout.isatty():
         encoding = sys.stdout.encoding
-        sys.stdout.write(text.translate(_LINES).encode(encoding, "backslashreplace").decode(encoding))
+        sys.stdout.write(in_lines(text).encode(encoding, "backslashreplace").decode(encoding))
     else:
         sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
     sys.stdout.flush()
@@ -30,7 +23,7 @@ def show(text: str) -> None:
 
 def show_aside(text: str) -> None:
     """Write a model's text to stderr, made harmless for a terminal."""
-    print(text.translate(_LINES), end="", file=sys.stderr, flush=True)
+    print(in_lines(text), end="", file=sys.stderr, flush=True)
 
 
 def show_table(rows: Mapping[str, object]) -> None:

@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from shohin.api.cli.convert import TokenizerSetting
-from shohin.api.cli.terminal import one_line, say, show
+from shohin.api.cli.terminal import say, show
+from shohin.api.escapes import one_line
 from shohin.errors import ModelError
 
 

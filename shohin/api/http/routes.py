@@ -4,6 +4,9 @@ import time
 
 import msgspec
 
+from shohin.api.catalog.entry import Entry
+from shohin.api.encoder import Encoder
+from shohin.api.engine import Engine
 from shohin.api.http import images, reports, retrieval, tokens
 from shohin.api.http.body import Fields
 from shohin.api.http.chat import ChatChoice, ChatGeneration, ChatRequest
@@ -24,8 +27,10 @@ from shohin.api.http.responses.request import ResponseRequest
 from shohin.api.http.route import OPENAI_ERRORS, Route
 from shohin.api.http.service import Service, Status
 from shohin.api.http.store import home_of
+from shohin.api.images import ImageSession
 from shohin.runtime.results import WorkloadStats
 
+_KINDS: dict[type | None, str] = {Engine: "language", Encoder: "encoder", ImageSession: "image"}
 _STORED = "/v1/responses/<string:response_id>"
 
 
@@ -36,6 +41,7 @@ class Health(msgspec.Struct):
 class ModelCard(msgspec.Struct):
     id: str
     max_model_len: int | None  # the image model has none
+    kind: str | None  # None if its files are missing
     created: int = int(time.time())
     object: str = "model"
     owned_by: str = "shohin"
@@ -59,12 +65,15 @@ async def infill(service: Service, fields: Fields) -> msgspec.Struct | bytes:
 
 
 async def models(service: Service, _: Fields) -> ModelList:
-    return ModelList([ModelCard(entry.name, entry.context_length) for entry in service.catalog.entries])
+    return ModelList([_card(entry) for entry in service.catalog.entries])
 
 
 async def model(service: Service, fields: Fields) -> ModelCard:
-    entry = service.find(None, fields["name"])
-    return ModelCard(entry.name, entry.context_length)
+    return _card(service.find(None, fields["name"]))
+
+
+def _card(entry: Entry) -> ModelCard:
+    return ModelCard(entry.name, entry.context_length, _KINDS.get(entry.kind))
 
 
 async def readiness(service: Service, _: Fields) -> tuple[Health, int]:

@@ -12,6 +12,7 @@ from structlog.contextvars import bind_contextvars
 from shohin import host
 from shohin.api.catalog.catalog import Catalog, Kind
 from shohin.api.catalog.entry import Entry, Loaded
+from shohin.api.catalog.facts import Ability
 from shohin.api.collector import collector
 from shohin.api.http.errors import HttpError, unavailable
 from shohin.api.http.exchange import current_exchange
@@ -71,9 +72,9 @@ class Service:
         """Become ready."""
         self._catalog = catalog
 
-    def find(self, kind: type[Loaded] | None, name: str) -> Entry:
+    def find(self, kind: type[Loaded] | None, name: str, ability: Ability | None = None) -> Entry:
         """The model that a request means, which its log lines name from now on."""
-        entry = self.catalog.find(kind, name)
+        entry = self.catalog.find(kind, name, ability)
         current_exchange.get().about["model"] = entry.name
         bind_contextvars(model=entry.name)
         return entry

@@ -16,13 +16,13 @@ from ray import serve
 
 from shohin.api.catalog.catalog import Catalog
 from shohin.api.catalog.lineup import Lineup
-from shohin.api.cli.logs import configure_logging
 from shohin.api.collector import collector
 from shohin.api.engine import Device
 from shohin.api.http import exchange, reports
 from shohin.api.http.app import create_app
 from shohin.api.http.service import Service, Status
 from shohin.api.http.settings import ServerSettings
+from shohin.api.logs import configure_logging
 from shohin.api.progress import ProgressLines
 from shohin.api.ray.calls import Answerer, Call, Piece
 from shohin.api.ray.logs import tidy_logs

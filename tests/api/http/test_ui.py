@@ -84,6 +84,15 @@ class TestInChromium:
         assert page.locator("article p *").count() == 0
         expect(page.locator(".reasoning")).to_be_visible()
 
+    def test_the_chosen_model_is_asked(self, visit, served_model):
+        table = {name: {"model": str(served_model)} for name in ("first", "other")}
+        with live_server(served_model, models=table, max_tokens=1, ignore_eos=True) as server:
+            page = visit(server)
+            page.get_by_label("Model").select_option("other")
+            assert sent_by_asking(page, "Hello")["model"] == "other"
+            expect(page.locator(".warning")).to_have_text("Cut off at the token limit")
+            page.close()
+
     def test_the_history_and_options_are_sent_until_a_new_chat(self, page, agent):
         agent.will_say("Hi")
         ask(page, "Hello")

@@ -76,6 +76,13 @@ def test_a_stream_has_the_text_of_a_whole_reply_on_either_replica(client):
     assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == whole.json()["choices"][0]["text"]
 
 
+def test_ollamas_lines_are_streamed(client):
+    body = {"prompt": "Hello", "options": {"num_predict": 16000, "ignore_eos": True}}
+    with client.stream("POST", "/api/generate", json=body) as reply:
+        assert '"done":false' in next(reply.iter_lines()) and "content-length" not in reply.headers
+    assert [model["name"] for model in client.get("/api/tags").json()["models"]] == ["tiny:latest"]
+
+
 def test_a_replica_renders_pictures(client):
     reply = client.post("/v1/images/generations", json={"prompt": "A pine", "size": "256x256", "steps": 1})
     assert reply.is_success, reply.text

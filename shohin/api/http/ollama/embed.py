@@ -42,7 +42,7 @@ class OllamaEmbedding(msgspec.Struct):
 
 async def embed(service: Service, fields: Fields) -> OllamaEmbedReply:
     began, request = perf_counter(), _parse(OllamaEmbedRequest, fields, service)
-    entry = service.find(Encoder, request.model)
+    entry = service.find(Encoder, request.model, "embed")
     vectors, tokens = [], 0
     async with service.borrow(Encoder, entry, seconds_in(request.keep_alive)) as encoder:
         loading = nanoseconds(perf_counter() - began)
@@ -61,7 +61,7 @@ async def embed(service: Service, fields: Fields) -> OllamaEmbedReply:
 
 async def embed_one(service: Service, fields: Fields) -> OllamaEmbedding:
     request = _parse(OllamaEmbeddingRequest, fields, service)
-    entry = service.find(Encoder, request.model)
+    entry = service.find(Encoder, request.model, "embed")
     async with service.borrow(Encoder, entry, seconds_in(request.keep_alive)) as encoder:
         if not request.prompt:
             return OllamaEmbedding([])

@@ -23,7 +23,7 @@ export async function sample() {
   queue.add(now.time, stats.queued_requests);
   queue.label(rounded(stats.queued_requests), `${stats.running_sequences} running`);
   cache.add(now.time, KV_LEVELS.indexOf(level));
-  cache.label(level.toUpperCase(), `${rounded((100 * used_bytes) / capacity_bytes)}% in use`);
+  cache.label(level.toUpperCase(), `${rounded((100 * used_bytes) / (capacity_bytes || 1))}% in use`);
   if (previous && now.generated >= previous.generated) addRates(previous, now); // a restart resets counters
   previous = now;
   return stats.status;

@@ -18,14 +18,20 @@ const STATUS_NAMES = {
 const nextEvent = (target, type) =>
   new Promise((resolve) => target.addEventListener(type, resolve, { once: true }));
 
+/** Offers the language models, and keeps the one that was chosen if it is still there. */
+async function listModels() {
+  const [picker, { data }] = [byId("model"), await (await get("v1/models")).json()];
+  const options = data
+    .filter(({ kind }) => kind === "language")
+    .map(({ id }) => new Option(id, id, false, id === picker.value));
+  picker.replaceChildren(...options);
+  picker.disabled = options.length < 2;
+}
+
 /** Gives the server's status, or the reason why it would not say. */
 async function poll(wasReady) {
   try {
-    if (!wasReady) {
-      const [model] = (await (await get("v1/models")).json()).data;
-      byId("model").textContent = model.id;
-      byId("model").title = `${model.max_model_len} tokens of context`;
-    }
+    if (!wasReady) await listModels();
     return await sample();
   } catch (error) {
     interrupt();

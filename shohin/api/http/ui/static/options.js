@@ -13,6 +13,7 @@ form.addEventListener("input", unmark);
 export function requestFor(messages) {
   unmark();
   return {
+    model: byId("model").value,
     messages: system.value.trim() ? [{ role: "system", content: system.value }, ...messages] : messages,
     temperature: numberIn(temperature),
     max_tokens: numberIn(max_tokens),

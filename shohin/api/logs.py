@@ -7,7 +7,7 @@ from typing import Any
 import structlog
 from structlog.typing import EventDict, Processor
 
-from shohin.api.cli.terminal import one_line
+from shohin.api.escapes import one_line
 
 
 def configure_logging(level: str = "warning", form: str = "console") -> None:
