@@ -158,7 +158,7 @@ def peer_kl(model: Path, llama_perplexity: Path, passages: int = 2) -> None:
 
 @app.command()
 def decode(model: str, context: int = 4096, rounds: int = 100, backend: str = "auto") -> None:
-    """One decoding step at each level, taking turns. Goal: no slower than FP16."""
+    """One decoding step at each level, taking turns. Goal: Q8 1.25 and Q4 1.4 times as fast as FP16."""
     loaded = load_model(model)
     count, size = pages_for(context), loaded.network.kv_shape.page_bytes
     limits = Limits(2 * PAGE_TOKENS, 1, 1, context, 3 * count * size)
@@ -184,7 +184,7 @@ def decode(model: str, context: int = 4096, rounds: int = 100, backend: str = "a
     steps = list(map(median, seconds))
     for level, step in zip(KvPrecision, steps, strict=True):
         print(f"{level.name:3} {1 / step:6.1f} tokens/s  {steps[F16] / step:.2f}x")
-    conclude(max(steps) == steps[F16])
+    conclude(steps[F16] >= 1.25 * steps[Q8] and steps[F16] >= 1.4 * steps[Q4])
 
 
 @app.command()

@@ -9,6 +9,7 @@ from tests.support.backends import open_for_test
 from tests.support.conformance import MARKS, tolerance
 from tests.support.networks import LIMITS, tiny_decoder
 from tests.support.twins import Twins
+from tests.support.unrounded import UnroundedPool
 
 
 @pytest.fixture(scope="module", params=[pytest.param(name, marks=marks) for name, marks in MARKS.items()])
@@ -26,6 +27,8 @@ def twins(backend):
                 stack.enter_context(closing(each.load(network, limits)))
                 for each in (backend, ReferenceBackend())
             ]
+            if backend.name == "cpu":
+                executors[1].pool = UnroundedPool(network.kv_shape, limits.kv_bytes)
             return Twins(*executors, network, limits)
 
         yield load

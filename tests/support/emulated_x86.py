@@ -14,7 +14,7 @@ import numba
 from llvmlite import ir
 
 from shohin.kernels.cpu import compiler, isa, library
-from shohin.kernels.cpu.native import language, products
+from shohin.kernels.cpu.native import language, products, shorts
 from shohin.kernels.cpu.native.language import INT8, INT16, INT32, like, shuffle
 
 
@@ -24,6 +24,15 @@ def _vpdpbusd(builder, sums, unsigned, signed):
     for byte in range(4):
         sums = builder.add(sums, shuffle(builder, terms, range(byte, wide.count, 4)))
     return sums
+
+
+def _vpmaddwd(builder, x, y):
+    terms = builder.mul(*(builder.sext(each, like(each, INT32)) for each in (x, y)))
+    return builder.add(*(shuffle(builder, terms, range(half, x.type.count, 2)) for half in range(2)))
+
+
+def _vpdpwssds(builder, sums, x, y):
+    return language.intrinsic(builder, "llvm.sadd.sat.{}", sums.type, sums, _vpmaddwd(builder, x, y))
 
 
 def _by_halves(name, result, builder, *operands):
@@ -54,6 +63,9 @@ def _vpermb(builder, table, indices):
 _SPELLED_OUT = {
     "llvm.x86.avx512.vpdpbusd.256": _vpdpbusd,
     "llvm.x86.avx512.vpdpbusd.512": _vpdpbusd,
+    "llvm.x86.avx512.vpdpwssds.256": _vpdpwssds,
+    "llvm.x86.avx512.vpdpwssds.512": _vpdpwssds,
+    "llvm.x86.avx512.pmaddw.d.512": _vpmaddwd,
     "llvm.x86.avx512.pshuf.b.512": _vpshufb,
     "llvm.x86.avx512.pmaddubs.w.512": _vpmaddubsw,
     "llvm.x86.avx512.permvar.qi.512": _vpermb,
@@ -82,4 +94,4 @@ def pytest_configure(config):
     library.target_machine = compiler.target_machine = lambda tier: real_machine(isa.ISAS["avx2"])
     library._compile = _compile_here
     isa.supported_isas = lambda: [language.ISA]
-    products.intrinsic = _intrinsic
+    products.intrinsic = shorts.intrinsic = _intrinsic

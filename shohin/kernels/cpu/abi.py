@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 Address = int
 FIELD_BYTES = 8
 ATTENTION_ROWS = 32  # query rows that share one pass over a head's keys and values
+SEGMENT_TOKENS = 512  # positions that are attended to on their own, and so may be by a thread of their own
 SAMPLE_LANES = 32  # one word of a mask
 ROW_LANES = 16  # columns that the kernels of eager operations take at a time
 BAND_ROWS = 32  # rows to an item of those kernels
@@ -195,11 +196,10 @@ class AttendArguments(NamedTuple):
     cache: Cache
     runs: Address
     counter: Address
+    piece_counter: Address  # a run is one piece, or is split into one for each segment of the longest
     queries: Rows
-    spare: Rows  # this and the next two are scratch, with a row for each thread
-    mixed: Rows
-    scores: Rows
-    score_stride: int
+    scratch: Rows  # a row for each thread
+    segments: Rows  # a row for each, in which the pieces of split runs leave their mixes
     gated: Rows  # the layer's input if it has gates, and otherwise at 0
     y: Rows
 

@@ -1,11 +1,17 @@
-"""The order of the bytes in a KV page on the CPU: layer by layer, and within a layer head by head.
+"""The bytes of a KV page on the CPU: layer by layer, and within a layer head by head.
 
-Keys lie as [channel][token] and values as [token][channel], so both of attention's products run down
-the first index with the second in vector lanes. At Q4, two neighbours in the first index share a byte.
+Every precision holds signed integer codes. Keys lie as [channel][token] and values as [token][channel],
+so both of attention's products run down the first index with the second in vector lanes. A lane is a
+32-bit word, with the codes of even first indices in its lower half and those of odd ones in its upper.
+
+Q8 and Q4 hold the codes of kv.py less their zero. F16 holds 16-bit codes in place of halves, with one
+scale for a token's key and one for its value. A page has no room for those, so the lowest bits of the
+key's first 16 codes spell them (native/codes.py).
 """
 
 from typing import NamedTuple
 
+from shohin.kernels.cpu.tiling import row_stride
 from shohin.kernels.kv import PAGE_TOKENS, KvPrecision
 
 
@@ -26,3 +32,24 @@ def head_layout(head_size: int, precision: KvPrecision) -> HeadLayout:
     key_scales = 2 * codes + 2 * head_size
     value_scales = key_scales + 2 * (head_size // precision.key_group)
     return HeadLayout(codes, 2 * codes, key_scales, value_scales, value_scales + 2 * PAGE_TOKENS)
+
+
+class RowLayout(NamedTuple):
+    """Where each part of a query row's scratch starts; the mix of the segment in hand comes first.
+
+    A mix is a sum of values times shares, the sum of those shares for each place in a page, and the score
+    whose share is 1. Factors are a step, a number to add to their products, and 16-bit multiples of the step.
+    """
+
+    mix_bytes: int
+    whole_mix: int  # of all the segments so far
+    scores: int
+    query: int  # this and the next are factors
+    factors: int  # for the page in hand
+    size: int
+
+
+def row_layout(head_size: int) -> RowLayout:
+    mix, factors = 4 * (head_size + PAGE_TOKENS) + 64, 64 + 2 * max(head_size, PAGE_TOKENS)
+    query = 2 * mix + 4 * PAGE_TOKENS
+    return RowLayout(mix, mix, 2 * mix, query, query + factors, row_stride(query + 2 * factors))

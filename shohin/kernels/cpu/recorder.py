@@ -3,13 +3,14 @@
 from shohin.kernels.batch import Limits
 from shohin.kernels.cpu import abi
 from shohin.kernels.cpu.abi import Address, Kernel, Rows
+from shohin.kernels.cpu.balance import balanced_norms
 from shohin.kernels.cpu.calls import SPARE_COLUMNS, SPARE_ROWS, Call, Parameters, Tensor, linear_calls
 from shohin.kernels.cpu.isa import Isa
 from shohin.kernels.cpu.memory import Arena
+from shohin.kernels.cpu.pages import row_layout
 from shohin.kernels.cpu.step import Step
 from shohin.kernels.cpu.team import Program
-from shohin.kernels.cpu.tiling import row_stride
-from shohin.kernels.kv import PAGE_TOKENS, PENDING_TOKENS, KvShape, pages_for
+from shohin.kernels.kv import PENDING_TOKENS, KvShape
 from shohin.kernels.layers import Attention, DeltaNet, Linear
 from shohin.kernels.trace import Node
 from shohin.kernels.weights import Weight
@@ -20,7 +21,7 @@ class Recorder:
         self._threads, self._limits, self._kv, self._pool = threads, limits, kv, pool
         self._scratch = Arena(huge_pages=False)
         self._workspaces: dict[tuple[str, int, int], Rows] = {}
-        self.step = Step(limits, self._scratch)
+        self.step = Step(limits, self._scratch, threads)
         self.parameters = Parameters(isa)
         self.calls: list[Call] = []
 
@@ -72,29 +73,26 @@ class Recorder:
 
     def _attend(self, qkv: Tensor, layer: Attention, y: Tensor) -> None:
         size, sharing, step = layer.head_size, layer.heads // layer.kv_heads, self.step
-        step.fit_runs(sharing)
+        step.fit_runs(layer)
         cache = abi.Cache(self._pool, layer.layer, layer.kv_heads, sharing)
-        queries = self._workspace(
-            "queries", layer.kv_heads, 4 * size * (self._limits.tokens * sharing + SPARE_ROWS)
-        )
-        norms = *self.parameters.norm(layer.query_norm), *self.parameters.norm(layer.key_norm)
+        queries = self._workspace("queries", layer.kv_heads, 4 * size * self._limits.tokens * sharing)
+        query_norm, key_norm = balanced_norms(layer)
+        norms = *self.parameters.norm(query_norm), *self.parameters.norm(key_norm)
         rope = step.rope_table(layer.rope)
         store = abi.StoreArguments(cache, step.tokens, qkv.counter, qkv.rows, rope, *norms, queries)
         kernel = Kernel("cache.make_store", (size, len(layer.rope.frequencies), layer.gated))
         self.calls.append(Call(kernel, store, qkv.counter, layer.kv_heads))
 
-        rows = max(abi.ATTENTION_ROWS, sharing) + SPARE_ROWS
-        score_stride = row_stride(4 * (pages_for(self._limits.context) * PAGE_TOKENS + 1))
-        spare = self._workspace("spare", self._threads, 4 * SPARE_ROWS * (size + PAGE_TOKENS))
-        mixed = self._workspace("mixed", self._threads, 4 * rows * size)
-        scores = self._workspace("scores", self._threads, rows * score_stride)
+        rows, layout = max(abi.ATTENTION_ROWS, sharing), row_layout(size)
+        scratch = self._workspace("attention", self._threads, (rows + SPARE_ROWS) * layout.size)
+        segment_count = -(-self._limits.context // abi.SEGMENT_TOKENS)
+        segments = self._workspace("segments", segment_count, layer.kv_heads * rows * layout.mix_bytes)
         gated = qkv.rows if layer.gated else Rows(0, 0)
         attend = abi.AttendArguments(
-            cache, step.runs, step.run_count, queries, spare, mixed, scores, score_stride, gated, y.rows
+            cache, step.runs, step.run_count, step.piece_count, queries, scratch, segments, gated, y.rows
         )
-        self.calls.append(
-            Call(Kernel("attention.make_attend", (size,)), attend, step.run_count, layer.kv_heads)
-        )
+        for factory, counter in ("make_attend", step.piece_count), ("make_join", step.split_run_count):
+            self.calls.append(Call(Kernel(f"attention.{factory}", (size,)), attend, counter, layer.kv_heads))
 
     def _recur(self, x: Tensor, layer: DeltaNet, y: Tensor) -> None:
         step, taps = self.step, layer.taps.shape[1]

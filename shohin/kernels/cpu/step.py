@@ -10,6 +10,7 @@ from shohin.kernels.batch import Draw, Inputs, Limits, Span
 from shohin.kernels.cpu.abi import (
     ATTENTION_ROWS,
     FIELD_BYTES,
+    SEGMENT_TOKENS,
     Address,
     DrawPlan,
     QueryRun,
@@ -20,35 +21,38 @@ from shohin.kernels.cpu.abi import (
 )
 from shohin.kernels.cpu.memory import Arena, address_of
 from shohin.kernels.kv import PAGE_TOKENS
-from shohin.kernels.layers import Rope
+from shohin.kernels.layers import Attention, Rope
 from shohin.kernels.weights import Floats
 
 _TOKEN, _RUN, _SLOT, _DRAW = map(packer, (Token, QueryRun, SlotRun, DrawPlan))
 _ROPE_CHUNK = 256
+_ITEMS_PER_THREAD = 4  # with fewer, threads would wait long for the last one
 
 
 class Step:
-    def __init__(self, limits: Limits, arena: Arena) -> None:
-        self._arena = arena
+    def __init__(self, limits: Limits, arena: Arena, threads: int) -> None:
+        self._arena, self._threads = arena, threads
         self._context, self._rope_rows = limits.context, limits.context + limits.tokens
-        counts, picks = arena.take(4 * FIELD_BYTES), arena.take(limits.draws * FIELD_BYTES)
+        counts, picks = arena.take(6 * FIELD_BYTES), arena.take(limits.draws * FIELD_BYTES)
         tokens, runs = arena.take(limits.tokens * _TOKEN.size), arena.take(limits.tokens * _RUN.size)
         slots, draws = arena.take(limits.spans * _SLOT.size), arena.take(limits.draws * _DRAW.size)
         self._counts, self._picks = counts.data.cast("q"), picks.data.cast("q")
         self._tokens, self._runs, self._slots, self._draws = tokens.data, runs.data, slots.data, draws.data
         self.tokens, self.runs, self.slots, self.draws = map(address_of, (tokens, runs, slots, draws))
         self.picks = address_of(picks)
-        self.token_count, self.run_count, self.draw_count, self.slot_count = (
-            address_of(counts[FIELD_BYTES * i :]) for i in range(4)
-        )
+        counters = [address_of(counts[FIELD_BYTES * i :]) for i in range(6)]
+        self.token_count, self.run_count, self.draw_count, self.slot_count = counters[:4]
+        self.piece_count, self.split_run_count = counters[4:]
         self._run_tokens = ATTENTION_ROWS
+        self._enough_runs = 0.0  # to keep every thread busy
         self._ropes: dict[Rope, Floats] = {}
         self._rotated = 0  # how many positions the rope tables hold
         self._borrowed: list[object] = []  # arrays that the tables point into
 
-    def fit_runs(self, sharing: int) -> None:
-        """Keep runs short enough for a layer in which `sharing` queries use each KV head."""
-        self._run_tokens = min(self._run_tokens, max(1, ATTENTION_ROWS // sharing))
+    def fit_runs(self, layer: Attention) -> None:
+        """Keep runs short enough for this layer, and split them if they give its threads too few items."""
+        self._run_tokens = min(self._run_tokens, max(1, ATTENTION_ROWS * layer.kv_heads // layer.heads))
+        self._enough_runs = max(self._enough_runs, _ITEMS_PER_THREAD * (self._threads - 1) / layer.kv_heads)
 
     def rope_table(self, rope: Rope) -> Rows:
         """It has a row for each position, and then one for each of a step's tokens that brings its own."""
@@ -61,11 +65,11 @@ class Step:
 
     def write(self, spans: Sequence[Span]) -> None:
         self._borrowed.clear()
-        row = runs = slots = draws = 0
+        row = runs = slots = draws = longest = 0
         for span in spans:
             count, end = len(span.tokens), span.start + len(span.tokens)
-            if end > self._rotated:
-                self._extend_ropes(end)
+            if end > longest:
+                self._extend_ropes(longest := end)
             if slot := span.slot:
                 self._borrowed.append(pages := array("q", slot.pages))
                 progress = span.start, slot.committed, slot.commits
@@ -90,6 +94,9 @@ class Step:
                 )
                 draws += 1
         self._counts[0], self._counts[1], self._counts[2], self._counts[3] = row, runs, draws, slots
+        split = runs < self._enough_runs and row <= self._run_tokens and longest > SEGMENT_TOKENS
+        self._counts[4] = runs * -(-longest // SEGMENT_TOKENS) if split else runs
+        self._counts[5] = runs * split
 
     def picked(self) -> list[int]:
         return self._picks[: self._counts[2]].tolist()

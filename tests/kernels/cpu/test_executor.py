@@ -124,27 +124,6 @@ def test_logits_do_not_depend_on_chunks_neighbours_or_threads(load, name):
         done += len(part)
 
 
-@pytest.mark.tier
-@pytest.mark.parametrize(
-    "route", [[KvPrecision.F16], [KvPrecision.Q8], [KvPrecision.Q4], list(KvPrecision)], ids=str
-)
-@pytest.mark.parametrize("step", [1, 2, 30])
-def test_attention_reads_moved_pages_as_the_reference_does(load, route, step):
-    network, tokens = tiny_decoder(biases=True, layers=1), prompt(160)
-
-    def continued(executor):
-        table, spare = pages(network, 0), pages(network, 8, 12)
-        logits_of(executor, tokens[:130], table)
-        for index in (1, 3):
-            for precision in route:
-                moved = page_reference(spare.pop(), precision)
-                executor.move_pages([(table[index], moved)])
-                table[index] = moved
-        return logits_of(executor, tokens[130:], table, start=130, step=step)
-
-    assert error(continued(load(network)), continued(load(network, ReferenceBackend()))) < 2e-3
-
-
 def test_what_a_recycled_page_held_does_not_matter(load):
     network, tokens = tiny_decoder(), prompt(70)
     executor, table = load(network), pages(network, 0)

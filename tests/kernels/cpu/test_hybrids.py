@@ -83,8 +83,8 @@ def test_the_calls_in_a_layer():
     head = "prepare matmul sample"
     assert (
         calls(tiny_decoder(layout, layers=1))
-        == f"embed prepare matmul matmul matmul store attend {rest} {head}"
+        == f"embed prepare matmul matmul matmul store attend join {rest} {head}"
     )
     assert calls(tiny_hybrid(layout, kinds="DA")) == (
-        f"embed unrotate prepare prepare matmul matmul recur {rest} prepare matmul store attend {rest} {head}"
+        f"embed unrotate prepare prepare matmul matmul recur {rest} prepare matmul store attend join {rest} {head}"
     )

@@ -1,5 +1,7 @@
 """Writing KV pages: a token's keys and values, and a full page's compressed copy."""
 
+import math
+
 from shohin.kernels.cpu.abi import Address, CompressArguments, StoreArguments, Token
 from shohin.kernels.cpu.native.arithmetic import (
     fma,
@@ -13,12 +15,14 @@ from shohin.kernels.cpu.native.arithmetic import (
     where,
     zeros,
 )
+from shohin.kernels.cpu.native.codes import encode_token, scale_reader
 from shohin.kernels.cpu.native.language import Function, Tile, inline
 from shohin.kernels.cpu.native.memory import (
     F16,
     F32,
+    I16,
+    I32,
     I64,
-    U8,
     load,
     peek,
     record,
@@ -34,9 +38,12 @@ _LARGEST_HALF = 65504.0
 
 
 def make_store(size: int, pairs: int, gated: bool) -> Function:
-    """An item is one KV head of one token, with the queries that share it. Rope turns `pairs` of a head."""
+    """An item is one KV head of one token, with the queries that share it. Rope turns `pairs` of a head.
+
+    Queries are scaled so that a share is 2 to the power of its score.
+    """
     half, layout = size // 2, head_layout(size, KvPrecision.F16)
-    head_bytes, values_at, query_scale = layout.size, layout.values, size**-0.5
+    head_bytes, values_at, query_scale = layout.size, layout.values, size**-0.5 / math.log(2)
     row_bytes, query_bytes = 4 * size, 4 * size * (1 + gated)
 
     @inline
@@ -69,10 +76,14 @@ def make_store(size: int, pairs: int, gated: bool) -> Function:
         key = qkv + query_bytes * cache.kv_heads * cache.sharing + row_bytes * head
         page = cache.pool + token.page + (cache.layer * cache.kv_heads + head) * head_bytes
         slot = token.position % PAGE_TOKENS
-        keys = turned(key, arguments.key_gain, arguments.key_epsilon, rope)
-        store_apart(F16, page + 2 * slot, 2 * PAGE_TOKENS, _finite_half(keys))
-        values = load(F32, key + row_bytes * cache.kv_heads, size)
-        store(F16, page + values_at + 2 * size * slot, _finite_half(values))
+        keys = _finite_half(turned(key, arguments.key_gain, arguments.key_epsilon, rope))
+        values, key_codes = (
+            _finite_half(load(F32, key + row_bytes * cache.kv_heads, size)),
+            stack_bytes(row_bytes),
+        )
+        value_codes = encode_token(keys, values, key_codes)
+        store_apart(I32, page + 4 * slot, 4 * PAGE_TOKENS, load(I32, key_codes, half))
+        store_apart(I16, page + values_at + row_bytes * (slot // 2) + 2 * (slot % 2), 4, value_codes)
 
     return store_token
 
@@ -96,14 +107,14 @@ def _rounded_to_half(address: Address, value: float) -> float:
 
 
 @inline
-def _codes(x: Tile, scale: float, zero: int, top: int) -> Tile:
+def _codes(x: Tile, scale: float, lowest: int, highest: int) -> Tile:
     quotients = x / scale if scale else x * 0.0
-    return nearest(_clamp(quotients, -zero, top - zero)) + zero
+    return nearest(_clamp(quotients, lowest, highest))
 
 
 def make_compress(size: int, source: KvPrecision, target: KvPrecision) -> Function:
     """An item is one head of one layer. kv.py gives the arithmetic."""
-    read_key, read_value = _readers(size, source)
+    read_scales, (read_key, read_value) = scale_reader(size, source), _readers(size, source)
     source_bytes, layout = head_layout(size, source).size, head_layout(size, target)
     values_at, offsets_at, key_scales_at, value_scales_at, target_bytes = layout
     group, top, zero = target.key_group, 2**target.bits - 1, 2 ** (target.bits - 1)
@@ -112,59 +123,87 @@ def make_compress(size: int, source: KvPrecision, target: KvPrecision) -> Functi
     def compress(address: Address, item: int, thread: int) -> None:
         arguments = record(CompressArguments, address, 0)
         old, new = arguments.source + item * source_bytes, arguments.target + item * target_bytes
+        key_scales, value_scales = read_scales(old)
         for first in range(0, size, group):
             widest = zeros(1, PAGE_TOKENS)
             for channel in range(first, first + group):
-                keys = read_key(old, channel)
+                keys = read_key(old, channel, key_scales)
                 widest = maximum(
                     keys - _rounded_to_half(new + offsets_at + 2 * channel, -peak(0.0 - keys)), widest
                 )
             scale = _rounded_to_half(new + key_scales_at + 2 * (first // group), peak(widest / top))
             for channel in range(first, first + group):
-                above = read_key(old, channel) - load(F16, new + offsets_at + 2 * channel, 1)
-                put_key(new, channel, _codes(above, scale, 0, top))
+                above = read_key(old, channel, key_scales) - load(F16, new + offsets_at + 2 * channel, 1)
+                put_key(new, channel, _codes(above, scale, 0, top) - zero)
         for token in range(PAGE_TOKENS):
-            values = read_value(old, token)
+            values = read_value(old, token, lane(value_scales, token))
             highest, lowest = peak(values), -peak(0.0 - values)
             largest = highest if highest >= -lowest else lowest
             scale = _rounded_to_half(new + value_scales_at + 2 * token, largest / -zero)
-            put_value(new + values_at, token, _codes(values, scale, zero, top))
+            put_value(new + values_at, token, _codes(values, scale, -zero, top - zero))
 
     return compress
 
 
 def _readers(size: int, precision: KvPrecision) -> tuple[Function, Function]:
-    """A channel's keys and a token's values, as floats, from a head at F16 or Q8."""
-    values_at, offsets_at, key_scales_at, value_scales_at, _ = head_layout(size, precision)
+    """A channel's keys and a token's values, as floats, from a head at F16 or Q8 and its tokens' scales."""
+    values_at, offsets_at, key_scales_at, *_ = head_layout(size, precision)
+    key_codes, value_codes = _code_reader(PAGE_TOKENS, precision), _code_reader(size, precision)
+    group, zero = precision.key_group, 2 ** (precision.bits - 1)
     if precision is KvPrecision.F16:
+        round_key, round_value = _half_rounder(PAGE_TOKENS), _half_rounder(size)
         return (
-            inline(lambda head, channel: load(F16, head + 2 * PAGE_TOKENS * channel, PAGE_TOKENS)),
-            inline(lambda head, token: load(F16, head + values_at + 2 * size * token, size)),
+            inline(lambda head, channel, scales: round_key(key_codes(head, channel) * scales)),
+            inline(lambda head, token, scale: round_value(value_codes(head + values_at, token) * scale)),
         )
-    group = precision.key_group
 
     @inline
-    def read_key(head: Address, channel: int) -> Tile:
-        codes = to_floats(load(U8, head + PAGE_TOKENS * channel, PAGE_TOKENS))
+    def read_key(head: Address, channel: int, scales: Tile) -> Tile:
         scale = load(F16, head + key_scales_at + 2 * (channel // group), 1)
-        return codes * scale + load(F16, head + offsets_at + 2 * channel, 1)
+        return (key_codes(head, channel) + zero) * scale + load(F16, head + offsets_at + 2 * channel, 1)
+
+    return read_key, inline(lambda head, token, scale: value_codes(head + values_at, token) * scale)
+
+
+def _half_rounder(lanes: int) -> Function:
+    half_bytes = 2 * lanes
 
     @inline
-    def read_value(head: Address, token: int) -> Tile:
-        codes = load(U8, head + values_at + size * token, size)
-        return to_floats(codes - 128) * load(F16, head + value_scales_at + 2 * token, 1)
+    def rounded(x: Tile) -> Tile:
+        halves = stack_bytes(half_bytes)
+        store(F16, halves, _finite_half(x))
+        return load(F16, halves, lanes)
 
-    return read_key, read_value
+    return rounded
+
+
+def _code_reader(lanes: int, precision: KvPrecision) -> Function:
+    bits, per_word, zero = precision.bits, 32 // precision.bits, 2 ** (precision.bits - 1)
+
+    @inline
+    def read(start: Address, index: int) -> Tile:
+        words = load(I32, start + 4 * lanes * (index // per_word), lanes)
+        return to_floats(((words >> _place(index, bits) & 2 * zero - 1) ^ zero) - zero)
+
+    return read
 
 
 def _code_writer(lanes: int, precision: KvPrecision) -> Function:
     """`put(start, index, codes)`, to be called in order of index."""
-    if precision is KvPrecision.Q8:
-        return inline(lambda start, index, codes: store(U8, start + lanes * index, codes))
+    bits, per_word = precision.bits, 32 // precision.bits
 
     @inline
     def put(start: Address, index: int, codes: Tile) -> None:
-        place = start + lanes * (index // 2)
-        store(U8, place, load(U8, place, lanes) | codes << 4 if index % 2 else codes)
+        words, placed = (
+            start + 4 * lanes * (index // per_word),
+            (codes & (1 << bits) - 1) << _place(index, bits),
+        )
+        store(I32, words, load(I32, words, lanes) | placed if index % per_word else placed)
 
     return put
+
+
+@inline
+def _place(index: int, bits: int) -> int:
+    """The lowest bit of a code in its word."""
+    return index % 2 * 16 + index // 2 * bits % 16

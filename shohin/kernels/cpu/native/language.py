@@ -161,9 +161,13 @@ def intrinsic(builder: Builder, name: str, result: ir.Type, *arguments: Value) -
 
 
 @primitive
-def not_unrolled(builder: Builder, bound: int) -> Value:
-    """A loop's constant bound, hidden from LLVM where unrolling would only cost compile time."""
-    return builder.asm(ir.FunctionType(INT64, [INT64]), "", "=r,0", [INT64(bound)], side_effect=False)
+def opaque(builder: Builder, value: Value) -> Value:
+    """The same integer, with its origin hidden from LLVM."""
+    arguments = [number(builder, value, INT64)]
+    return builder.asm(ir.FunctionType(INT64, [INT64]), "", "=r,0", arguments, side_effect=False)
+
+
+not_unrolled = opaque  # for a loop's constant bound, where unrolling would only cost compile time
 
 
 def by_height(heights: tuple[int, ...], make: Callable[[int], Function]) -> Function:
