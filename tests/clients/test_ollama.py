@@ -2,10 +2,12 @@
 
 from datetime import UTC, datetime, timedelta
 
+import numpy as np
 import pydantic
 import pytest
 
-from tests.support.server import HELLO
+from tests.support.encoders import TEXTS, expected, write_encoder
+from tests.support.server import HELLO, live_server
 from tests.support.tools import tagged
 
 pytestmark = pytest.mark.slow
@@ -87,6 +89,17 @@ def test_listing_showing_keeping_and_failing(ollama, client, server):
         list(client.chat("m", HELLO, options={"top_p": 2}, stream=True))
     assert refusal.value.status_code == 400
     assert client.chat("m", keep_alive=0).done_reason == "unload" and not client.ps().models
+
+
+def test_both_clients_embed(ollama, model_path, tmp_path):
+    embeddings = pytest.importorskip("langchain_ollama").OllamaEmbeddings
+    with live_server(model_path, extra_model=[str(write_encoder("bert", tmp_path))]) as server:
+        vectors = embeddings(model="bert", base_url=server.url, validate_model_on_init=True).embed_documents(
+            TEXTS
+        )
+        np.testing.assert_allclose(vectors, expected()["bert"], atol=2e-5)
+        with ollama.Client(server.url) as client:
+            np.testing.assert_allclose(client.embeddings("bert", TEXTS[0]).embedding, vectors[0], atol=2e-5)
 
 
 def test_langchains_streamed_tool_loop(server, langchain):

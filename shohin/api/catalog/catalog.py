@@ -183,11 +183,8 @@ class Catalog:
 
     async def _host(self, entry: Entry, stay: Stay) -> None:
         async with AsyncExitStack() as stack:
-            async with self._turn:
-                if entry.kind is None:
-                    await entry.examine(self._device)
-                async with self._room.made_for(entry) if len(self.entries) > 1 else nullcontext():
-                    await self._load(entry, stay, stack)
+            async with self._turn, self._room.made_for(entry) if len(self.entries) > 1 else nullcontext():
+                await self._load(entry, stay, stack)
             del self._unloaded[entry]
             while not self._closed and (stay.users or (not stay.is_leaving and stay.seconds_left > 0)):
                 await stay.wait(math.inf if stay.users else stay.seconds_left)
@@ -206,9 +203,8 @@ class Catalog:
         with nullcontext() if self._starting and entry.offer.is_image else cached_only():
             opening = entry.kind(device=device, progress=progress, notify=log.info, **settings)
             stay.model = await stack.enter_async_context(opening)
-        stay.claimed = sum(
-            (size for claimant, size in device.claims().items() if claimant not in others), Counter()
-        )
+        own = (size for claimant, size in device.claims().items() if claimant not in others)
+        stay.claimed = sum(own, Counter())
         stay.last_used = anyio.current_time()
         entry.present, entry.last_claimed = stay, stay.claimed.total()
         entry.context_length = getattr(stay.model, "context_length", None)

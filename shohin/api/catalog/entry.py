@@ -71,7 +71,7 @@ class Entry:
         self.name: str = offer.names[0] if offer.names else self.source
         self.kind: type[Loaded] | None = ImageSession if offer.is_image else None  # until its files are found
         self.path: Path | None = None
-        self.modified = 0.0  # when its file was
+        self.modified = 0.0  # the time of its files' last change
         self.facts: Facts | None = None  # the image model has none
         self.context_length: int | None = None
         self.last_claimed = 0
@@ -131,9 +131,8 @@ class Entry:
     def _fetch(self, progress: Progress) -> None:
         settings = self.settings
         if settings["model"] is None:
-            settings["model"], settings["quantize"], path = find_default(
-                settings["quantize"], progress, log.info
-            )
+            found = find_default(settings["quantize"], progress, log.info)
+            settings["model"], settings["quantize"], path = found
         else:
             path = find_model(settings["model"], progress, log.info)
         if settings["tokenizer"] is not None:

@@ -8,10 +8,10 @@ from typing import Literal
 
 from shohin.actors.worker import run_apart
 from shohin.api.engine import Device
-from shohin.kernels.backend import Backend
+from shohin.kernels.backend import Backend, no_progress
 from shohin.models import Model, load_model
 from shohin.models.checkpoint import Tensor
-from shohin.models.encoders.model import load_encoder
+from shohin.retrieval.runner import read_encoder
 from shohin.retrieval.settings import EncoderSettings
 from shohin.runtime.gap import markers_of
 from shohin.runtime.language import Language
@@ -81,7 +81,9 @@ async def language_facts(settings: EngineSettings, device: Device) -> Facts:
 async def encoder_facts(settings: EncoderSettings, device: Device) -> Facts:
     with device.visit() as worker:
         backend = await worker.run(device.backend, settings.backend, log.info)
-    model = await run_apart(_THREAD, partial(load_encoder, settings.model, pooling=settings.pooling))
+    model, context, needed = await run_apart(
+        _THREAD, read_encoder, settings, backend, no_progress, _in_silence
+    )
     described = model.describe()
     return Facts(
         architecture=described["architecture"],
@@ -89,11 +91,11 @@ async def encoder_facts(settings: EncoderSettings, device: Device) -> Facts:
         format=_main_format(model.tensors.values()),
         weight_bytes=model.weight_bytes,
         width=model.dimensions,
-        context_length=settings.context_length or model.context_length,
+        context_length=context,
         abilities=frozenset([model.task]),
         backend=backend,
-        least_bytes=model.weight_bytes,
-        wanted_bytes=model.weight_bytes,
+        least_bytes=needed,
+        wanted_bytes=needed,
     )
 
 

@@ -109,9 +109,8 @@ def _offer(shared: Mapping[str, object], name: str | None, row: Values, *, is_im
     def checked(row: Values) -> tuple[Values, Values]:
         values = {key: value for key, value in {**shared, **row}.items() if key in known}
         if is_image:
-            return asdict(parse_settings(ImageSettings, values)), asdict(
-                parse_settings(RenderOptions, values)
-            )
+            image, picture = parse_settings(ImageSettings, values), parse_settings(RenderOptions, values)
+            return asdict(image), asdict(picture)
         options = {key: values.get(key) for key in GenerationOptions.__struct_fields__} | {"max_tokens": None}
         engine = EngineSettings.parse({key: values.get(key) for key in EngineSettings.__struct_fields__})
         return asdict(engine) | {"pooling": values.get("pooling")}, asdict(GenerationOptions.parse(options))

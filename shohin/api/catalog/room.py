@@ -19,11 +19,8 @@ class Room:
         """The back end that would run it, and the bytes that it could have there."""
 
         def measure() -> tuple[Backend, int]:
-            backend = (
-                entry.facts.backend
-                if entry.facts
-                else self._device.backend(entry.settings["backend"], log.info)
-            )
+            facts, name = entry.facts, entry.settings["backend"]
+            backend = facts.backend if facts else self._device.backend(name, log.info)
             return backend, min(backend.free_memory(), self._device.unclaimed(backend))
 
         with self._device.visit() as worker:
@@ -33,8 +30,9 @@ class Room:
     async def made_for(self, entry: Entry) -> AsyncIterator[None]:
         """Unload others until it fits. Within the block, what it must leave for the rest counts as taken."""
         backend, room = await self.measure(entry)
-        if room < entry.wanted_bytes:
+        if entry.facts is None or room < entry.wanted_bytes:
             await entry.examine(self._device)  # nothing is unloaded for a model whose files have gone bad
+            backend, room = await self.measure(entry)
         while room < entry.wanted_bytes and (leaver := self._next_to_leave(entry, backend, room)):
             other, stay = leaver
             if stay.users:
@@ -68,10 +66,8 @@ class Room:
         spare, reserved, pools = max(0, room - entry.wanted_bytes), 0, 1
         for other in self._entries:
             is_elsewhere = other.facts and other.facts.backend.in_main_memory != backend.in_main_memory
-            if (
-                not (other is entry or other.present or is_elsewhere)
-                and 0 < other.wanted_bytes <= spare - reserved
-            ):
+            is_absent = other is not entry and not other.present and not is_elsewhere
+            if is_absent and 0 < other.wanted_bytes <= spare - reserved:
                 reserved += other.wanted_bytes
                 pools += other.has_default_pool
         return reserved + (spare - reserved) * (pools - 1) // pools

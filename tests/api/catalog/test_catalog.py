@@ -6,11 +6,21 @@ from contextlib import asynccontextmanager
 import anyio
 import pytest
 
-from shohin import Device, Engine, EngineError, ImageSession, ModelError, OverloadedError, RequestError
+from shohin import (
+    Device,
+    Encoder,
+    Engine,
+    EngineError,
+    ImageSession,
+    ModelError,
+    OverloadedError,
+    RequestError,
+)
 from shohin.api.catalog.catalog import Catalog
 from shohin.api.catalog.lineup import Lineup
 from shohin.kernels.backend import no_progress
 from shohin.kernels.reference import ReferenceBackend
+from tests.support.encoders import write_encoder
 from tests.support.hub import installed_hub
 from tests.support.model_files import write_tiny_model
 from tests.support.renders import OPTIONS, PROMPT
@@ -164,10 +174,36 @@ async def test_a_model_that_fails_harms_no_other_and_may_be_mended(memory, tmp_p
                 await use(catalog, name)
             assert present(catalog) == ["a"] and catalog.healthy
         shutil.copy("a.gguf", "late.gguf")
-        assert await use(catalog, "late.gguf")
+        assert await use(catalog, "late.gguf") and present(catalog) == ["late"]
     with pytest.raises(ModelError, match=r"x\.gguf"):
         async with started("x.gguf", "y.gguf"):
             pass
+
+
+@on_one_loop
+async def test_a_model_that_was_cut_short_at_the_start_gets_room_once_it_is_whole(memory, tmp_path):
+    memory(20 * MIB)
+    (tmp_path / "b.gguf").write_bytes((tmp_path / "a.gguf").read_bytes()[:-999])
+    async with started("a.gguf", "b.gguf") as catalog:
+        shutil.copy("a.gguf", "b.gguf")
+        assert await use(catalog, "b") and present(catalog) == ["b"]
+
+
+@on_one_loop
+async def test_an_encoder_shares_the_budget_or_serves_alone(memory, tmp_path):
+    source = str(write_encoder("bert", tmp_path))
+    async with started(source) as catalog:
+        encoder = catalog.find(Encoder, "any")
+        assert encoder.last_claimed == (await catalog.facts(encoder)).least_bytes
+        with pytest.raises(RequestError, match="no language model"):
+            catalog.find(Engine, "any")
+    async with started() as catalog:
+        memory(catalog.entries[0].last_claimed + encoder.last_claimed - 1)
+    async with started("a.gguf", source) as catalog:
+        with pytest.raises(RequestError, match=r"language models here: a$"):
+            catalog.find(Engine, "bert")
+        async with catalog.borrow(Encoder, catalog.find(Encoder, "")) as lent:
+            assert len((await lent.embed("a")).vectors) == 1 and present(catalog) == ["bert"]
 
 
 @on_one_loop

@@ -5,11 +5,13 @@ import math
 from pathlib import Path
 
 import jsonschema
+import numpy as np
 import pytest
 
 from shohin.api.http.ollama.request import seconds_in
+from tests.support.encoders import TEXTS, expected, write_encoder
 from tests.support.server import CHAT as OPENAI_CHAT
-from tests.support.server import HELLO, eventually
+from tests.support.server import HELLO, eventually, live_server
 from tests.support.tools import WEATHER, WRITE, tagged
 
 CHAT, GENERATE = "/api/chat", "/api/generate"
@@ -139,6 +141,33 @@ def test_a_context_carries_the_conversation_and_raw_has_no_template(agent):
 def test_a_bad_request_is_a_400_in_ollamas_shape(server, path, fields, complaint):
     reply = server.http.post(path, json=fields)
     assert reply.status_code == 400 and complaint in reply.json()["error"] and len(reply.json()) == 1
+
+
+def test_embedding_on_both_routes(served_model, tmp_path):
+    extra = [str(write_encoder(name, tmp_path)) for name in ("bert-reranker", "bert")]
+    wanted = np.array(expected()["bert"])
+    with live_server(served_model, extra_model=extra) as server:
+
+        def post(path="/api/embed", **fields):
+            return server.http.post(path, json=fields).json()
+
+        np.testing.assert_allclose(post(input=TEXTS, dimensions=999)["embeddings"], wanted, atol=2e-5)
+        [short] = post(model="bert:latest", input=TEXTS[0], dimensions=8, options={"num_ctx": 9})[
+            "embeddings"
+        ]
+        np.testing.assert_allclose(short, wanted[0, :8] / np.linalg.norm(wanted[0, :8]), atol=1e-4)
+        np.testing.assert_allclose(
+            post("/api/embeddings", prompt=TEXTS[0])["embedding"], wanted[0], atol=2e-5
+        )
+        assert post(input=[])["embeddings"] == post("/api/embeddings")["embedding"] == []
+        assert "100" in post(input=TEXTS[-1], truncate=False)["error"]
+        assert "encoders here" in post(model="tiny", input="a")["error"]
+        listed = {
+            each["name"]: each["capabilities"] for each in server.http.get("/api/tags").json()["models"]
+        }
+        assert listed.keys() == {"tiny:latest", "bert:latest"} and listed["bert:latest"] == ["embedding"]
+        assert post(GENERATE, model="bert", keep_alive=0)["done_reason"] == "unload"
+        eventually(lambda: server.metric("model_loaded", model="bert") == 0)
 
 
 def test_durations():
