@@ -13,11 +13,14 @@ BANDWIDTH_PROBE_BYTES = 512 << 20  # well beyond any processor's caches
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The smallest of the affinity mask, the physical cores and the cgroup quota, and at least one."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    counts = [allowed]
-    if allowed > 2:  # beyond the smallest machines, a core's second thread only adds waiting at barriers
-        counts.append(max(2, psutil.cpu_count(logical=False) or allowed))
+    """Beyond the smallest machines, a core's second thread mostly adds waiting at barriers."""
+    threads = usable_threads(root)
+    return min(threads, max(2, psutil.cpu_count(logical=False) or threads))
+
+
+def usable_threads(root: Path = Path("/")) -> int:
+    """The smaller of the affinity mask and the cgroup quota, and at least one."""
+    counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     for folder in _cgroup_folders(root, "cpu"):
         quota = _numbers(folder / "cpu.max") or (
             _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")

@@ -129,23 +129,6 @@ class Weight:
 
         return replace(self, layout=replace(self.layout, coding=Coding.INTEGER), read=read)
 
-    def without_repeated_scales(self) -> "Weight":
-        """The same matrix in blocks twice as wide, if each pair has one scale. Finding out reads it all."""
-
-        def repeats(scales: NDArray[Any] | None) -> bool:
-            assert scales is not None
-            bits = scales.view(f"u{scales.itemsize}")
-            return np.array_equal(bits[:, ::2], bits[:, 1::2])
-
-        def read(start: int, stop: int) -> Blocks:
-            blocks = self.read(start, stop)
-            assert blocks.scales is not None
-            return blocks._replace(scales=blocks.scales[:, ::2])
-
-        if not all(repeats(blocks.scales) for _, blocks in self.pieces()):
-            return self
-        return replace(self, layout=replace(self.layout, block=2 * self.layout.block), read=read)
-
 
 def unpack_codes(planes: tuple[Bytes, ...], widths: tuple[int, ...]) -> Bytes:
     """Merge bit planes into one byte for each code."""

@@ -37,6 +37,19 @@ def random_weight(rng, layout, rows, columns):
     return Weight(layout, rows, columns, read)
 
 
+def ternary_weight(rng, name, rows, columns):
+    """As Bonsai's are: with no code for +2 and, in Q2_0, with each scale twice."""
+    layout = FORMATS[name].layout
+    scaled = random_weight(rng, replace(layout, block=max(128, layout.block)), rows, columns)
+    (codes,) = pack_codes(rng.integers(0, 3, (rows, columns), np.uint8), (2,))
+
+    def read(start, stop):
+        scales = scaled.read(start, stop).scales.repeat(scaled.layout.block // layout.block, axis=1)
+        return Blocks((codes[start:stop],), scales)
+
+    return Weight(layout, rows, columns, read)
+
+
 def _with_scales(rng, layout, blocks, rows, columns):
     scales = rng.uniform(0.5, 1.5, (rows, columns // layout.block))
     scales *= rng.choice([-1, 1], scales.shape)

@@ -4,7 +4,20 @@ from collections.abc import Callable
 
 import typer
 
-from shohin.api.cli import bench, chat, convert, doctor, image, info, perplexity, run, serve, stores, validate
+from shohin.api.cli import (
+    bench,
+    chat,
+    convert,
+    doctor,
+    image,
+    info,
+    perplexity,
+    run,
+    serve,
+    stores,
+    tune,
+    validate,
+)
 from shohin.api.cli.flags import with_settings_flags
 
 app = typer.Typer(
@@ -23,3 +36,4 @@ app.command()(stores.pull)
 app.command("list")(stores.list_models)
 app.command("rm")(stores.remove)
 app.command()(doctor.doctor)
+app.command()(tune.tune)

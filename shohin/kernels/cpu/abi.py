@@ -18,6 +18,9 @@ BAND_ROWS = 32  # rows to an item of those kernels
 GELU_TERMS = 5
 MOMENT_ROWS = 128  # rows whose mean and variance are found together
 BLOCK_QUERIES, BLOCK_KEYS = 96, 48  # of attention without a cache; each holds whole tiles of any shape
+PREPARED_COLUMNS = 1024  # of a matmul's input to an item, unless its rotation's block is wider
+LOOKUP_ROWS = 2048  # that share one building of lookups.py's tables; their sums should fit the L2 cache
+LOOKUP_BYTES = 8 * LOOKUP_ROWS + 2560  # of scratch for each token: the rows' sums, and then the tables
 
 
 class Kernel(NamedTuple):
@@ -46,7 +49,7 @@ class Operation(NamedTuple):
     batch: int
     items: int
     upcoming: Address  # the matrix that is multiplied next, for idle threads to fetch
-    upcoming_bytes: int
+    upcoming_stride: int  # from one of its streams to the next
 
 
 class Part(NamedTuple):
@@ -131,7 +134,7 @@ class Finish(IntEnum):
 
 class EmbedArguments(NamedTuple):
     tokens: Address
-    strips: Rows
+    streams: Rows
     columns: int
     y: Rows
 
@@ -152,12 +155,14 @@ class UnrotateArguments(NamedTuple):
 
 
 class MatmulArguments(NamedTuple):
-    strips: Rows
+    streams: Rows
     strip_count: int
     columns: int
     x: Rows
     counter: Address
     batch: int
+    threads: int
+    scratch: Rows  # a row for each thread, if the matrix's sums are looked up
     bias: Address  # 0 without one
     finish: int
     y: Rows

@@ -1,10 +1,11 @@
 """A network's constants in memory, and the kernel calls that apply a linear layer."""
 
 import ctypes
-from collections.abc import Callable, Collection, Hashable, Iterable
+import threading
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -15,11 +16,10 @@ from shohin.kernels.cpu import abi
 from shohin.kernels.cpu.abi import Address, Finish, Kernel, Rows
 from shohin.kernels.cpu.isa import Isa
 from shohin.kernels.cpu.memory import Arena, address_of
-from shohin.kernels.cpu.tiling import Activations, Method, Tiling
-from shohin.kernels.formats import FORMATS
+from shohin.kernels.cpu.tiling import STREAMS, Activations, Method, Tiling, tilings_of
 from shohin.kernels.layers import Linear, Norm
 from shohin.kernels.rotation import Rotation
-from shohin.kernels.weights import Bytes, Floats, Weight
+from shohin.kernels.weights import Floats, Weight
 
 SPARE_ROWS, SPARE_COLUMNS = 8, 64  # the most by which a tile overhangs a tensor
 _BATCH_BYTES = 192 << 10  # of activations, which stay in a core's L2 cache while strips stream past
@@ -41,8 +41,7 @@ class Tensor:
 
 class Matrix(NamedTuple):
     tiling: Tiling
-    memory: Bytes  # empty until the weight is packed into it
-    strips: Rows
+    streams: Rows
 
 
 class Call(NamedTuple):
@@ -55,34 +54,24 @@ class Call(NamedTuple):
 
 
 class Parameters:
-    """Gives each matrix and vector a place when it is first asked for. A missing vector is address 0."""
+    """Holds the matrices, and gives each vector a place when it is first asked for. A missing one is at 0."""
 
-    def __init__(self, isa: Isa) -> None:
-        self._isa, self._arena = isa, Arena(huge_pages=True)
-        self._matrices: dict[Weight, Matrix] = {}
+    def __init__(self, isa: Isa, threads: int, weights: Iterable[Weight], progress: Progress) -> None:
+        self._isa, self.threads = isa, threads
+        self._arena, self._taking = Arena(huge_pages=True), threading.Lock()
         self._vectors: dict[Hashable, Address] = {}
-        self._merged: dict[Weight, Weight] = {}
+        self.matrices: dict[Weight, Matrix] = {}
+        sizes = {weight: weight.rows * weight.columns for weight in weights}
+        with ThreadPoolExecutor(min(threads, _MOST_READERS)) as pool:
+            loading = zip(sizes, pool.map(self._load, sizes), accumulate(sizes.values()), strict=True)
+            for weight, matrix, done in loading:
+                self.matrices[weight] = matrix
+                progress("Loading weights", done, sum(sizes.values()))
 
-    def merge_scales(self, weights: Iterable[Weight], threads: int, progress: Progress) -> None:
-        """Q2_0 holds each scale of a ternary model twice. Comes before any matrix is given its place.
-
-        Activations are rounded in blocks as wide as the weights'. A wider block would spread an outlier's
-        error further, so this is only for rotated matrices, whose inputs have none.
-        """
-
-        def merge(weight: Weight) -> None:
-            self._merged[weight] = weight.without_repeated_scales()
-
-        wanted = [each for each in weights if each.rotation and each.layout == FORMATS["Q2_0"].layout]
-        _read_each(dict.fromkeys(wanted), merge, threads, partial(progress, "Reading scales"))
-
-    def matrix(self, weight: Weight) -> Matrix:
-        if weight not in self._matrices:
-            tiling = Tiling(self._merged.get(weight, weight).layout, self._isa)
-            stride = tiling.strip_bytes(weight)
-            memory = self._arena.take(tiling.strips(weight) * stride)
-            self._matrices[weight] = Matrix(tiling, memory, Rows(address_of(memory), stride))
-        return self._matrices[weight]
+    @cached_property
+    def scratch(self) -> Rows:
+        """For each thread, the memory in which it looks sums up."""
+        return self._arena.rows(self.threads, abi.LOOKUP_BYTES * self._isa.lookup_tokens)
 
     def norm(self, norm: Norm | None) -> tuple[Address, float]:
         return (0, 0.0) if norm is None else (self.vector(norm, norm.gain), norm.epsilon)
@@ -93,31 +82,27 @@ class Parameters:
     def bias(self, layer: Linear, start: int, stop: int) -> Address:
         return 0 if layer.bias is None else self.vector((layer, start), layer.bias[start:stop])
 
-    def pack(self, threads: int, progress: Progress) -> None:
-        """Read the weights into their matrices."""
-
-        def pack(weight: Weight) -> None:
-            matrix = self._matrices[weight]
-            matrix.tiling.pack(self._merged.get(weight, weight), matrix.memory)
-
-        _read_each(self._matrices, pack, threads, partial(progress, "Loading weights"))
-
     def vector(self, key: Hashable, values: Floats) -> Address:
         if key not in self._vectors:
             self._vectors[key] = self._arena.keep(padded(values).tobytes())
         return self._vectors[key]
 
+    def _load(self, weight: Weight) -> Matrix:
+        attempts = (self._pack(weight, tiling) for tiling in tilings_of(weight, self._isa))
+        return next(filter(None, attempts))
 
-def _read_each(
-    weights: Collection[Weight],
-    read: Callable[[Weight], None],
-    threads: int,
-    show: Callable[[int, int], None],
-) -> None:
-    sizes = [weight.rows * weight.columns for weight in weights]
-    with ThreadPoolExecutor(min(threads, _MOST_READERS)) as pool:
-        for _, done in zip(pool.map(read, weights), accumulate(sizes), strict=True):
-            show(done, sum(sizes))
+    def _pack(self, weight: Weight, tiling: Tiling) -> Matrix | None:
+        """A tiling that does not suit the matrix nearly always fails at once, before it takes memory."""
+        stride, streams = tiling.stream_bytes(weight), None
+        for start, stored in weight.pieces(tiling.shape.lanes):
+            if (blocks := tiling.adopt(stored, weight.layout)) is None:
+                return None
+            if streams is None:
+                with self._taking:
+                    streams = self._arena.take(STREAMS * stride).reshape(STREAMS, stride)
+            tiling.pack(blocks, start, weight.columns, streams)
+        assert streams is not None
+        return Matrix(tiling, Rows(address_of(streams), stride))
 
 
 def padded(vector: Floats) -> Floats:
@@ -146,14 +131,17 @@ def linear_calls(
     if layer.norm is None and x.rows != y.rows:
         prepared[Activations(Method.FLOATS), None] = x.rows
     for weight in layer.weights:  # first, since `y` may be `x`
-        tiling = parameters.matrix(weight).tiling
+        tiling = parameters.matrices[weight].tiling
         if (form := (tiling.activations, weight.rotation)) not in prepared:
             prepared[form] = workspace(len(prepared), tiling.activations.row_bytes(x.columns))
             factors = *parameters.norm(layer.norm), parameters.signs(weight.rotation)
             preparing = abi.PrepareArguments(x.rows, x.columns, *factors, prepared[form])
-            calls.append(Call(linear_kernels(tiling, weight.rotation)[0], preparing, x.counter))
+            pieces = -(
+                -x.columns // max(abi.PREPARED_COLUMNS, weight.rotation.block if weight.rotation else 0)
+            )
+            calls.append(Call(linear_kernels(tiling, weight.rotation)[0], preparing, x.counter, pieces))
     for index, weight in enumerate(layer.weights):
-        matrix = parameters.matrix(weight)
+        matrix = parameters.matrices[weight]
         tiling, source = matrix.tiling, prepared[matrix.tiling.activations, weight.rotation]
         strips, batch = tiling.strips(weight), _batch(tiling, source.stride)
         bias = parameters.bias(layer, first_row, first_row + weight.rows)
@@ -162,8 +150,9 @@ def linear_calls(
         )
         # A last strip's overhang adds zeros, or is overwritten by the next weight's results.
         target = Rows(y.rows.start + 4 * first_row, y.rows.stride)
+        team = parameters.threads, parameters.scratch if tiling.lookup_tokens else Rows(0, 0)
         arguments = abi.MatmulArguments(
-            matrix.strips, strips, x.columns, source, x.counter, batch, bias, finish, target
+            matrix.streams, strips, x.columns, source, x.counter, batch, *team, bias, finish, target
         )
         calls.append(Call(linear_kernels(tiling, None)[1], arguments, x.counter, strips, batch, matrix))
         first_row += 0 if layer.gated else weight.rows
@@ -171,5 +160,7 @@ def linear_calls(
 
 
 def _batch(tiling: Tiling, row_bytes: int) -> int:
+    if tiling.lookup_tokens:
+        return tiling.lookup_tokens
     tallest = tiling.shape.heights[-1]
     return min(max(_BATCH_BYTES // row_bytes, _SMALLEST_BATCH), _LARGEST_BATCH) // tallest * tallest

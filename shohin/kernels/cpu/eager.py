@@ -67,14 +67,14 @@ class HeldTensor(Tensor):
 
 class CpuOps:
     def __init__(self, host: Host, layers: Sequence[Linear], progress: Progress) -> None:
-        parameters = Parameters(host.isa)
-        tilings = {weight: parameters.matrix(weight).tiling for layer in layers for weight in layer.weights}
+        weights = [weight for layer in layers for weight in layer.weights]
+        parameters = host.turns.aside(partial(Parameters, host.isa, host.threads, weights, progress))
+        tilings = {weight: matrix.tiling for weight, matrix in parameters.matrices.items()}
         products = [
             each for weight, tiling in tilings.items() for each in linear_kernels(tiling, weight.rotation)
         ]
         kernels = [_ATTEND, *products, *_BANDED, _PART, LEAD, HELP]
         self._code = host.turns.aside(partial(load_kernels, kernels, host.isa, progress))
-        host.turns.aside(partial(parameters.pack, host.threads, progress))
         self._parameters: Parameters | None = parameters
         self._layers, self._pool = set(layers), Pool()
         self._spare_columns = max([abi.ROW_LANES, *(tiling.shape.lanes for tiling in tilings.values())])

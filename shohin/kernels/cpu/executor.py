@@ -14,13 +14,14 @@ from shohin.kernels.backend import HostBackend, Network, Progress, no_progress
 from shohin.kernels.batch import Limits, Span, check_batch, check_copies, check_moves
 from shohin.kernels.cpu import abi
 from shohin.kernels.cpu.abi import Kernel
-from shohin.kernels.cpu.calls import Tensor
+from shohin.kernels.cpu.calls import Parameters, Tensor
 from shohin.kernels.cpu.eager import CpuOps
 from shohin.kernels.cpu.isa import Isa, choose_isa
 from shohin.kernels.cpu.library import load_kernels
 from shohin.kernels.cpu.memory import address_of, reserve
 from shohin.kernels.cpu.recorder import Recorder
 from shohin.kernels.cpu.team import HELP, LEAD, Team
+from shohin.kernels.cpu.tuning import read_tuning
 from shohin.kernels.kv import KvPrecision, page_offset, page_precision
 from shohin.kernels.layers import Linear
 from shohin.kernels.trace import trace
@@ -37,8 +38,9 @@ class CpuBackend(HostBackend):
     def __init__(
         self, threads: int | None = None, isa: Isa | None = None, turns: Turns | None = None
     ) -> None:
-        self.threads = threads or host.usable_cores()
-        self.isa = isa or choose_isa()
+        tuning = read_tuning(untuned := isa or choose_isa())
+        self.threads = threads or tuning.threads
+        self.isa = isa or tuning.applied(untuned)
         self.turns = turns or Turns()
         self._team: Team | None = None
         self._users = 0
@@ -83,17 +85,16 @@ class CpuExecutor:
     def __init__(self, backend: CpuBackend, network: Network, limits: Limits, progress: Progress) -> None:
         self._limits, self._kv, self._vocab_size = limits, network.kv_shape, network.vocab_size
         self._pool = reserve(limits.kv_bytes, huge_pages=True)
-        recorder = Recorder(backend.isa, backend.threads, limits, self._kv, address_of(self._pool))
         nodes = trace(network)
         weights = [weight for node in nodes for weight in node.weights]
-        recorder.parameters.merge_scales(weights, backend.threads, progress)
+        parameters = Parameters(backend.isa, backend.threads, weights, progress)
+        recorder = Recorder(parameters, limits, self._kv, address_of(self._pool))
         recorder.record(nodes)
 
         kernels = [call.kernel for call in recorder.calls]
         kernels += [self._compressor(*pair) for pair in combinations(KvPrecision, 2)]
         self._code = load_kernels([*kernels, LEAD, HELP], backend.isa, progress)
         self._program = recorder.link(self._code)
-        recorder.parameters.pack(backend.threads, progress)
         self._recorder: Recorder | None = recorder  # it owns the memory that the program points into
         self._drawn = 0
         self._backend, self._team = backend, backend.join_team()

@@ -11,7 +11,7 @@ from llvmlite import binding
 from shohin.errors import BackendError
 
 VARIABLE = "SHOHIN_CPU_ISA"
-_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
+_ARM_CAPABILITIES = {"dotprod": (16, 20), "i8mm": (26, 13)}  # bits of AT_HWCAP and AT_HWCAP2
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class TileShape:
 
 @dataclass(frozen=True)
 class Isa:
+    """The fields after `tile` change no result, so tuning.py may change them."""
+
     name: str
     cpu: str  # LLVM's name for the baseline processor
     features: tuple[str, ...]
@@ -31,43 +33,66 @@ class Isa:
     byte_tile: TileShape  # for codes of more than two bits
     low_bit_tile: TileShape
     table_tile: TileShape | None = None  # where looking sums up beats multiplying by 1-bit weights
+    lookup_tokens: int = 0  # that share ternary sums in native/lookups.py, where that beats multiplying
+    prefetch_distance: int = 1024  # in each stream of a matrix; 0 leaves it to the processor
 
     @property
     def llvm_features(self) -> str:
         return ",".join(f"+{feature}" for feature in self.features)
 
+    @property
+    def is_x86(self) -> bool:
+        return "avx2" in self.features
+
+    @property
+    def register_lanes(self) -> int:
+        """Of 32 bits."""
+        return 16 if "avx512bw" in self.features else 8 if self.is_x86 else 4
+
+    @property
+    def has_vnni(self) -> bool:
+        return "avx512vnni" in self.features or "avxvnni" in self.features
+
+    @property
+    def adds_in_pairs(self) -> bool:
+        """Whether its byte products come as 16-bit sums of two, and not as 32-bit sums of four."""
+        return self.is_x86 and not self.has_vnni
+
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
-_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _UP_TO_4, _UP_TO_8 = (1, 2, 3, 4), (1, 2, 4, 8)
-_ZMM = TileShape(32, _UP_TO_8), TileShape(32, _UP_TO_8), TileShape(64, _UP_TO_4)
+_ZMM = TileShape(32, _UP_TO_8), TileShape(32, _UP_TO_8), TileShape(64, _UP_TO_4), TileShape(64, _UP_TO_4)
 _YMM = TileShape(16, (1, 2, 4, 6)), TileShape(16, _UP_TO_4), TileShape(16, _UP_TO_4), TileShape(32, _UP_TO_4)
+_ARM, _ARM_TABLES, _IN_PAIRS = TileShape(16, _UP_TO_4), TileShape(32, _UP_TO_4), TileShape(8, _UP_TO_8)
+_SMALL = TileShape(8, (1, 2))
 
 ISAS = {
     isa.name: isa
     for isa in (  # fastest first
-        Isa("avx512-vbmi", "x86-64-v4", (*_AVX512, "avx512vbmi"), *_ZMM, TileShape(64, _UP_TO_4)),
-        Isa("avx512-vnni", "x86-64-v4", _AVX512, *_ZMM),
+        Isa("avx512-vbmi", "x86-64-v4", (*_AVX512, "avx512vnni", "avx512vbmi"), *_ZMM),
+        Isa("avx512-vnni", "x86-64-v4", (*_AVX512, "avx512vnni"), *_ZMM),
+        Isa("avx512", "x86-64-v4", _AVX512, *_ZMM, lookup_tokens=32),
         Isa("avx-vnni", "x86-64-v3", (*_AVX2, "avxvnni"), *_YMM),
-        Isa("avx2", "x86-64-v3", _AVX2, *_YMM),
-        Isa("neon", "generic", ("dotprod",), *[TileShape(16, _UP_TO_4)] * 3),
-        Isa("portable", "generic", (), *[TileShape(8, (1, 2))] * 3),
+        Isa("avx2", "x86-64-v3", _AVX2, *_YMM, lookup_tokens=16),
+        Isa("neon-i8mm", "generic", ("dotprod", "i8mm"), _ARM, _IN_PAIRS, _IN_PAIRS, _ARM_TABLES),
+        Isa("neon", "generic", ("dotprod",), _ARM, _ARM, _ARM, _ARM_TABLES),
+        Isa("portable", "generic", (), _SMALL, _SMALL, _SMALL, lookup_tokens=16),
     )
 }
 
 
 def _features() -> set[str]:
-    """LLVM reports what an x86 processor has, but not Arm's dot product."""
+    """LLVM reports what an x86 processor has, but not Arm's byte products."""
     if platform.machine().lower() not in ("arm64", "aarch64"):
         try:
             return {feature for feature, enabled in binding.get_host_cpu_features().items() if enabled}
         except RuntimeError:
             return set()
-    if sys.platform == "linux":
-        present = bool(ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)
-    else:
-        present = sys.platform == "darwin"  # every Apple processor has it
-    return {"dotprod"} if present else set()
+    if sys.platform != "linux":
+        return {"dotprod"} if sys.platform == "darwin" else set()  # every Apple processor has it
+    capabilities = ctypes.CDLL(None).getauxval
+    return {name for name, (entry, bit) in _ARM_CAPABILITIES.items() if capabilities(entry) >> bit & 1}
 
 
 def supported_isas() -> list[Isa]:

@@ -22,7 +22,7 @@ from shohin import host
 from shohin.errors import BackendError
 from shohin.kernels.backend import Progress
 from shohin.kernels.cpu.abi import Address, Kernel
-from shohin.kernels.cpu.isa import VARIABLE, Isa
+from shohin.kernels.cpu.isa import ISAS, VARIABLE, Isa
 from shohin.kernels.cpu.pruning import prune_beside
 from shohin.saving import partial_path
 
@@ -46,6 +46,7 @@ def target_machine(isa: Isa) -> binding.TargetMachine:
 
 def load_kernels(kernels: Iterable[Kernel], isa: Isa, progress: Progress) -> dict[Kernel, Address]:
     """The entry point of each kernel. The code stays loaded for the life of the process."""
+    isa = ISAS[isa.name]  # a kernel that tuning changes has that in its parameters
     with _lock:
         paths = {
             kernel: _folder() / f"k{_digest(repr((kernel, isa)).encode())}.o"
@@ -55,6 +56,12 @@ def load_kernels(kernels: Iterable[Kernel], isa: Isa, progress: Progress) -> dic
         if missing:
             _compile(missing, isa, progress)
         return {kernel: _entry_point(path, isa) for kernel, path in paths.items()}
+
+
+def cache_root() -> Path:
+    return (
+        Path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_path("shohin")).expanduser().absolute()
+    )
 
 
 def write_object(path: Path, code: bytes) -> None:
@@ -84,8 +91,8 @@ def _folder() -> Path:
     own = [_PACKAGE / f"{name}.py" for name in ("abi", "compiler", "isa", "library", "pages", "tiling")]
     sources = b"".join(path.read_bytes() for path in (*shared, *own, *sorted(_PACKAGE.glob("native/*.py"))))
     tools = f"{version('numba')} {version('llvmlite')} {binding.get_process_triple()}"
-    root = Path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_path("shohin")).expanduser()
-    folder = root.absolute() / "cpu" / _digest(sources + tools.encode())
+    root = cache_root()
+    folder = root / "cpu" / _digest(sources + tools.encode())
     try:
         folder.mkdir(parents=True, exist_ok=True)
         probe = folder / f"probe.{os.getpid()}"

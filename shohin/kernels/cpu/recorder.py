@@ -5,7 +5,6 @@ from shohin.kernels.cpu import abi
 from shohin.kernels.cpu.abi import Address, Kernel, Rows
 from shohin.kernels.cpu.balance import balanced_norms
 from shohin.kernels.cpu.calls import SPARE_COLUMNS, SPARE_ROWS, Call, Parameters, Tensor, linear_calls
-from shohin.kernels.cpu.isa import Isa
 from shohin.kernels.cpu.memory import Arena
 from shohin.kernels.cpu.pages import row_layout
 from shohin.kernels.cpu.step import Step
@@ -17,12 +16,12 @@ from shohin.kernels.weights import Weight
 
 
 class Recorder:
-    def __init__(self, isa: Isa, threads: int, limits: Limits, kv: KvShape, pool: Address) -> None:
-        self._threads, self._limits, self._kv, self._pool = threads, limits, kv, pool
+    def __init__(self, parameters: Parameters, limits: Limits, kv: KvShape, pool: Address) -> None:
+        self._threads, self._limits, self._kv, self._pool = parameters.threads, limits, kv, pool
         self._scratch = Arena(huge_pages=False)
         self._workspaces: dict[tuple[str, int, int], Rows] = {}
-        self.step = Step(limits, self._scratch, threads)
-        self.parameters = Parameters(isa)
+        self.step = Step(limits, self._scratch, self._threads)
+        self.parameters = parameters
         self.calls: list[Call] = []
 
     def record(self, nodes: list[Node]) -> None:
@@ -46,7 +45,7 @@ class Recorder:
         self._sample(y)
 
     def link(self, code: dict[Kernel, Address]) -> Program:
-        operations, upcoming = [], (0, 0)
+        operations, upcoming = [], Rows(0, 0)
         for call in reversed(self.calls):
             arguments = self._scratch.keep(abi.pack(call.arguments))
             operation = abi.Operation(
@@ -54,13 +53,13 @@ class Recorder:
             )
             operations.append(abi.pack(operation))
             if call.matrix:
-                upcoming = call.matrix.strips.start, len(call.matrix.memory)
+                upcoming = call.matrix.streams
         return Program(self._scratch.keep(b"".join(reversed(operations))), len(operations))
 
     def _embed(self, table: Weight, y: Tensor) -> None:
-        matrix = self.parameters.matrix(table)
-        arguments = abi.EmbedArguments(self.step.tokens, matrix.strips, table.columns, y.rows)
-        self.calls.append(Call(Kernel("rows.make_embed", (matrix.tiling,)), arguments, y.counter))
+        matrix = self.parameters.matrices[table]
+        arguments = abi.EmbedArguments(self.step.tokens, matrix.streams, table.columns, y.rows)
+        self.calls.append(Call(Kernel("embedding.make_embed", (matrix.tiling,)), arguments, y.counter))
         if rotation := table.rotation:
             unrotate = abi.UnrotateArguments(y.rows, y.columns, self.parameters.signs(rotation))
             self.calls.append(Call(Kernel("hadamard.make_unrotate", (rotation.block,)), unrotate, y.counter))

@@ -2,15 +2,18 @@
 
 A matrix is cut into strips of `lanes` rows, and a strip is a run of blocks. Inside a block, lane r
 holds row r's scale and then row r's codes, a 32-bit word at a time, so no sum ever crosses lanes.
+The blocks are dealt in turn into a few streams, since a core reads several at once much faster than one.
 
 The words keep the file's bit order. One shift and one mask of a word leave four codes, one in each
 byte, and we call that a step. A step's columns are not neighbours, so the activations are stored in
 the order of the steps; reordering those is cheaper than reordering the weights.
 
+With narrow tables a lane is a byte. Byte b of each word belongs to quarter b of the strip's rows.
+
 Trits keep the file's bytes too: six words of five steps each, and a half word that gives the last two.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from functools import cache, cached_property
 from typing import Any
@@ -24,11 +27,12 @@ from shohin.kernels.layers import COLUMN_MULTIPLE
 from shohin.kernels.weights import FLOAT_TYPES, Blocks, Bytes, Coding, Layout, Weight
 
 CACHE_LINE = 64
-PREFETCH_DISTANCE = 4096
+STREAMS = 4
 FACTOR_BYTES = 12  # for each group of activations: their scale, their sum's start, and their scaled sum
-TABLE_BIAS = 128  # makes the entries of AVX2's tables unsigned
+TABLE_BIAS = 128  # makes the entries of narrow tables unsigned
+NARROW_UNIT = 1 << 16  # their sums are left in the upper half of a word
 TRIT_WORDS, TRITS_IN_BYTE = trits.BLOCK_BYTES // 4, 5
-_LARGEST_GROUP = 128
+_WIDEST_GROUP = 128
 
 
 class Method(StrEnum):
@@ -36,10 +40,10 @@ class Method(StrEnum):
 
     FLOATS = auto()
     BYTES = auto()  # four int8 products to a 32-bit sum
-    BYTE_PAIRS = auto()  # AVX2: two 16-bit sums in a lane, a third cheaper where they cannot overflow
-    SHORTS = auto()  # AVX2: 8-bit codes would saturate its byte products, so the activations are int16
+    BYTE_PAIRS = auto()  # without VNNI: two 16-bit sums in a lane, a third cheaper where they cannot overflow
+    SHORTS = auto()  # without VNNI: 8-bit codes would saturate those, so the activations are int16
     TABLES = auto()  # four 1-bit weights pick one of the 16 signed sums of their columns
-    NARROW_TABLES = auto()  # AVX2: the same, but a table serves 16 neighbouring bytes, so a lane is a byte
+    NARROW_TABLES = auto()  # the same, but a table serves 16 neighbouring bytes, so a lane is a byte
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,8 @@ class Activations:
 class Tiling:
     layout: Layout
     isa: Isa
+    ternary: bool = False  # every level is -1, 0 or 1, though two bits could also say 2
+    widest_group: int = _WIDEST_GROUP
 
     @property
     def method(self) -> Method:
@@ -78,7 +84,7 @@ class Tiling:
             return Method.FLOATS
         if self.isa.table_tile and (layout.bits, layout.step, layout.zero) == (1, 2, 1):
             return Method.TABLES if "avx512vbmi" in self.isa.features else Method.NARROW_TABLES
-        if self.isa.name != "avx2":
+        if not self.isa.adds_in_pairs:
             return Method.BYTES
         if self._whole_bytes:
             return Method.SHORTS
@@ -86,11 +92,11 @@ class Tiling:
 
     @property
     def centre(self) -> int:
-        """Taken from each code and given back with the offsets, where that lets AVX2 sum in pairs."""
+        """Taken from each code and given back with the offsets, where that lets pairs be summed."""
         layout = self.layout
         middle = 2 ** (layout.bits - 1) - layout.zero
         helps = not self._fits_in_pairs(layout.zero) and self._fits_in_pairs(layout.zero + middle)
-        return middle if self.isa.name == "avx2" and layout.has_offsets and helps else 0
+        return middle if self.isa.adds_in_pairs and layout.has_offsets and helps else 0
 
     def _fits_in_pairs(self, zero: int) -> bool:
         largest_level = max(zero, 2**self.layout.bits - 1 - zero)
@@ -107,12 +113,16 @@ class Tiling:
         )
 
     @property
+    def lookup_tokens(self) -> int:
+        return self.isa.lookup_tokens if self.ternary else 0
+
+    @property
     def block(self) -> int:
         return self.layout.block or COLUMN_MULTIPLE
 
     @property
     def group(self) -> int:
-        return self.layout.group or min(self.block, _LARGEST_GROUP)
+        return self.layout.group or min(self.block, self.widest_group)
 
     @property
     def zero(self) -> int:
@@ -121,7 +131,7 @@ class Tiling:
     @property
     def signed(self) -> bool:
         """Whether the kernel subtracts 128 from each code, since only x86 multiplies unsigned bytes."""
-        return self._whole_bytes and "avx2" not in self.isa.features
+        return self._whole_bytes and not self.isa.is_x86
 
     @property
     def _whole_bytes(self) -> bool:
@@ -163,21 +173,41 @@ class Tiling:
     def strips(self, weight: Weight) -> int:
         return -(-weight.rows // self.shape.lanes)
 
-    def strip_bytes(self, weight: Weight) -> int:
-        return weight.columns // self.block * self.record.itemsize
+    def stream_bytes(self, weight: Weight) -> int:
+        blocks = self.strips(weight) * (weight.columns // self.block)
+        return row_stride(-(-blocks // STREAMS) * self.record.itemsize)
 
-    def pack(self, weight: Weight, memory: Bytes) -> None:
-        """Tile `weight` into zeroed memory; the rows that pad the last strip stay zero."""
-        lanes = self.shape.lanes
-        strips = memory.view(self.record).reshape(self.strips(weight), -1)
-        for start, blocks in weight.pieces(lanes):
-            for name, rows in self._fields(blocks).items():
-                target = strips[name][start // lanes :].transpose(0, 3, 1, 2)  # strip, lane, block, item
-                rows = rows.reshape(len(rows), *target.shape[2:])
-                whole, rest = divmod(len(rows), lanes)
-                target[:whole] = rows[: whole * lanes].reshape(whole, *target.shape[1:])
-                if rest:
-                    target[whole, :rest] = rows[whole * lanes :]
+    def adopt(self, blocks: Blocks, source: Layout) -> Blocks | None:
+        """Some rows in this tiling's layout, or None if they are not what it counts on."""
+        if self.ternary and not self.base_3:
+            words = np.ascontiguousarray(blocks.planes[0]).view(np.uint64)
+            if np.bitwise_or.reduce(words >> 1 & words, axis=None) & 0x5555_5555_5555_5555:
+                return None
+        if self.layout == source:
+            return blocks
+        assert blocks.scales is not None
+        bits = blocks.scales.view(f"u{blocks.scales.itemsize}")
+        repeated = np.array_equal(bits[:, ::2], bits[:, 1::2])
+        return blocks._replace(scales=blocks.scales[:, ::2]) if repeated else None
+
+    def pack(self, blocks: Blocks, first_row: int, columns: int, streams: Bytes) -> None:
+        """Tile some rows, from the start of a strip, into memory that has a row for each stream."""
+        lanes, count = self.shape.lanes, len(blocks.planes[0])
+        whole, rest = divmod(count, lanes)
+        strips = (np.zeros if rest else np.empty)((whole + bool(rest), columns // self.block), self.record)
+        for name, rows in self._fields(blocks).items():
+            target = strips[name].transpose(0, 3, 1, 2)  # strip, lane, block, item
+            rows = rows.reshape(count, *target.shape[2:])
+            target[:whole] = rows[: whole * lanes].reshape(whole, *target.shape[1:])
+            target[whole:, :rest] = rows[whole * lanes :]
+        if self.method is Method.NARROW_TABLES:
+            codes = strips["low"].reshape(*strips["low"].shape[:-1], 4, -1)
+            strips["low"] = codes.swapaxes(-1, -2).reshape(strips["low"].shape)
+        size, first = self.record.itemsize, first_row // lanes * strips.shape[1]
+        for turn in range(STREAMS):
+            place, stream = divmod(first + turn, STREAMS)
+            dealt = strips.view(np.uint8).reshape(-1, size)[turn::STREAMS]
+            streams[stream, place * size :][: dealt.size].reshape(dealt.shape)[:] = dealt
 
     def _fields(self, blocks: Blocks) -> dict[str, NDArray[Any]]:
         fields = {name: part for name, part in blocks._asdict().items() if isinstance(part, np.ndarray)}
@@ -191,6 +221,21 @@ class Tiling:
             first, second = _high_plane_tables(*self.layout.planes)
             fields["high"] = first[halves[:, ::2]] | second[halves[:, 1::2]]
         return fields
+
+
+def tilings_of(weight: Weight, isa: Isa) -> list[Tiling]:
+    """The ways in which a matrix might be held, best first. Only its values tell, but the last takes any."""
+    layout, plain = weight.layout, Tiling(weight.layout, isa)
+    if layout.coding is Coding.TRITS:
+        return [replace(plain, ternary=True)]
+    if layout != Layout(Coding.INTEGER, 2, layout.block, zero=1, scale_type=layout.scale_type):
+        return [plain]
+    tilings = [replace(plain, ternary=True), plain]
+    if layout.block == 64 and weight.columns % 128 == 0:  # Q2_0 holds each scale of a ternary model twice
+        # A wider group of activations would spread an outlier's error further. Rotated ones have none.
+        group = 128 if weight.rotation else 64
+        tilings.insert(0, Tiling(replace(layout, block=128), isa, ternary=True, widest_group=group))
+    return tilings
 
 
 def step_column(step: int, byte: int, fields: int) -> int:

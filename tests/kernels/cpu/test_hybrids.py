@@ -1,53 +1,18 @@
 """What only the CPU's hybrids must do. ../test_hybrids.py has what every back end's must."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
+from shohin.kernels.backend import no_progress
 from shohin.kernels.batch import Slot, Span
 from shohin.kernels.cpu import CpuBackend
+from shohin.kernels.cpu.calls import Parameters
 from shohin.kernels.cpu.recorder import Recorder
 from shohin.kernels.formats import FORMATS
 from shohin.kernels.reference import ReferenceBackend
 from shohin.kernels.trace import trace
 from tests.support.conformance import logits_alone
-from tests.support.networks import LIMITS, random_weight, tiny_decoder, tiny_hybrid
-
-
-def with_each_scale_twice(weight):
-    def read(start, stop):
-        blocks = weight.read(start, stop)
-        return blocks._replace(scales=blocks.scales.repeat(2, axis=1))
-
-    return replace(weight, layout=FORMATS["Q2_0"].layout, read=read)
-
-
-def test_rotated_weights_give_the_same_bits_in_q2_0_as_in_pq2_0(monkeypatch):
-    def twice(rng, layout, *size):
-        weight = random_weight(rng, layout, *size)
-        return with_each_scale_twice(weight) if layout.block else weight
-
-    layout = FORMATS["Q2_0_G128"].layout
-    expected = logits_alone(CpuBackend(2), tiny_hybrid(layout, kinds="DA"))
-    monkeypatch.setattr("tests.support.networks.random_weight", twice)
-    assert np.array_equal(logits_alone(CpuBackend(2), tiny_hybrid(layout, kinds="DA")), expected)
-
-
-def test_scales_are_not_merged_if_the_very_last_one_differs(monkeypatch):
-    monkeypatch.setattr("shohin.kernels.weights._WEIGHTS_PER_READ", 256)
-    weight = with_each_scale_twice(
-        random_weight(np.random.default_rng(0), FORMATS["Q2_0_G128"].layout, 5, 256)
-    )
-
-    def read(start, stop):
-        blocks = weight.read(start, stop)
-        blocks.scales[-1, -1] *= 1 + (stop == weight.rows)
-        return blocks
-
-    uneven = replace(weight, read=read)
-    assert weight.without_repeated_scales().layout.block == 128
-    assert uneven.without_repeated_scales() is uneven
+from tests.support.networks import LIMITS, tiny_decoder, tiny_hybrid
 
 
 def test_a_hybrid_gives_the_same_bits_on_any_number_of_threads():
@@ -75,8 +40,12 @@ def test_a_slot_that_a_kernel_could_not_use_is_refused(start, slot, message):
 
 def test_the_calls_in_a_layer():
     def calls(network):
-        recorder = Recorder(CpuBackend().isa, 2, LIMITS, network.kv_shape, 0)
-        recorder.record(trace(network, all_drawn=True))
+        nodes = trace(network, all_drawn=True)
+        weights = [weight for node in nodes for weight in node.weights]
+        recorder = Recorder(
+            Parameters(CpuBackend().isa, 2, weights, no_progress), LIMITS, network.kv_shape, 0
+        )
+        recorder.record(nodes)
         return " ".join(call.kernel.factory.partition("make_")[2] for call in recorder.calls)
 
     layout, rest = FORMATS["Q2_0"].layout, "prepare matmul prepare matmul matmul prepare matmul"

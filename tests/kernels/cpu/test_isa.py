@@ -7,7 +7,7 @@ from shohin.kernels.cpu.isa import ISAS, VARIABLE, supported_isas
 
 def test_the_fastest_instruction_set_is_the_default(monkeypatch):
     monkeypatch.delenv(VARIABLE, raising=False)
-    assert CpuBackend().isa == supported_isas()[0]
+    assert CpuBackend().isa.name == supported_isas()[0].name
     assert supported_isas()[-1].name == "portable"
 
 

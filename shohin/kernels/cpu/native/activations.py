@@ -1,6 +1,6 @@
-"""Preparing the input of a matmul. An item is one token."""
+"""Preparing the input of a matmul. An item is one piece of one token."""
 
-from shohin.kernels.cpu.abi import Address, PrepareArguments
+from shohin.kernels.cpu.abi import PREPARED_COLUMNS, Address, PrepareArguments
 from shohin.kernels.cpu.native.arithmetic import (
     fma,
     lane_numbers,
@@ -24,15 +24,13 @@ from shohin.kernels.cpu.native.memory import (
     I16,
     I32,
     load,
-    load_rows,
     poke,
     record,
     row_at,
     stack_bytes,
     store,
-    store_rows,
 )
-from shohin.kernels.cpu.tiling import FACTOR_BYTES, TABLE_BIAS, Activations, Method
+from shohin.kernels.cpu.tiling import FACTOR_BYTES, NARROW_UNIT, TABLE_BIAS, Activations, Method
 from shohin.kernels.layers import COLUMN_MULTIPLE
 
 _SMALLEST_PEAK = 1e-30  # keeps the inverse of a scale finite
@@ -48,6 +46,8 @@ def make_prepare(form: Activations, rotated_block: int) -> Function:
         else (_table_writer if in_tables else _integer_writer)(form)
     )
     run = max(size, rotated_block, COLUMN_MULTIPLE)  # all are powers of two
+    piece_columns = max(run, PREPARED_COLUMNS)
+    piece_groups = piece_columns // size
     run_bytes, transform = 4 * run, transformer(rotated_block or 1)
 
     @inline
@@ -61,10 +61,11 @@ def make_prepare(form: Activations, rotated_block: int) -> Function:
 
     def prepare(address: Address, item: int, thread: int) -> None:
         arguments = record(PrepareArguments, address, 0)
-        x, y, groups = row_at(arguments.x, item), row_at(arguments.y, item), arguments.columns // size
+        token, piece = divmod(item, -(-arguments.columns // piece_columns))
+        x, y, groups = row_at(arguments.x, token), row_at(arguments.y, token), arguments.columns // size
         inverse = _inverse_rms(x, arguments.columns, arguments.epsilon) if arguments.gain else 1.0
         rotated = stack_bytes(run_bytes)
-        for group in range(groups):
+        for group in range(piece * piece_groups, min((piece + 1) * piece_groups, groups)):
             place = size * group % run
             if rotated_block and not place:
                 for index in range(run // size):
@@ -123,27 +124,31 @@ def _integer_writer(form: Activations) -> Function:
 
 def _table_writer(form: Activations) -> Function:
     """A sum of four is rounded once where four values are rounded each, which is as accurate."""
-    size = form.group
+    wide = form.method is Method.TABLES
     # A wide table serves the same nibble of a word's four bytes; narrow tables follow the columns.
-    apart, second, bias = (32, 16, 0) if form.method is Method.TABLES else (16, 64, TABLE_BIAS)
+    order = (0, 2, 4, 6, 1, 3, 5, 7) if wide else range(8)
+    first, second, third, fourth = (
+        permuter([4 * at + bit for at in order for _ in range(4)]) for bit in range(4)
+    )
+    size, flip, unit = form.group, 0x80808080 if wide else 0, 1 if wide else NARROW_UNIT
 
     @inline
-    def four_tables(first: Address) -> Tile:
-        sums = zeros(4, 16) + bias
-        for bit in range(4):
-            signs = to_floats((lane_numbers(16) >> bit & 1) * 2 - 1)
-            sums = fma(signs, load_rows(F32, first + 4 * bit, apart, 4, 1), sums)
-        return nearest(sums)
+    def eight_tables(values: Tile) -> Tile:
+        """A lane is a word of four entries, which differ in the signs of their first two values."""
+        lanes = lane_numbers(32)
+        shared = fma(to_floats((lanes & 1) * 2 - 1), third(values), TABLE_BIAS)
+        shared = fma(to_floats((lanes & 2) - 1), fourth(values), shared)
+        both, between = first(values) + second(values), first(values) - second(values)
+        words = nearest(shared - both) + (nearest(shared + between) << 8)
+        return words + (nearest(shared - between) << 16) + (nearest(shared + both) << 24) ^ flip
 
     @inline
     def write(values: Tile, y: Address, factors: Address) -> None:
         pairs = magnitude(values) + swap_lanes(magnitude(values), 1)
         peak = largest(pairs + swap_lanes(pairs, 2), _SMALLEST_PEAK)
-        poke(F32, factors, peak * (1 / 127))
+        poke(F32, factors, peak * (1 / (127 * unit)))
         store(F32, y, values * (127 / peak))  # four floats take the room of the table that replaces them
         for word in range(y, y + 4 * size, 128):
-            tables = four_tables(word), four_tables(word + second)
-            store_rows(I8, word, 16, tables[0])
-            store_rows(I8, word + 64, 16, tables[1])
+            store(I32, word, eight_tables(load(F32, word, 32)))
 
     return write

@@ -182,6 +182,11 @@ def permuter(order: Sequence[int]) -> Function:
 
 
 @primitive
+def side_by_side(builder: Builder, x: Tile, y: Tile) -> Tile:
+    return [shuffle(builder, a, range(2 * a.type.count), b) for a, b in zip(x, y, strict=True)]
+
+
+@primitive
 def repeat(builder: Builder, x: Tile, times: int) -> Tile:
     """Each lane, `times` times over."""
     return [shuffle(builder, row, [i // times for i in range(row.type.count * times)]) for row in x]

@@ -3,12 +3,30 @@
 from shohin.kernels.cpu.abi import Address
 from shohin.kernels.cpu.native.arithmetic import fma, to_floats, zeros
 from shohin.kernels.cpu.native.language import Function, Tile, inline
-from shohin.kernels.cpu.native.memory import I8, I32, U16, load
+from shohin.kernels.cpu.native.memory import I8, I32, U16, load, prefetch, row_at
 from shohin.kernels.cpu.native.products import byte_multiplier, join_upper_bytes, looker
-from shohin.kernels.cpu.tiling import TRIT_WORDS, Tiling
+from shohin.kernels.cpu.tiling import CACHE_LINE, STREAMS, TRIT_WORDS, Tiling
 from shohin.kernels.weights import Coding
 
 EACH_BYTE = 0x01010101
+
+
+def block_finder(tiling: Tiling) -> Function:
+    """`block_at(streams, number)`, where the blocks are numbered strip after strip."""
+    block_bytes, last, shift = tiling.record.itemsize, STREAMS - 1, STREAMS.bit_length() - 1
+    return inline(lambda streams, number: row_at(streams, number & last) + (number >> shift) * block_bytes)
+
+
+def fetcher(tiling: Tiling, shares: int) -> Function:
+    """`fetch(block, share)` prefetches an equal share of a block's worth, further on in its stream."""
+    distance, size = tiling.isa.prefetch_distance, -(-tiling.record.itemsize // shares)
+    lines = -(-size // CACHE_LINE) if distance else 0
+
+    @inline
+    def fetch(block: Address, share: int) -> None:
+        prefetch(block + distance + share * size, lines)
+
+    return fetch
 
 
 def factor_readers(tiling: Tiling, field: str) -> tuple[Function, Function]:

@@ -6,17 +6,17 @@ A tile may be taller than the tokens that are left; its spare rows fall into the
 
 from typing import NamedTuple
 
-from shohin.kernels.cpu.abi import Address, Finish, MatmulArguments
+from shohin.kernels.cpu.abi import LOOKUP_ROWS, Address, Finish, MatmulArguments, Rows
 from shohin.kernels.cpu.native.arithmetic import fma, silu, zeros
-from shohin.kernels.cpu.native.blocks import factor_readers, offset_reader
-from shohin.kernels.cpu.native.language import Function, Tile, by_height, inline
+from shohin.kernels.cpu.native.blocks import block_finder, factor_readers, fetcher, offset_reader
+from shohin.kernels.cpu.native.language import Function, Tile, by_height, inline, not_unrolled
+from shohin.kernels.cpu.native.lookups import Band, make_lookups
 from shohin.kernels.cpu.native.memory import (
     F32,
     I64,
     load,
     load_rows,
     peek,
-    prefetch,
     record,
     row_at,
     stack_bytes,
@@ -25,40 +25,70 @@ from shohin.kernels.cpu.native.memory import (
 )
 from shohin.kernels.cpu.native.steps import weigher
 from shohin.kernels.cpu.native.sums import group_summer
-from shohin.kernels.cpu.native.sweep import MOST_TOKENS, ROW, SCRATCH_BYTES, Sweep, make_sweep
-from shohin.kernels.cpu.tiling import CACHE_LINE, FACTOR_BYTES, PREFETCH_DISTANCE, Method, Tiling
+from shohin.kernels.cpu.native.sweep import MOST_TOKENS, ROW, SCRATCH_BYTES, SWEPT_SHAPE, Sweep, make_sweep
+from shohin.kernels.cpu.tiling import CACHE_LINE, FACTOR_BYTES, Method, Tiling
 
 
 class Pass(NamedTuple):
     """One tile's walk along a strip."""
 
-    strip: Address
-    x: Address
-    x_stride: int
+    streams: Rows
+    first: int  # the number of the strip's first block
+    x: Rows
     columns: int
-    ahead: Address  # where prefetching starts
-    pace: int  # the bytes by which it advances for each cache line that the walk reads
 
 
 def make_matmul(tiling: Tiling) -> Function:
-    lanes, by_tiles = tiling.shape.lanes, _by_tiles(tiling)
-    multiply = _by_sweeps(tiling, by_tiles) if tiling.method is Method.BYTE_PAIRS else by_tiles
+    multiply = _by_tiles(tiling)
+    if tiling.lookup_tokens:
+        return _by_lookups(tiling, multiply)
+    if tiling.method is Method.BYTE_PAIRS and tiling.shape == SWEPT_SHAPE:
+        multiply = _by_sweeps(tiling, multiply)
 
     def matmul(address: Address, item: int, thread: int) -> None:
         arguments = record(MatmulArguments, address, 0)
         index, first = item % arguments.strip_count, item // arguments.strip_count * arguments.batch
-        last = min(first + arguments.batch, peek(I64, arguments.counter))
-        multiply(arguments, index, first, last)
-        if arguments.finish == Finish.SILU:
-            for token in range(first, last):
-                y = row_at(arguments.y, token) + 4 * index * lanes
-                store(F32, y, silu(load(F32, y, lanes)))
+        multiply(arguments, index, first, min(first + arguments.batch, peek(I64, arguments.counter)))
+
+    return matmul
+
+
+def _by_lookups(tiling: Tiling, by_tiles: Function) -> Function:
+    """Tables pay only when many strips share them, so the first item of a run does the work of them all."""
+    lanes, batch = tiling.shape.lanes, tiling.lookup_tokens
+    longest, shortest, fewest_tokens = LOOKUP_ROWS // lanes, 256 // lanes, batch * 3 // 4
+    (look_up, read), finish = make_lookups(tiling), _finisher(1, lanes)
+
+    def matmul(address: Address, item: int, thread: int) -> None:
+        arguments = record(MatmulArguments, address, 0)
+        count, strips, threads = peek(I64, arguments.counter), arguments.strip_count, arguments.threads
+        items = (count + batch - fewest_tokens) // batch * strips  # of the batches that are full enough
+        end, scratch = item + 1, row_at(arguments.scratch, thread)
+        if item < items:
+            runs = -(-items // (threads * longest)) * threads  # as many for each thread
+            run = -(-items // runs)
+            if item % run:
+                return
+            end = min(item + run, items)
+        while item < end:
+            index, first = item % strips, item // strips * batch
+            taken, last = min(end - item, strips - index), min(first + batch, count)
+            if taken < shortest:
+                by_tiles(arguments, index, first, last)
+                item += 1
+                continue
+            x = Rows(row_at(arguments.x, first), arguments.x.stride)
+            look_up(Band(arguments.streams, index, taken, x, arguments.columns, scratch))
+            for strip in range(taken):
+                for token in range(first, last):
+                    finish(arguments, read(scratch, strip, token - first), token, index + strip)
+            item += taken
 
     return matmul
 
 
 def _by_tiles(tiling: Tiling) -> Function:
-    lanes, tallest = tiling.shape.lanes, tiling.shape.heights[-1]
+    lanes, tallest, block_size = tiling.shape.lanes, tiling.shape.heights[-1], tiling.block
     make_product = _float_product if tiling.method is Method.FLOATS else _integer_product
 
     def make_tile(height: int) -> Function:
@@ -75,15 +105,11 @@ def _by_tiles(tiling: Tiling) -> Function:
 
     @inline
     def multiply(arguments: MatmulArguments, index: int, first: int, last: int) -> None:
-        strip, strip_bytes = row_at(arguments.strips, index), arguments.strips.stride
-        # A lone pass fetches just ahead of itself. Several share out the fetching of the next strip.
-        passes = (last - first + tallest - 1) // tallest
-        ahead = strip + (PREFETCH_DISTANCE if passes == 1 else strip_bytes)
-        pace = (CACHE_LINE + passes - 1) // passes
+        blocks = arguments.columns // block_size
         for token in range(first, last, tallest):
-            walk = Pass(strip, row_at(arguments.x, token), arguments.x.stride, arguments.columns, ahead, pace)
+            x = Rows(row_at(arguments.x, token), arguments.x.stride)
+            walk = Pass(arguments.streams, index * blocks, x, arguments.columns)
             run_tile(last - token, (arguments, walk, token, index))
-            ahead += strip_bytes // passes
 
     return multiply
 
@@ -95,10 +121,10 @@ def _by_sweeps(tiling: Tiling, by_tiles: Function) -> Function:
 
     @inline
     def multiply(arguments: MatmulArguments, index: int, first: int, last: int) -> None:
-        strip, results = row_at(arguments.strips, index), stack_bytes(SCRATCH_BYTES)
+        results = stack_bytes(SCRATCH_BYTES)
         while last - first >= fewest:
-            x, count = row_at(arguments.x, first), min(last - first, MOST_TOKENS)
-            sweep(Sweep(strip, x, arguments.x.stride, arguments.columns, results, results + count * ROW))
+            x, count = Rows(row_at(arguments.x, first), arguments.x.stride), min(last - first, MOST_TOKENS)
+            sweep(Sweep(arguments.streams, index, x, arguments.columns, results, results + count * ROW))
             for token in range(count):
                 finish(arguments, load(F32, results + token * ROW, lanes), first + token, index)
             first += count
@@ -119,19 +145,15 @@ def _finisher(height: int, lanes: int) -> Function:
         elif arguments.finish == Finish.MULTIPLY:
             result *= load_rows(F32, y, stride, height, lanes)
         store_rows(F32, y, stride, result)
+        if arguments.finish == Finish.SILU:
+            for row in range(not_unrolled(height)):
+                store(F32, y + row * stride, silu(load(F32, y + row * stride, lanes)))
 
     return finish
 
 
-@inline
-def _fetch(ahead: Address, pace: int, lines: int) -> Address:
-    for line in range(lines):
-        prefetch(ahead + line * pace)
-    return ahead + lines * pace
-
-
 def _float_product(tiling: Tiling, height: int) -> Function:
-    lanes, block_size, block_bytes = tiling.shape.lanes, tiling.block, tiling.record.itemsize
+    lanes, block_size, block_at = tiling.shape.lanes, tiling.block, block_finder(tiling)
     kind, codes, column_bytes = (
         tiling.layout.coding.value,
         tiling.place("low"),
@@ -139,21 +161,20 @@ def _float_product(tiling: Tiling, height: int) -> Function:
     )
     block_scales, _ = factor_readers(tiling, "scales")
     run = max(1, CACHE_LINE // column_bytes)  # columns to a prefetch
-    lines = run * column_bytes // CACHE_LINE
+    fetch = fetcher(tiling, block_size // run)
 
     @inline
     def product(walk: Pass) -> Tile:
         result = zeros(height, lanes)
         for index in range(walk.columns // block_size):
-            block, x = walk.strip + index * block_bytes, walk.x + 4 * index * block_size
-            ahead = walk.ahead + index * block_bytes * walk.pace // CACHE_LINE
+            block, x = block_at(walk.streams, walk.first + index), walk.x.start + 4 * index * block_size
             sums = zeros(height, lanes)
             for start in range(0, block_size, run):
-                ahead = _fetch(ahead, walk.pace, lines)
+                fetch(block, start // run)
                 for offset in range(run):
                     column = start + offset
                     weights = load(kind, block + codes + column * column_bytes, lanes)
-                    sums = fma(weights, load_rows(F32, x + 4 * column, walk.x_stride, height, 1), sums)
+                    sums = fma(weights, load_rows(F32, x + 4 * column, walk.x.stride, height, 1), sums)
             result = fma(sums, block_scales(block), result)
         return result
 
@@ -161,25 +182,25 @@ def _float_product(tiling: Tiling, height: int) -> Function:
 
 
 def _integer_product(tiling: Tiling, height: int) -> Function:
-    lanes, block_size, block_bytes = tiling.shape.lanes, tiling.block, tiling.record.itemsize
+    lanes, block_size = tiling.shape.lanes, tiling.block
     groups, group_bytes = block_size // tiling.group, tiling.activations.value_bytes(tiling.group)
     has_offsets = tiling.layout.has_offsets
+    has_long_groups = groups > 1 and tiling.group * height > 64  # LLVM would interleave them, and spill
     block_scales, _ = factor_readers(tiling, "scales")
     read_offsets, (read_sub_scales, weigh) = offset_reader(tiling), weigher(tiling)
-    sum_group = group_summer(tiling, height)
-    lines = -(-block_bytes // (groups * CACHE_LINE))
+    sum_group, block_at = group_summer(tiling, height), block_finder(tiling)
+    fetch = fetcher(tiling, groups)
 
     @inline
     def product(walk: Pass) -> Tile:
         result = zeros(height, lanes)
-        blocks, stride = walk.columns // block_size, walk.x_stride
-        values, factors = walk.x, walk.x + blocks * groups * group_bytes
+        blocks, stride = walk.columns // block_size, walk.x.stride
+        values, factors = walk.x.start, walk.x.start + blocks * groups * group_bytes
         for index in range(blocks):
-            block = walk.strip + index * block_bytes
-            ahead = walk.ahead + index * block_bytes * walk.pace // CACHE_LINE
+            block = block_at(walk.streams, walk.first + index)
             block_sums = zeros(height, lanes)
-            for group in range(groups):
-                ahead = _fetch(ahead, walk.pace, lines)
+            for group in range(not_unrolled(groups) if has_long_groups else groups):
+                fetch(block, group)
                 sums = sum_group(block, group, values, factors + 4, stride)
                 weighed = weigh(sums, read_sub_scales(block, group))
                 block_sums = fma(weighed, load_rows(F32, factors, stride, height, 1), block_sums)

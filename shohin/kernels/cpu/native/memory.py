@@ -25,6 +25,7 @@ from shohin.kernels.cpu.native.language import (
     pointer,
     primitive,
 )
+from shohin.kernels.cpu.tiling import CACHE_LINE
 
 I8, U8, I16, U16, I32, I64, F16, F32 = "i8", "u8", "i16", "u16", "i32", "i64", "f16", "f32"
 _STORED = {I8: INT8, U8: INT8, I16: INT16, U16: INT16, I32: INT32, I64: INT64, F16: INT16, F32: FLOAT}
@@ -109,6 +110,16 @@ def load_rows(builder: Builder, kind: str, address: Value, stride: Value, rows: 
 
 
 @primitive
+def load_apart(builder: Builder, kind: str, address: Value, stride: Value, lanes: int) -> Tile:
+    """One row, whose lanes lie `stride` bytes apart."""
+    row = ir.VectorType(_STORED[kind], lanes)(None)
+    for index, place in enumerate(_places(builder, address, stride, lanes)):
+        value = builder.load(pointer(builder, place, _STORED[kind]), align=1)
+        row = builder.insert_element(row, value, INT32(index))
+    return [_widen(builder, kind, row)]
+
+
+@primitive
 def store(builder: Builder, kind: str, address: Value, x: Tile) -> None:
     (row,) = x
     _store(builder, address, _narrow(builder, kind, row))
@@ -150,11 +161,11 @@ def stack_bytes(builder: Builder, count: int) -> Value:
 
 
 @primitive
-def prefetch(builder: Builder, address: Value) -> None:
+def prefetch(builder: Builder, address: Value, lines: int = 1) -> None:
     read, every_level, data = INT32(0), INT32(3), INT32(1)
-    intrinsic(
-        builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, address, INT8), read, every_level, data
-    )
+    for line in _places(builder, address, CACHE_LINE, lines):
+        place = pointer(builder, line, INT8)
+        intrinsic(builder, "llvm.prefetch.p0", ir.VoidType(), place, read, every_level, data)
 
 
 def _numba_type(kind: type) -> Any:

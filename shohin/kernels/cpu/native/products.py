@@ -20,9 +20,8 @@ from shohin.kernels.cpu.native.language import (
     shuffle,
 )
 
-_AVX512 = "avx512vnni" in ISA.features
-_VNNI = _AVX512 or "avxvnni" in ISA.features
-REGISTER_LANES = 16 if _AVX512 else 8 if "avx2" in ISA.features else 4
+_AVX512, _ARM = "avx512bw" in ISA.features, "dotprod" in ISA.features
+REGISTER_LANES = ISA.register_lanes
 
 _WORDS = ir.VectorType(INT32, REGISTER_LANES)
 _HALVES = ir.VectorType(INT16, 2 * REGISTER_LANES)
@@ -60,25 +59,29 @@ def _pair_products(builder: Builder, codes: Value, values: Value) -> Value:
 
 def _short_products(builder: Builder, x: Value, y: Value) -> Value:
     operands = builder.bitcast(x, _HALVES), builder.bitcast(y, _HALVES)
-    return intrinsic(builder, "llvm.x86.avx2.pmadd.wd", _WORDS, *operands)
+    name = "llvm.x86.avx512.pmaddw.d.512" if _AVX512 else "llvm.x86.avx2.pmadd.wd"
+    return intrinsic(builder, name, _WORDS, *operands)
 
 
 def _add_in_turn(builder: Builder, sums: Value, terms: Value) -> Value:
     """Add, behind an empty instruction. LLVM would regroup a chain of sums into a tree, and spill it."""
     result = builder.add(builder.bitcast(sums, terms.type), terms)
-    fence = ir.InlineAsm(ir.FunctionType(result.type, [result.type]), "", "=x,0", side_effect=True)
+    if ISA.name == "portable":
+        return result
+    register = "=w,0" if _ARM else "=v,0"
+    fence = ir.InlineAsm(ir.FunctionType(result.type, [result.type]), "", register, side_effect=True)
     return builder.call(fence, [result], attrs=["readnone"])
 
 
 def _dot(builder: Builder, sums: Value, codes: Value, values: Value) -> Value:
     codes, values = builder.bitcast(codes, _BYTES), builder.bitcast(values, _BYTES)
-    if _VNNI:
+    if ISA.has_vnni:
         return intrinsic(
             builder, f"llvm.x86.avx512.vpdpbusd.{32 * REGISTER_LANES}", _WORDS, sums, codes, values
         )
-    if ISA.name == "neon":
+    if _ARM:
         return intrinsic(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", _WORDS, sums, codes, values)
-    if ISA.name == "avx2":
+    if ISA.is_x86:
         pairs = _pair_products(builder, codes, values)
         return _add_in_turn(builder, sums, _short_products(builder, pairs, _HALVES([1] * _HALVES.count)))
     wide = ir.VectorType(INT16, _BYTES.count)
@@ -143,38 +146,85 @@ def add_entries(builder: Builder, sums: Tile, indices: Tile, tables: Tile) -> Ti
 
 
 @primitive
-def add_picks(builder: Builder, sums: Tile, indices: Tile, tables: Tile) -> Tile:
-    """On AVX2, each of 32 bytes of `indices` picks an unsigned byte from its row's 16-byte table.
+def pick(builder: Builder, indices: Tile, tables: Tile) -> Tile:
+    """Each byte of `indices` picks a byte from its row's 16-byte table."""
+    repeated = [shuffle(builder, table, [i % 4 for i in range(indices[0].type.count)]) for table in tables]
 
-    Widening the picks would cost more than picking them. So one register sums them two to a 16-bit
-    lane, carries and all, and a second sums the upper ones alone; `join_picks` sorts them out.
-    """
+    def emit(table: Value, indices: Value) -> Value:
+        operands = builder.bitcast(table, _BYTES), builder.bitcast(indices, _BYTES)
+        return intrinsic(builder, _SHUFFLE, _BYTES, *operands)
 
-    def add(row: Value, table: Value) -> Value:
-        operands = (
-            builder.bitcast(x, _BYTES) for x in (shuffle(builder, table, [0, 1, 2, 3] * 2), indices[0])
-        )
-        picks = intrinsic(builder, "llvm.x86.avx2.pshuf.b", _BYTES, *operands)
-        both, upper = _registers(builder, row)
-        both = _add_in_turn(builder, both, builder.bitcast(picks, _HALVES))
-        # A multiply, since a shift would compete with the shuffle for its execution ports.
-        upper = _add_in_turn(builder, upper, _pair_products(builder, picks, _BYTES([0, 1] * 16)))
-        return _joined(builder, [both, upper])
-
-    return [add(row, table) for row, table in zip(sums, tables, strict=True)]
+    return _per_register(builder, emit, repeated, indices)
 
 
 @primitive
-def join_picks(builder: Builder, sums: Tile) -> Tile:
-    """The sum of the picks of each of the 32 bytes, as a signed 16-bit number."""
+def add_halves(builder: Builder, sums: Tile, x: Tile) -> Tile:
+    """Add each 16 bits."""
+    return _per_register(builder, lambda a, b: _add_in_turn(builder, a, builder.bitcast(b, _HALVES)), sums, x)
 
-    def join(row: Value) -> Value:
-        both, upper = (builder.bitcast(part, _HALVES) for part in _registers(builder, row))
-        lower = builder.sub(both, builder.shl(upper, _HALVES([8] * 16)))
-        in_order = shuffle(builder, lower, [i // 2 + 16 * (i % 2) for i in range(32)], upper)
-        return builder.sext(in_order, ir.VectorType(INT32, 32))
 
-    return [join(row) for row in sums]
+@primitive
+def add_upper_bytes(builder: Builder, sums: Tile, x: Tile) -> Tile:
+    """To each 16 bits, add the upper byte of those of `x`."""
+
+    def emit(sums: Value, x: Value) -> Value:
+        if ISA.is_x86:  # a shift would compete with `pick` for its execution ports
+            upper = _pair_products(builder, builder.bitcast(x, _BYTES), _BYTES([0, 1] * _HALVES.count))
+        else:
+            upper = builder.lshr(builder.bitcast(x, _HALVES), _HALVES(8))
+        return _add_in_turn(builder, sums, upper)
+
+    return _per_register(builder, emit, sums, x)
+
+
+@primitive
+def lower_sums(builder: Builder, halves: Tile, uppers: Tile) -> Tile:
+    """From the sums of `add_halves` and `add_upper_bytes`, those of the lower bytes."""
+
+    def emit(*sums: Value) -> Value:
+        both, upper = (builder.bitcast(each, _HALVES) for each in sums)
+        return builder.sub(both, builder.shl(upper, _HALVES(8)))
+
+    return _per_register(builder, emit, halves, uppers)
+
+
+@primitive
+def add_quarters(builder: Builder, sums: Tile, fourfold: Tile) -> Tile:
+    """Add a quarter of each of `fourfold`'s sums, which are as `dot` or `dot_pairs` makes them."""
+    kind = _HALVES if ISA.adds_in_pairs else _WORDS
+
+    def emit(sums: Value, fourfold: Value) -> Value:
+        return builder.add(
+            builder.bitcast(sums, kind), builder.ashr(builder.bitcast(fourfold, kind), kind(2))
+        )
+
+    return _per_register(builder, emit, sums, fourfold)
+
+
+@primitive
+def dot_squares(builder: Builder, squares: Tile, first: Tile, second: Tile, values: Tile) -> Tile:
+    """Two steps of `dot` at once, on Arm's i8mm. Each four lanes are a square: two tokens by two rows.
+
+    So `squares` has a row for each two tokens, and `values` a row of two words for each token.
+    """
+    count = first[0].type.count
+    codes = [shuffle(builder, first[0], [i // 2 + count * (i % 2) for i in range(2 * count)], second[0])]
+    pairs = zip(values[::2], values[1::2], strict=True)
+    tokens = [shuffle(builder, a, [i % 4 for i in range(2 * count)], b) for a, b in pairs]
+
+    def emit(sums: Value, *operands: Value) -> Value:
+        in_bytes = (builder.bitcast(operand, _BYTES) for operand in operands)
+        return intrinsic(builder, "llvm.aarch64.neon.smmla.v4i32.v16i8", _WORDS, sums, *in_bytes)
+
+    return _per_register(builder, emit, squares, tokens, codes)
+
+
+@primitive
+def part_squares(builder: Builder, squares: Tile) -> Tile:
+    """From `dot_squares` to a row for each token."""
+    lanes = range(squares[0].type.count // 2)
+    orders = [[row // 2 * 4 + 2 * token + row % 2 for row in lanes] for token in range(2)]
+    return [shuffle(builder, pair, order) for pair in squares for order in orders]
 
 
 def looker(entries: Sequence[int]) -> Function:
@@ -205,7 +255,7 @@ def byte_multiplier(byte: int, factor: int) -> Function:
     @primitive
     def multiply(builder: Builder, x: Tile) -> Tile:
         def emit(part: Value) -> Value:
-            if "avx2" in ISA.features:
+            if ISA.is_x86:
                 return _pair_products(builder, builder.bitcast(part, _BYTES), factors)
             halves = builder.lshr(builder.bitcast(part, _HALVES), _HALVES(8 * byte))
             return builder.mul(builder.and_(halves, _HALVES(0xFF)), _HALVES(factor))

@@ -1,19 +1,36 @@
 """The innermost loops of a matmul: the integer sum of level * value over one group of columns."""
 
 from shohin.kernels.cpu.abi import Address
-from shohin.kernels.cpu.native.arithmetic import integer_zeros, lane_numbers, where
+from shohin.kernels.cpu.native.arithmetic import integer_zeros, side_by_side
 from shohin.kernels.cpu.native.blocks import trit_readers
 from shohin.kernels.cpu.native.language import Function, Tile, inline
 from shohin.kernels.cpu.native.memory import I32, load, load_rows
-from shohin.kernels.cpu.native.products import add_entries, add_picks, join_picks
+from shohin.kernels.cpu.native.products import (
+    add_entries,
+    add_halves,
+    add_quarters,
+    add_upper_bytes,
+    dot_squares,
+    lower_sums,
+    part_squares,
+    pick,
+)
 from shohin.kernels.cpu.native.steps import steps_of
-from shohin.kernels.cpu.tiling import TABLE_BIAS, TRIT_WORDS, TRITS_IN_BYTE, Method, Tiling
+from shohin.kernels.cpu.tiling import NARROW_UNIT, TABLE_BIAS, TRIT_WORDS, TRITS_IN_BYTE, Method, Tiling
 
 
 def group_summer(tiling: Tiling, height: int) -> Function:
     """`sum_group(block, group, values, starts, stride)`, for `height` tokens that lie `stride` apart."""
-    makers = {Method.TABLES: _by_tables, Method.NARROW_TABLES: _by_narrow_tables}
-    return makers.get(tiling.method, _by_trits if tiling.base_3 else _by_steps)(tiling, height)
+    if tiling.method is Method.TABLES:
+        return _by_tables(tiling, height)
+    if tiling.method is Method.NARROW_TABLES:
+        return _by_narrow_tables(tiling, height)
+    if tiling.base_3:
+        return _by_trits(tiling, height)
+    if "i8mm" in tiling.isa.features and height % 2 == 0:
+        return _by_squares(tiling, height)
+    has_spare_registers = 2 * height <= tiling.shape.heights[-1]
+    return (_by_nibbles if tiling.ternary and has_spare_registers else _by_steps)(tiling, height)
 
 
 def _by_steps(tiling: Tiling, height: int) -> Function:
@@ -32,6 +49,52 @@ def _by_steps(tiling: Tiling, height: int) -> Function:
                 four = load_rows(I32, values + 4 * (word * per_word + step), stride, height, 1)
                 sums = add(sums, read_codes(block, group * words + word, step), four)
         return sums if starts_early else sums * spacing + load_rows(I32, starts, stride, height, 1)
+
+    return sum_group
+
+
+def _by_nibbles(tiling: Tiling, height: int) -> Function:
+    """As `_by_steps`, with a third of the shifts: a nibble's upper code stays four times too large."""
+    lanes, words, codes, add = (
+        tiling.shape.lanes,
+        tiling.group // 16,
+        tiling.place("low"),
+        steps_of(tiling).add,
+    )
+
+    @inline
+    def sum_group(block: Address, group: int, values: Address, starts: Address, stride: int) -> Tile:
+        fourfold = integer_zeros(height, lanes)
+        sums = fourfold + load_rows(I32, starts, stride, height, 1)
+        for word in range(words):
+            bits = load(I32, block + codes + 4 * lanes * (group * words + word), lanes)
+            for nibble in range(2):
+                eight = values + 16 * word + 8 * nibble
+                sums = add(sums, bits >> 4 * nibble & 0x03030303, load_rows(I32, eight, stride, height, 1))
+                upper = bits >> 4 * nibble & 0x0C0C0C0C
+                fourfold = add(fourfold, upper, load_rows(I32, eight + 4, stride, height, 1))
+        return add_quarters(sums, fourfold)
+
+    return sum_group
+
+
+def _by_squares(tiling: Tiling, height: int) -> Function:
+    """32 products in one instruction, against 16."""
+    lanes, spacing, (per_word, read_codes, _) = tiling.shape.lanes, tiling.layout.step, steps_of(tiling)
+    run = min(tiling.group // 4, 8)  # steps whose loop is unrolled
+    runs, token_pairs, square_lanes = tiling.group // (4 * run), height // 2, 2 * lanes
+
+    @inline
+    def sum_group(block: Address, group: int, values: Address, starts: Address, stride: int) -> Tile:
+        squares = integer_zeros(token_pairs, square_lanes)
+        for index in range(runs):
+            word = (group * runs + index) * run // per_word
+            for step in range(0, run, 2):
+                first = read_codes(block, word + step // per_word, step % per_word)
+                second = read_codes(block, word + (step + 1) // per_word, (step + 1) % per_word)
+                eight = load_rows(I32, values + 4 * (index * run + step), stride, height, 2)
+                squares = dot_squares(squares, first, second, eight)
+        return part_squares(squares) * spacing + load_rows(I32, starts, stride, height, 1)
 
     return sum_group
 
@@ -82,19 +145,25 @@ def _by_tables(tiling: Tiling, height: int) -> Function:
 
 
 def _by_narrow_tables(tiling: Tiling, height: int) -> Function:
-    """128 products in four instructions, against eight."""
-    count, codes = tiling.group // 8, tiling.place("low")
-    start = -2 * count * TABLE_BIAS  # cancels the tables' bias
+    """On AVX2, 128 products in four instructions, against eight.
+
+    Widening the picks would cost more than picking them. So one register sums them two to a 16-bit
+    lane, carries and all, and a second sums the upper ones alone.
+    """
+    lanes, count, codes = tiling.shape.lanes, tiling.group // 8, tiling.place("low")
+    words, start = lanes // 4, -2 * count * TABLE_BIAS  # cancels the tables' bias
     both_start, upper_start = (257 * start & 0xFFFF) * 0x10001, (start & 0xFFFF) * 0x10001
 
     @inline
     def sum_group(block: Address, group: int, tables: Address, starts: Address, stride: int) -> Tile:
-        sums = where(lane_numbers(16) < 8, both_start, integer_zeros(height, 16) + upper_start)
+        both, upper = integer_zeros(height, words) + both_start, integer_zeros(height, words) + upper_start
         for pair in range(count // 2):
             for index in range(4):
-                bits = load(I32, block + codes + 32 * (group * count + 2 * pair + index // 2), 8)
+                bits = load(I32, block + codes + lanes * (group * count + 2 * pair + index // 2), words)
                 table = load_rows(I32, tables + 16 * (4 * pair + index), stride, height, 4)
-                sums = add_picks(sums, bits >> index % 2 * 4 & 0x0F0F0F0F, table)
-        return join_picks(sums)
+                picks = pick(bits >> index % 2 * 4 & 0x0F0F0F0F, table)
+                both, upper = add_halves(both, picks), add_upper_bytes(upper, picks)
+        lower = lower_sums(both, upper)
+        return side_by_side(side_by_side(lower << 16, upper << 16), side_by_side(lower, upper) & -NARROW_UNIT)
 
     return sum_group

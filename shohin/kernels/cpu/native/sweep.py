@@ -6,14 +6,16 @@ A sweep unpacks it once, and keeps its sums in the L1 cache. Its arithmetic and 
 
 from typing import NamedTuple
 
-from shohin.kernels.cpu.abi import Address
+from shohin.kernels.cpu.abi import Address, Rows
+from shohin.kernels.cpu.isa import TileShape
 from shohin.kernels.cpu.native.arithmetic import fma, integer_zeros, zeros
-from shohin.kernels.cpu.native.blocks import factor_readers, offset_reader
+from shohin.kernels.cpu.native.blocks import block_finder, factor_readers, fetcher, offset_reader
 from shohin.kernels.cpu.native.language import Function, Tile, inline, not_unrolled
-from shohin.kernels.cpu.native.memory import F32, I32, load, load_rows, prefetch, store, store_rows
+from shohin.kernels.cpu.native.memory import F32, I32, load, load_rows, store, store_rows
 from shohin.kernels.cpu.native.steps import steps_of, weigher
-from shohin.kernels.cpu.tiling import CACHE_LINE, FACTOR_BYTES, PREFETCH_DISTANCE, Tiling
+from shohin.kernels.cpu.tiling import FACTOR_BYTES, Tiling
 
+SWEPT_SHAPE = TileShape(16, (1, 2, 3, 4))  # a taller tile unpacks seldom enough
 MOST_TOKENS = 64
 _RUN = 4  # steps whose codes fill half the registers
 _HEIGHT, _CLOSING_HEIGHT = 2, 4  # tokens to a turn of the loops
@@ -25,31 +27,34 @@ SCRATCH_BYTES = _OFFSETS + 16 * ROW
 
 
 class Sweep(NamedTuple):
-    strip: Address
-    x: Address
-    x_stride: int
+    streams: Rows
+    strip: int
+    x: Rows
     columns: int
     results: Address  # the start of the scratch memory
     end: Address  # of the results
 
 
 def make_sweep(tiling: Tiling) -> Function:
-    lanes, block_size, block_bytes = tiling.shape.lanes, tiling.block, tiling.record.itemsize
-    size, groups = tiling.group, block_size // tiling.group
+    lanes, block_size = tiling.shape.lanes, tiling.block
+    size, groups, block_at = tiling.group, block_size // tiling.group, block_finder(tiling)
     sweep_group, close_block = _group_sweeper(tiling), _block_closer(tiling)
-    lines = -(-block_bytes // (groups * CACHE_LINE))
+    fetch = fetcher(tiling, groups)
 
     @inline
     def sweep(job: Sweep) -> None:
         for y in range(job.results, job.end, _CLOSING_HEIGHT * ROW):
             store_rows(F32, y, ROW, zeros(_CLOSING_HEIGHT, lanes))
             store_rows(F32, y + _BLOCK_SUMS, ROW, zeros(_CLOSING_HEIGHT, lanes))
-        for index in range(job.columns // block_size):
-            block, values = job.strip + index * block_bytes, job.x + index * block_size
-            factors = job.x + job.columns + index * groups * FACTOR_BYTES
+        blocks = job.columns // block_size
+        for index in range(blocks):
+            block, values = (
+                block_at(job.streams, job.strip * blocks + index),
+                job.x.start + index * block_size,
+            )
+            factors = job.x.start + job.columns + index * groups * FACTOR_BYTES
             for group in range(not_unrolled(groups)):
-                for line in range(lines):
-                    prefetch(block + PREFETCH_DISTANCE + (group * lines + line) * CACHE_LINE)
+                fetch(block, group)
                 sweep_group(job, block, group, values + group * size, factors + group * FACTOR_BYTES)
             if groups > 1:
                 close_block(job, block, factors)
@@ -67,7 +72,7 @@ def _group_sweeper(tiling: Tiling) -> Function:
 
     @inline
     def sweep_group(job: Sweep, block: Address, group: int, values: Address, factors: Address) -> None:
-        stride, scales, sub_scales = job.x_stride, block_scales(block), read_sub_scales(block, group)
+        stride, scales, sub_scales = job.x.stride, block_scales(block), read_sub_scales(block, group)
         offsets = read_offsets(block, group)
         if has_offsets and not alone:
             store(F32, job.results + _OFFSETS + group * ROW, offsets)
@@ -133,11 +138,11 @@ def _block_closer(tiling: Tiling) -> Function:
         for y in range(job.results, job.end, height * ROW):
             result = load_rows(F32, y, ROW, height, lanes)
             for group in range(offset_groups):
-                x_sums = load_rows(F32, factors + group * FACTOR_BYTES + 8, job.x_stride, height, 1)
+                x_sums = load_rows(F32, factors + group * FACTOR_BYTES + 8, job.x.stride, height, 1)
                 result = fma(load(F32, job.results + _OFFSETS + group * ROW, lanes), x_sums, result)
             block_sums = load_rows(F32, y + _BLOCK_SUMS, ROW, height, lanes)
             store_rows(F32, y, ROW, fma(block_sums, scales, result))
             store_rows(F32, y + _BLOCK_SUMS, ROW, zeros(height, lanes))
-            factors += height * job.x_stride
+            factors += height * job.x.stride
 
     return close

@@ -3,6 +3,7 @@
 For each operation the leader deals the items out as one range a thread. A thread takes items from the
 front of its own range, which keeps its reads sequential, and then from the back of the others'. The
 leader waits only for items that were taken, so a helper that is asleep or descheduled delays nothing.
+The leader tries every range. A helper tries those 1, 2, 4... places on, since each try moves a cache line.
 """
 
 from llvmlite import binding, ir
@@ -33,13 +34,12 @@ from shohin.kernels.cpu.native.language import (
     primitive,
 )
 from shohin.kernels.cpu.native.memory import I32, I64, load, peek, prefetch, record, row_at, store
-from shohin.kernels.cpu.tiling import CACHE_LINE
+from shohin.kernels.cpu.tiling import CACHE_LINE, STREAMS
 
 _OPERATION_BYTES = packer(Operation).size
 _SPINS_PER_YIELD = 256
 _IDLE_SPINS = 40_000  # about a millisecond, which bridges the gap between two steps
 _WARM_BYTES = 128 << 10  # how much of the next matrix a waiting thread fetches
-_WARM_LINES = 4  # for each look at the shared state
 
 
 @primitive
@@ -130,7 +130,8 @@ def _slot(team: Address, thread: int) -> Address:
 def _work(team: Address, thread: int) -> int:
     """Run items until none is left, and count them."""
     threads, done = record(Team, team, 0).threads, 0
-    for distance in range(threads):
+    distance = 0
+    while distance < threads:
         slot = _slot(team, (thread + distance) % threads)
         while True:
             claim = _read(slot)
@@ -142,6 +143,7 @@ def _work(team: Address, thread: int) -> int:
                 operation = record(Operation, _read(team + TEAM_OPERATION), 0)
                 _call(operation.kernel, operation.arguments, end - 1 if distance else first, thread)
                 done += 1
+        distance += max(distance, 1) if thread else 1
     return done
 
 
@@ -149,10 +151,10 @@ def _work(team: Address, thread: int) -> int:
 def _wait(team: Address, operation: Operation, thread: int, spins: int) -> int:
     """Spend a moment, at first by fetching this thread's share of the next matrix."""
     shared = record(Team, team, 0)
-    share, fetched = operation.upcoming_bytes // shared.threads, spins * _WARM_LINES * CACHE_LINE
-    if fetched < min(share, _WARM_BYTES):
-        for line in range(_WARM_LINES):
-            prefetch(operation.upcoming + thread * share + fetched + line * CACHE_LINE)
+    share, fetched = operation.upcoming_stride // shared.threads, spins * CACHE_LINE
+    if fetched < min(share, _WARM_BYTES // STREAMS):
+        for stream in range(STREAMS):
+            prefetch(operation.upcoming + stream * operation.upcoming_stride + thread * share + fetched)
     elif spins % _SPINS_PER_YIELD:
         _pause()
     else:
@@ -169,15 +171,15 @@ def make_part() -> Function:
 
 
 def make_scan() -> Function:
-    """Reads memory and does next to nothing with it, to measure bandwidth. An item is one row."""
+    """Reads memory in streams, as a matmul does, to measure bandwidth. An item is one row."""
 
     def scan(address: Address, item: int, thread: int) -> None:
         rows = record(Rows, address, 0)
-        start, size = row_at(rows, item), rows.stride
+        start, share = row_at(rows, item), rows.stride // STREAMS
         seen = integer_zeros(1, 16)
-        for line in range(start, start + size, CACHE_LINE):
-            prefetch(line + 4096)
-            seen |= load(I32, line, 16)
+        for line in range(start, start + share, CACHE_LINE):
+            for stream in range(STREAMS):
+                seen |= load(I32, line + stream * share, 16)
         store(I32, start, seen)
 
     return scan
