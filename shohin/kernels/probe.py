@@ -50,14 +50,6 @@ def probe(
     return worst
 
 
-def runs_hybrids(backend: Backend, form: Format) -> bool:
-    try:
-        backend.check(_Network(form, hybrid=True))
-    except BackendError:
-        return False
-    return True
-
-
 def _run(backend: Backend, network: "_Network", steps: Sequence[int]) -> tuple[list[int], Floats]:
     context, kv = sum(steps), network.kv_shape
     limits = Limits(max(steps), 1, 1, context, kv.sequence_bytes(context))

@@ -39,9 +39,10 @@ class Resources(Turns):
         self._budgets[memory] = max(self._budgets[memory], backend.free_memory())
         return max(0, self._budgets[memory] - sum(claim[memory] for claim in self._claims.values()))
 
-    def promised(self, backend: Backend) -> int:
-        """What looks free, but has been claimed."""
-        return max(0, backend.free_memory() - self.unclaimed(backend))
+    def promised(self, backend: Backend, *, alone: bool = False) -> int:
+        """What looks free but has been claimed. For a model `alone`, minus what the others would free."""
+        unclaimed, free = self.unclaimed(backend), backend.free_memory()
+        return free - self._budgets[backend.in_main_memory] if alone else max(0, free - unclaimed)
 
     def claim(self, claimant: object, backend: Backend, size: int) -> None:
         """Call it before any of that memory is taken. It is for the claimant to check that there is room."""

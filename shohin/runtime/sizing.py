@@ -16,8 +16,8 @@ from shohin.runtime.settings import EngineSettings
 
 SCORING_DRAWS = 32  # prompt tokens scored in a step; each needs a row of logits
 DRAFT_TOKENS = 96  # drafted in a step, for all sequences together; so does each of these
-_USEFUL_CONTEXT = 4096  # for whose pages steps shrink
-_SHORTEST_STEP = 128
+_USEFUL_CONTEXT = 16384  # for whose pages steps shrink
+_SHORTEST_STEP = 256
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,16 @@ def choose_backend(
     notify: Callable[[str], None],
     model: Model,
     draft: Model | None = None,
+    *,
+    alone: bool = False,
 ) -> Backend:
-    """Under "auto", the CPU takes what a GPU has no room for."""
+    """Under "auto", the CPU takes what a GPU has no room for, beside its other models or else `alone`."""
     backend = resources.backend(settings.backend, notify, [each.network for each in (model, draft) if each])
     if settings.backend == "auto" and backend.name != "cpu":
+        promised = resources.promised(backend, alone=alone)
         try:
             with suppress(SettingsError):  # a size that was asked for is refused later, and not worked around
-                choose_capacity(settings, model, backend, draft, resources.promised(backend))
+                choose_capacity(settings, model, backend, draft, promised)
         except BackendError as error:
             notify(f"Using the CPU, because {error}.")
             return resources.backend("cpu", notify)

@@ -2,21 +2,17 @@
 
 import itertools
 from dataclasses import replace
-from functools import partial
 
 import msgspec
 import numpy as np
 import pytest
 
-from shohin.errors import BackendError
 from shohin.kernels.batch import Span
 from shohin.kernels.kv import KvPrecision, page_reference
 from shohin.kernels.layers import Linear, Rope
-from shohin.kernels.rotation import Rotation
-from shohin.models.decoder import Block
 from tests.kernels.cuda.layouts import LAYOUTS, dense
 from tests.support.conformance import GREEDY, on_each_backend, one_layer, only_on, tolerance
-from tests.support.networks import LIMITS, random_weight, tiny_decoder, tiny_hybrid
+from tests.support.networks import LIMITS, random_weight, tiny_decoder
 from tests.support.twins import Generation
 
 F16, Q8, Q4 = KvPrecision
@@ -218,38 +214,6 @@ def test_one_tensor_may_feed_several_layers(backend, twins):
     pair.tolerance = tolerance(backend, LAYOUTS["Q8_0"])
     for count, draws in (1, 1), (20, 3), (5, 5):
         run_prompt(pair, count, draws)
-
-
-@only_on("cuda")
-@pytest.mark.parametrize(
-    ("feature", "change"),
-    [
-        ("recurrent layers", lambda _: tiny_hybrid(block=0)),
-        ("gated attention", lambda _: tiny_hybrid(kinds="A", block=0)),
-        ("partial rope", lambda block: replace(block, mixer=replace(block.mixer, rope=Rope(np.ones(8))))),
-        ("rotated weights", lambda block: replace(block, down=Linear((rotated(*block.down.weights),)))),
-    ],
-)
-def test_what_a_gpu_has_no_kernel_for_is_refused_by_name(backend, feature, change):
-    network = one_layer(LAYOUTS["Q8_0"])
-    changed = change(*network.blocks)
-    network = replace(network, blocks=(changed,)) if isinstance(changed, Block) else changed
-    for refusing in backend.check, partial(backend.load, limits=LIMITS):
-        with pytest.raises(BackendError, match=f"cannot run this model, which has .*{feature}"):
-            refusing(network)
-
-
-def rotated(weight):
-    return replace(weight, rotation=Rotation(32, np.ones(weight.columns, np.float32)))
-
-
-@only_on("cuda")
-def test_a_gpu_refuses_a_rotated_embedding_and_rotated_eager_layers(backend):
-    network = one_layer(LAYOUTS["Q8_0"], tied=False)
-    with pytest.raises(BackendError, match="rotated weights"):
-        backend.load(replace(network, embedding=rotated(network.embedding)), LIMITS)
-    with pytest.raises(BackendError, match="rotated weights"):
-        backend.load_layers([Linear((rotated(network.embedding),))])
 
 
 # Limits

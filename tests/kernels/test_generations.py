@@ -59,7 +59,6 @@ def test_a_draft_model_changes_no_answer(tmp_path, backend):
     assert drafted == anyio.run(generate, path, "reference", {})
 
 
-@pytest.mark.parametrize("backend", [pytest.param("mlx", marks=pytest.mark.mlx)], indirect=True)
 @pytest.mark.parametrize("drafts", [False, True])
 def test_a_hybrid_s_generations_equal_the_reference(tmp_path, backend, drafts):
     """They resume from a checkpoint, fork, and run ahead or else reject some of a draft's tokens."""

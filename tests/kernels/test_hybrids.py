@@ -13,7 +13,9 @@ from shohin.kernels.reference.eager import ReferenceOps
 from tests.support.conformance import GREEDY, MARKS, TOKENS, error, logits_alone, only_on
 from tests.support.networks import LIMITS, tiny_hybrid
 
-HYBRID_BACKENDS = ("cpu", "mlx", "metal")
+HYBRID_BACKENDS = ("cpu", "cuda", "mlx", "metal")
+# Rounding the reference's own weights and activations to half precision costs these networks 0.005 to 0.02.
+HALF_PRECISION = 0.02
 
 
 def on_hybrid_backends(argument, cases):
@@ -37,7 +39,8 @@ def on_hybrid_backends(argument, cases):
 )
 def test_a_hybrid_matches_the_reference(backend, options):
     network = tiny_hybrid(**options)
-    assert error(logits_alone(backend, network), logits_alone(ReferenceBackend(), network)) < 2e-3
+    worst = error(logits_alone(backend, network), logits_alone(ReferenceBackend(), network))
+    assert worst < (HALF_PRECISION if backend.name == "cuda" else 2e-3)
 
 
 @on_hybrid_backends(
@@ -75,7 +78,7 @@ def test_logits_do_not_depend_on_chunks_neighbours_rejected_tokens_or_when_state
                 executor.run([other])
             executor.run([other, Span(part + rejected, done, pages, draws, Slot(slot, committed, commits))])
             actual = np.array([executor.logits(row) for row in range(len(part))])
-            if backend.name == "cpu":
+            if backend.name in ("cpu", "cuda"):
                 assert np.array_equal(actual, expected[done:end])
             else:  # BLAS and MLX order their sums by the batch
                 assert error(actual, expected[done:end]) < 2e-3
@@ -111,13 +114,14 @@ def test_a_span_may_bring_its_own_rows_and_rope_positions_and_read_its_hidden_st
 
     with closing(backend.load(network, LIMITS)) as executor:
         plain = last_logits(TOKENS[:20], None)
-        assert error(ops.linear(executor.hidden(0)[None], network.head), plain) < 1e-4
+        one_product, whole = (1e-3, HALF_PRECISION / 4) if backend.name == "cuda" else (1e-4, 1e-3)
+        assert error(ops.linear(executor.hidden(0)[None], network.head), plain) < one_product
         rows = {index: table[TOKENS[index]] for index in range(5, 12)}
         padded = [0 if index in rows else token for index, token in enumerate(TOKENS[:20])]
-        assert error(last_logits(padded, Inputs(rows, along)), plain) < 1e-3
+        assert error(last_logits(padded, Inputs(rows, along)), plain) < whole
         # Attention sees only differences of position, on each axis.
         shifted, stretched = along + np.array([7, 0, 300]), along * np.array([1, 3, 1])
-        assert error(last_logits(TOKENS[:20], Inputs({}, shifted)), plain) < 2e-3
+        assert error(last_logits(TOKENS[:20], Inputs({}, shifted)), plain) < 2 * whole
         assert error(last_logits(TOKENS[:20], Inputs({}, stretched)), plain) > 2e-2
 
 

@@ -19,10 +19,16 @@ from tests.support.model_cases import GOLDEN, HALF_PRECISION_KV, logits_of, rela
 LOGITS = dict(np.load(GOLDEN / "hybrid_logits.npz"))
 # It costs hybrids more than dense models. Over 12 seeds: llama.cpp 0.020 to 0.047, the CPU 0.024 to 0.054.
 INT8_ACTIVATIONS = 6e-2
+HALF_PRECISION_OPERANDS = 4e-3  # as in the conformance tests
 
 on_each_backend = pytest.mark.parametrize(
     "backend",
-    ["reference", pytest.param("cpu", marks=pytest.mark.slow), pytest.param("mlx", marks=pytest.mark.mlx)],
+    [
+        "reference",
+        pytest.param("cpu", marks=pytest.mark.slow),
+        pytest.param("cuda", marks=pytest.mark.cuda),
+        pytest.param("mlx", marks=pytest.mark.mlx),
+    ],
 )
 
 
@@ -33,7 +39,8 @@ def path(tmp_path):
 
 def assert_agrees(model, backend, golden, *, theirs_rounds=False):
     is_packed = any(tensor.weight.layout.block for tensor in model.checkpoint.tensors.values())
-    limit = INT8_ACTIVATIONS if theirs_rounds or (is_packed and backend == "cpu") else HALF_PRECISION_KV
+    unrounded = HALF_PRECISION_OPERANDS if backend == "cuda" else HALF_PRECISION_KV
+    limit = INT8_ACTIVATIONS if theirs_rounds or (is_packed and backend == "cpu") else unrounded
     assert relative_error(logits_of(model, backend), LOGITS[golden]) < limit
 
 

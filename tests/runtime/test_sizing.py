@@ -20,7 +20,7 @@ def capacity(spare_pages=10**6, backend=ToyBackend, **settings):
 
 def test_the_default_pool_is_a_share_of_what_the_weights_leave():
     assert capacity(100).kv_bytes == 50 * PAGE
-    assert capacity(100, CudaBackend).kv_bytes == 80 * PAGE
+    assert [CudaBackend.pool_share(None, spare << 30, 0) >> 30 for spare in (1, 2, 10)] == [1, 2, 8]
 
 
 @pytest.mark.mlx
@@ -60,7 +60,7 @@ def test_steps_are_shorter_on_a_cpu_and_while_streaming():
         (287, {"context_length": 64}, 2048, 64),
         (287, {"kv_memory": str(200 * PAGE)}, 512, 1024),
         (140, {"step_tokens": 1024}, 1024, 192),
-        (30, {}, 128, 160),
+        (42, {}, 256, 160),
     ],
 )
 def test_steps_shrink_before_the_context_does(spare_pages, settings, step_tokens, context):

@@ -7,8 +7,8 @@ import numpy as np
 
 from shohin.kernels.batch import Draw, Limits, Sampler, Span
 from shohin.kernels.formats import FORMATS
-from shohin.kernels.registry import open_backend
 from shohin.models.gguf.writer import TensorSource
+from tests.support.backends import open_for_test
 from tests.support.model_files import CONTROL, END_OF_TEXT, tiny_tokenizer, write_tiny_folder
 
 GOLDEN = Path(__file__).parent.parent / "golden"
@@ -131,7 +131,7 @@ def logits_of(model, backend="reference"):
     network = getattr(model, "network", model)
     kv, length = network.kv_shape, len(PROMPT)
     limits = Limits(tokens=length, spans=1, draws=DRAWS, context=length, kv_bytes=kv.sequence_bytes(length))
-    executor = open_backend(backend).load(network, limits)
+    executor = open_for_test(backend).load(network, limits)
     try:
         executor.run([Span.alone(kv, PROMPT, 0, [Draw(Sampler())] * DRAWS)])
         return np.array([executor.logits(draw).copy() for draw in range(DRAWS)])

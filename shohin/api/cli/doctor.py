@@ -27,7 +27,6 @@ Formats = Annotated[
 def doctor(backends: Backends = None, formats: Formats = None) -> None:
     """List the back ends, and check each one's results against the reference for every weight format."""
     from shohin.kernels.formats import FORMATS
-    from shohin.kernels.probe import runs_hybrids
     from shohin.kernels.registry import BACKEND_NAMES, open_unchecked
 
     for name in formats or ():
@@ -47,10 +46,7 @@ def doctor(backends: Backends = None, formats: Formats = None) -> None:
             continue
         _show_line(f"{backend.name}: {backend.description}; {backend.free_memory() / 2**30:,.1f} GiB free")
         passed += [_check(backend, form) for form in forms]
-        if runs_hybrids(backend, hybrid_form):
-            passed.append(_check(backend, hybrid_form, hybrid=True))
-        else:
-            _show_line(f"  {'hybrids':<11} not supported; --backend auto runs them on the CPU")
+        passed.append(_check(backend, hybrid_form, hybrid=True))
     if not all(passed):
         raise typer.Exit(1)
 

@@ -8,13 +8,17 @@ from shohin.errors import BackendError
 from shohin.kernels.backend import Footprint, Network, Progress, no_progress
 from shohin.kernels.batch import Limits
 from shohin.kernels.cuda import blueprint
+from shohin.kernels.cuda.arithmetic import Arithmetic, Products, choose_arithmetic
 from shohin.kernels.cuda.device import CudaDevice
 from shohin.kernels.cuda.eager import CudaOps
 from shohin.kernels.cuda.executor import CudaExecutor
-from shohin.kernels.dense import require_dense
+from shohin.kernels.formats import FORMATS
 from shohin.kernels.layers import Linear
+from shohin.kernels.weights import Weight
 
 _PROBE_COPIES = 8  # enough that starting and waiting hardly count
+_MARGIN = 256 << 20  # for the kernels' code and stacks, graphs, vectors of gains, and masks
+_SMALL_POOL = 2 << 30  # a larger one leaves a fifth of the room to other programs
 
 
 class CudaBackend:
@@ -22,20 +26,22 @@ class CudaBackend:
     step_tokens = 2048
     in_main_memory = False
 
-    def __init__(self, device: CudaDevice | None = None) -> None:
+    def __init__(self, device: CudaDevice | None = None, arithmetic: Arithmetic | None = None) -> None:
         """Raises BackendError, with the reason, if there is no GPU to use."""
         self.device = device or _open_gpu()
-        self.description = f"{self.device.name}, {self.device.multiprocessors} multiprocessors"
+        self.arithmetic = products, order = arithmetic or choose_arithmetic(self.device)
+        card = f"{self.device.name}, {self.device.multiprocessors} multiprocessors"
+        self.description = f"{card}, {products} products in {order} order"
 
     def free_memory(self) -> int:
         return self.device.free_memory()
 
     def footprint(self, network: Network, limits: Limits, file_bytes: int) -> Footprint:
-        plan = blueprint.Blueprint(self.device, network, limits)
-        return Footprint(plan.weight_bytes, plan.scratch_bytes)
+        plan = blueprint.Blueprint(self.device, self.arithmetic, network, limits)
+        return Footprint(plan.weight_bytes, plan.buffer_bytes + _MARGIN)
 
     def pool_share(self, spare: int, context_bytes: int) -> int:
-        return spare * 4 // 5
+        return max(spare * 4 // 5, min(spare, _SMALL_POOL))
 
     def check(self, network: Network) -> None:
         blueprint.check(network)
@@ -55,11 +61,24 @@ class CudaBackend:
 
     def load(self, network: Network, limits: Limits, progress: Progress = no_progress) -> CudaExecutor:
         self.check(network)
-        return CudaExecutor(self.device, network, limits, progress)
+        plan = blueprint.Blueprint(self.device, self.arithmetic, network, limits, self._stored)
+        return CudaExecutor(plan, progress)
 
     def load_layers(self, layers: Sequence[Linear], progress: Progress = no_progress) -> CudaOps:
-        require_dense(layers, "CUDA")
+        if any(weight.rotation for layer in layers for weight in layer.weights):
+            raise BackendError("the CUDA back end runs rotated weights only in language models")
         return CudaOps(self.device, layers, progress)
+
+    def _stored(self, weight: Weight) -> Weight:
+        """Ternary weights in Q2_0 have each scale twice, and the tensor cores' bytes need one to a tile."""
+        is_paired = (
+            weight.layout == FORMATS["Q2_0"].layout and weight.columns % (2 * weight.layout.block) == 0
+        )
+        return (
+            weight.without_repeated_scales()
+            if is_paired and self.arithmetic.products is Products.INT8
+            else weight
+        )
 
 
 def _open_gpu() -> CudaDevice:

@@ -61,6 +61,13 @@ class CudaDevice(Protocol):
     @property
     def multiprocessors(self) -> int: ...
 
+    @property
+    def capability(self) -> tuple[int, int]: ...
+
+    @property
+    def versions(self) -> str:
+        """Of the driver and the compiler."""
+
     def free_memory(self) -> int: ...
 
     def compile(self, kernels: Collection[Kernel], progress: Progress) -> None:

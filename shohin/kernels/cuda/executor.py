@@ -1,35 +1,33 @@
 """A network on a GPU: each step is one upload and one graph, and only token ids come back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from shohin.errors import BackendError
-from shohin.kernels.backend import Network, Progress
-from shohin.kernels.batch import Limits, Span, check_batch, check_moves
-from shohin.kernels.cuda.blueprint import Blueprint, Results
-from shohin.kernels.cuda.device import CudaDevice
-from shohin.kernels.cuda.kernels import Launch, record, round_up
-from shohin.kernels.cuda.step import Shape, StepWriter
+from shohin.kernels.backend import Progress
+from shohin.kernels.batch import Span, check_batch, check_copies, check_moves
+from shohin.kernels.cuda.blueprint import Blueprint
+from shohin.kernels.cuda.kernels import Launch, record
+from shohin.kernels.cuda.launches import Launches
+from shohin.kernels.cuda.parameters import Parameters
+from shohin.kernels.cuda.step import Shape, StepWriter, check_inputs
 from shohin.kernels.cuda.tiling import compress_kernel
-from shohin.kernels.dense import require_text
-from shohin.kernels.kv import PAGE_ALIGNMENT, KvPrecision, page_offset, page_precision
+from shohin.kernels.kv import KvPrecision, page_offset, page_precision
 from shohin.kernels.lookahead import RunAhead
 from shohin.kernels.weights import Bytes, Floats
 
 _GRAPHS_KEPT = 256
-_SPARE_PAGES = 4
 _PATIENCE = 8  # before running ahead; drafting, which keeps breaking the pattern, never gets there
 
 
 class _Side(NamedTuple):
-    """What a step has to itself. There are two, since a step may be queued before the last is read."""
+    """The shared memory that a step has to itself."""
 
     staging: Bytes
     tokens: Bytes
-    results: Results
 
 
 class _Running(NamedTuple):
@@ -38,14 +36,14 @@ class _Running(NamedTuple):
 
 
 class CudaExecutor:
-    def __init__(self, device: CudaDevice, network: Network, limits: Limits, progress: Progress) -> None:
-        self._device = device
-        self._limits = limits
-        self._kv, self._vocab_size = network.kv_shape, network.vocab_size
-        self._blueprint = Blueprint(device, network, limits)
+    def __init__(self, blueprint: Blueprint, progress: Progress) -> None:
+        self._blueprint, device = blueprint, blueprint.device
+        self._limits, self._kv = blueprint.limits, blueprint.kv
+        self.arithmetic = ", ".join(["cuda", device.name, device.versions, *blueprint.arithmetic])
         self._graph = lru_cache(_GRAPHS_KEPT)(self._capture)
         self._side = 0  # of the last run
         self._drawn: list[int] = []
+        self._check_room()
         self._queue = device.open_queue()
         try:
             self._load(progress)
@@ -60,93 +58,117 @@ class CudaExecutor:
     def compute(self, spans: Sequence[Span]) -> None:
         self._check(spans)
         self._ahead.forget()
-        self._graph(Blueprint.forward, self._writer.send(spans, self._sides[0].staging), 0)()
+        self._put_rows(spans)
+        self._graph(Launches.forward, self._writer.send(spans, self._sides[0].staging), 0)()
 
     def draw(self, spans: Sequence[Span]) -> list[int]:
         self._check(spans)
         shape = self._writer.send(spans, self._sides[1].staging)  # the first may not have been read yet
         if shape.draws:
-            self._graph(Blueprint.sampling, shape, 0)()
+            self._graph(Launches.sampling, shape, 0)()
         return self._finish(_Running(0, self._queue.mark()), spans)
 
     def logits(self, draw: int) -> Floats:
-        logits = np.empty(self._vocab_size, np.float32)
-        row = range(len(self._drawn))[draw]
-        self._queue.download(logits, self._sides[self._side].results.logits + row * logits.nbytes)
-        return logits
+        return self._result("logits", draw, self._blueprint.vocab_size)
 
     def hidden(self, draw: int) -> Floats:
-        raise BackendError("the CUDA back end keeps no hidden states")
+        return self._result("hidden", draw, self._blueprint.hidden_size)
 
     def move_pages(self, moves: Sequence[tuple[int, int]]) -> None:
         check_moves(moves, self._limits, self._kv)
+        self._ahead.overwriting([destination for _, destination in moves])
         for source, destination in moves:
-            self._ahead.forget()
             self._move(source, destination)
+
+    def read_pages(self, pages: Sequence[int]) -> Bytes:
+        check_copies(pages, self._limits, self._kv)
+        data = np.empty((len(pages), self._kv.page_bytes), np.uint8)
+        self._queue.mark()()
+        for page, row in zip(pages, data, strict=True):
+            self._queue.download(row, self._pool + page)
+        return data
+
+    def write_pages(self, pages: Sequence[int], data: Bytes) -> None:
+        check_copies(pages, self._limits, self._kv, data)
+        self._ahead.overwriting(pages)
+        for page, row in zip(pages, data, strict=True):
+            self._queue.upload(self._pool + page, np.ascontiguousarray(row))
 
     def close(self) -> None:
         self._queue.close()
         self._graph.cache_clear()
         self._sides.clear()
 
+    def _check_room(self) -> None:
+        blueprint, device = self._blueprint, self._blueprint.device
+        needs = {
+            "weights": blueprint.weight_bytes,
+            "KV cache": self._limits.kv_bytes,
+            "buffers": blueprint.buffer_bytes,
+        }
+        if sum(needs.values()) > (free := device.free_memory()):
+            sizes = ", ".join(f"{size / 2**20:,.0f} MiB of {name}" for name, size in needs.items())
+            raise BackendError(
+                f"the model does not fit on {device.name}: {sizes}; {free / 2**20:,.0f} MiB is free"
+            )
+
     def _load(self, progress: Progress) -> None:
-        queue, limits, blueprint = self._queue, self._limits, self._blueprint
-        first_spare = round_up(limits.kv_bytes, PAGE_ALIGNMENT)
-        pool_bytes = first_spare + _SPARE_PAGES * self._kv.page_bytes
+        queue, blueprint = self._queue, self._blueprint
         self._ahead = RunAhead(
             self._start,
             patience=_PATIENCE,
-            context=limits.context,
-            spare_pages=range(first_spare, pool_bytes, self._kv.page_bytes),
+            context=self._limits.context,
+            spare_pages=blueprint.spare_pages,
             discard=lambda running: running.wait(),  # its side is about to be reused
             move=self._move,
         )
-        side_draws = limits.draws, min(limits.draws, limits.spans)
-        self._check_room(
-            blueprint.scratch_bytes + pool_bytes - limits.kv_bytes + 4 * self._vocab_size * sum(side_draws)
-        )
-
-        self._pool = queue.allocate(pool_bytes, zeroed=False)
-        self._writer = StepWriter(queue, limits, self._vocab_size, blueprint.sharing)
+        self._addresses = {key: queue.allocate(size) for key, size in blueprint.buffers.items()}
+        self._pool = self._addresses["pool"] = queue.allocate(blueprint.spare_pages.stop, zeroed=False)
+        self._writer = StepWriter(queue, self._addresses["step"], blueprint.geometry, blueprint.vocab_size)
         self._sides = []
-        for draws in side_draws:
+        for side, draws in enumerate(blueprint.side_draws):
             tokens = queue.allocate_shared(4 * max(1, draws))
-            results = Results(queue.allocate(4 * self._vocab_size * draws, zeroed=False), tokens.ctypes.data)
-            self._sides.append(_Side(queue.allocate_shared(self._writer.capacity), tokens, results))
-        blueprint.load(queue, self._writer, self._pool, progress)
+            self._addresses["tokens", side] = tokens.ctypes.data
+            self._sides.append(_Side(queue.allocate_shared(blueprint.buffers["step"]), tokens))
+        multiprocessors = blueprint.device.multiprocessors
+        self._parameters = Parameters(
+            queue, multiprocessors, blueprint.matrices, progress, blueprint.arithmetic
+        )
         self._compile(progress)
         queue.mark()()
 
-    def _check_room(self, working_bytes: int) -> None:
-        needs = {
-            "weights": self._blueprint.weight_bytes,
-            "KV cache": self._limits.kv_bytes,
-            "buffers": working_bytes,
-        }
-        if sum(needs.values()) > (free := self._device.free_memory()):
-            sizes = ", ".join(f"{size / 2**20:,.0f} MiB of {name}" for name, size in needs.items())
-            raise BackendError(
-                f"the model does not fit on {self._device.name}: {sizes}; {free / 2**20:,.0f} MiB is free"
-            )
-
     def _compile(self, progress: Progress) -> None:
         """Compile every kernel that a step can need, so that no request waits for the compiler."""
+        limits = self._limits
         kernels = {compress_kernel(self._kv, target) for target in (KvPrecision.Q8, KvPrecision.Q4)}
-        for power in range(3, max(8, self._limits.tokens - 1).bit_length() + 1):
-            tokens = min(1 << power, self._limits.tokens)
-            shape = Shape.holding(tokens, min(tokens, self._limits.draws), 1, True, self._blueprint.sharing)
-            launches = self._blueprint.whole(shape._replace(all_drawn=False), self._sides[0].results)
-            kernels.update(launch.kernel for launch in launches)
-        self._device.compile(kernels, progress)
+        for power in range(3, max(8, limits.tokens - 1).bit_length() + 1):
+            tokens = min(1 << power, limits.tokens)
+            shape = self._blueprint.geometry.shape(tokens, min(tokens, limits.draws), 1, True, 1)
+            for all_drawn in {False, shape.all_drawn}:
+                launches = self._launches(shape._replace(all_drawn=all_drawn), 0).whole()
+                kernels.update(launch.kernel for launch in launches)
+        self._blueprint.device.compile(kernels, progress)
 
     def _check(self, spans: Sequence[Span]) -> None:
-        check_batch(spans, self._limits, self._kv, self._vocab_size)
-        require_text(spans, "CUDA")
+        check_batch(spans, self._limits, self._kv, self._blueprint.vocab_size)
+        for span in spans:
+            if span.inputs:
+                check_inputs(span, span.inputs, self._blueprint.embedded.width)
 
     def _start(self, spans: Sequence[Span], after: _Running | None) -> _Running:
         side = 1 - after.side if after else 0
-        self._graph(Blueprint.whole, self._writer.send(spans, self._sides[side].staging), side)()
+        self._put_rows(spans)
+        self._graph(Launches.whole, self._writer.send(spans, self._sides[side].staging), side)()
         return _Running(side, self._queue.mark())
+
+    def _put_rows(self, spans: Sequence[Span]) -> None:
+        """Those that spans bring go straight to where the embedding's would."""
+        first, embedded = 0, self._blueprint.embedded
+        for span in spans:
+            for index, row in span.inputs.rows.items() if span.inputs else ():
+                address = self._addresses[embedded] + 4 * embedded.width * (first + index)
+                self._queue.upload(address, np.ascontiguousarray(row, np.float32))
+            first += len(span.tokens)
 
     def _finish(self, running: _Running, spans: Sequence[Span]) -> list[int]:
         running.wait()
@@ -154,10 +176,18 @@ class CudaExecutor:
         self._drawn = self._sides[running.side].tokens.view(np.int32)[:draws].tolist()
         return list(self._drawn)
 
+    def _result(self, name: str, draw: int, width: int) -> Floats:
+        numbers, row = np.empty(width, np.float32), range(len(self._drawn))[draw]
+        self._queue.download(numbers, self._addresses[name, self._side] + row * numbers.nbytes)
+        return numbers
+
+    def _launches(self, shape: Shape, side: int) -> Launches:
+        return Launches(self._blueprint, self._parameters, self._addresses, shape, side)
+
     def _capture(
-        self, part: Callable[[Blueprint, Shape, Results], list[Launch]], shape: Shape, side: int
+        self, part: Callable[[Launches], Iterator[Launch]], shape: Shape, side: int
     ) -> Callable[[], None]:
-        return self._queue.capture(part(self._blueprint, shape, self._sides[side].results))
+        return self._queue.capture(list(part(self._launches(shape, side))))
 
     def _move(self, source: int, destination: int) -> None:
         kv, precision = self._kv, page_precision(destination)

@@ -9,7 +9,7 @@ from typing import Any
 
 import cupy
 import numpy as np
-from cupy.cuda import runtime
+from cupy.cuda import nvrtc, runtime
 from numpy.typing import NDArray
 
 from shohin import host
@@ -18,7 +18,7 @@ from shohin.kernels.backend import Progress
 from shohin.kernels.cuda.kernels import OPTIONS, Kernel, Launch
 from shohin.kernels.weights import Bytes, Floats
 
-_OLDEST_CAPABILITY = (7, 5)  # the first whose tensor cores take the shapes that the kernels use
+_OLDEST_IN_CUDA_13 = (7, 5)
 _OVERLAP_CAPABILITY, _OVERLAP_DRIVER = (9, 0), 12030  # for programmatic dependent launch inside a graph
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
@@ -55,10 +55,13 @@ class Gpu:
             raise BackendError(f"no NVIDIA GPU with a recent enough driver was found ({error})") from error
         self.name: str = properties["name"].decode()
         self.multiprocessors: int = properties["multiProcessorCount"]
-        capability = properties["major"], properties["minor"]
-        if capability < _OLDEST_CAPABILITY:
-            raise BackendError(f"{self.name} is too old: compute capability 7.5 or later is needed")
-        self.overlaps = capability >= _OVERLAP_CAPABILITY and runtime.driverGetVersion() >= _OVERLAP_DRIVER
+        self.capability: tuple[int, int] = properties["major"], properties["minor"]
+        driver, compiler = runtime.driverGetVersion(), nvrtc.getVersion()
+        self.versions = f"driver {driver}, NVRTC {compiler[0]}.{compiler[1]}"
+        if self.capability < _OLDEST_IN_CUDA_13 and compiler[0] >= 13:
+            remedy = 'uninstall cupy-cuda13x and, in a clone of Shohin, run: pip install ".[cuda12]"'
+            raise BackendError(f"{self.name} is too old for CUDA 13; {remedy}")
+        self.overlaps = self.capability >= _OVERLAP_CAPABILITY and driver >= _OVERLAP_DRIVER
         # CuPy's own launch cannot carry attributes, so launches go to the driver.
         self._driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
         self._functions: dict[Kernel, Any] = {}

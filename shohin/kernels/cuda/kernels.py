@@ -8,7 +8,8 @@ from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-OPTIONS = ("--std=c++17",)  # for NVRTC
+# For NVRTC. Left to itself, it could fuse a product and a sum in one kernel and not in another.
+OPTIONS = ("--std=c++17", "--fmad=false")
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _FIELD = re.compile(r"^ +(?:const )?(\w+)(\*?) (\w+);", re.MULTILINE)
 _SCALARS = {"int": ctypes.c_int32, "float": ctypes.c_float, "u64": ctypes.c_uint64}

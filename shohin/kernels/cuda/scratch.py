@@ -4,18 +4,19 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shohin.kernels.batch import Limits
+from shohin.kernels.cuda.arithmetic import Products
 from shohin.kernels.cuda.kernels import ceil_div, round_up
 from shohin.kernels.cuda.parameters import matrices
 from shohin.kernels.cuda.tiles import TILE_COLUMNS, TILE_ROWS
-from shohin.kernels.cuda.tiling import MAX_BLOCK_TOKENS
-from shohin.kernels.layers import Attention, Linear, Norm
+from shohin.kernels.cuda.tiling import MAX_BLOCK_TOKENS, PLAIN, Finishing
+from shohin.kernels.layers import Attention, DeltaNet, Linear, Norm
 from shohin.kernels.trace import Node
 
 
 class Buffer(NamedTuple):
     """Tensors share a buffer only if they have the same form and width, so its padding stays zero."""
 
-    form: str  # "values", "operands" or "squares" as in activations.cuh, or "gates"
+    form: str  # a field of `Output` in activations.cuh, or "gates" or "refinished"
     width: int
     size: int
     number: int  # the trace's
@@ -26,6 +27,13 @@ class Forms(NamedTuple):
 
     buffers: dict[str, Buffer]
     norm: Norm | None = None  # that its operands are made for
+    finishing: Finishing = PLAIN  # that the kernel which writes it does
+
+    def form_of(self, finishing: Finishing) -> str:
+        """A second finishing costs a launch before each product that wants it."""
+        return (
+            "operands" if finishing == PLAIN else "finished" if finishing == self.finishing else "refinished"
+        )
 
 
 def with_copies(nodes: list[Node]) -> list[Node]:
@@ -44,7 +52,7 @@ def with_copies(nodes: list[Node]) -> list[Node]:
     return result
 
 
-def forms_of(node: Node, limits: Limits) -> Forms:
+def forms_of(node: Node, limits: Limits, products: Products) -> Forms:
     """The logits, which no node reads, get no buffer here: they outlive the step."""
     rows = round_up(limits.draws if node.drawn else limits.tokens, MAX_BLOCK_TOKENS)
     buffers = {}
@@ -52,16 +60,21 @@ def forms_of(node: Node, limits: Limits) -> Forms:
     def need(form: str, width: int, row_bytes: int) -> None:
         buffers[form] = Buffer(form, width, rows * row_bytes, node.buffer)
 
-    if any(each.residual is node or not isinstance(each.layer, Linear) for each in node.readers):
+    layers = list(_products(node))
+    wanted = [matrix.finishing(products) for layer in layers for matrix in matrices(layer)]
+    forms = Forms(
+        buffers, layers[0].norm if layers else None, next((each for each in wanted if each != PLAIN), PLAIN)
+    )
+    is_read = any(each.residual is node or not isinstance(each.layer, Linear) for each in node.readers)
+    if is_read or forms.finishing != PLAIN or node.source is None:  # an embedding starts as values
         need("values", node.width, 4 * node.width)
     if isinstance(node.layer, Linear) and node.layer.gated and len(matrices(node.layer)) > 1:
         need("gates", node.width, 4 * node.width)
-    if not (product := next(_products(node), None)):
-        return Forms(buffers)
-    need("operands", node.width, 2 * round_up(node.width, TILE_COLUMNS))
-    if product.norm:
+    for finishing in wanted:
+        need(forms.form_of(finishing), node.width, 2 * round_up(node.width, TILE_COLUMNS))
+    if forms.norm:
         need("squares", square_parts(node), 4 * round_up(square_parts(node), 4))
-    return Forms(buffers, product.norm)
+    return forms
 
 
 def square_parts(node: Node) -> int:
@@ -80,6 +93,8 @@ def _needs_copy(node: Node, source: Node) -> bool:
         return False
     return (
         node.layer.norm is not next(_products(source)).norm  # operands carry the gains of one norm
-        or (node.layer.norm is not None and isinstance(source.layer, Attention))  # which sums no squares
+        or (
+            node.layer.norm is not None and isinstance(source.layer, Attention | DeltaNet)
+        )  # they sum no squares
         or node.residual is source  # it would overwrite the operands that it reads
     )

@@ -3,7 +3,8 @@
 Lane 4g + t of a warp owns columns 32t to 32t + 31 of rows 2g and 2g + 1. A tile holds, in this order:
 
 - each bit plane, as [run][lane][up to 4 words]. A lane's words alternate between its rows, and have the codes
-  of even columns in their low half and those of odd columns in their high half;
+  of even columns in their low half and those of odd columns in their high half. Trits take the place of the
+  planes, as [row][byte], until recode.cu reorders them on the device;
 - the scales in half precision, as [g][block][row], and any sub-scales plus 128, as [lane][group][row];
 - any offsets and sub-offsets, in the same way.
 """
@@ -17,8 +18,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shohin.errors import BackendError
+from shohin.kernels import trits
+from shohin.kernels.cuda.arithmetic import Products
 from shohin.kernels.cuda.kernels import ceil_div, round_up
-from shohin.kernels.weights import FLOAT_TYPES, NONLINEAR_LEVELS, Blocks, Bytes, Coding, Layout
+from shohin.kernels.weights import FLOAT_TYPES, Blocks, Bytes, Coding, Layout
 
 TILE_ROWS, TILE_COLUMNS = 16, 128
 _LANE_COLUMNS = 32
@@ -35,6 +38,7 @@ class TileFormat:
     scales: int  # to a row of a tile
     group: int
     has_offsets: bool
+    levels: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, layout: Layout) -> "TileFormat":
@@ -43,8 +47,8 @@ class TileFormat:
         if layout.block % _LANE_COLUMNS or layout.group not in (0, 16, 32) or layout.bits > 8:
             raise BackendError(f"the CUDA back end has no kernel for {layout}")
         scales = TILE_COLUMNS // math.gcd(layout.block, TILE_COLUMNS)
-        coding = Coding.INTEGER if layout.coding is Coding.TRITS else layout.coding  # as `in_bit_planes` does
-        return cls(coding, layout.planes, layout.step, layout.zero, scales, layout.group, layout.has_offsets)
+        codes = layout.coding, layout.planes, layout.step, layout.zero
+        return cls(*codes, scales, layout.group, layout.has_offsets, layout.levels)
 
     @property
     def bits(self) -> int:
@@ -53,14 +57,22 @@ class TileFormat:
     @property
     def tile_bytes(self) -> int:
         factor_bytes = 2 * self.scales + (TILE_COLUMNS // self.group if self.group else 0)
-        return TILE_ROWS * (TILE_COLUMNS * self.bits // 8 + factor_bytes * (1 + self.has_offsets))
+        code_bytes = trits.BLOCK_BYTES if self.coding is Coding.TRITS else TILE_COLUMNS * self.bits // 8
+        return TILE_ROWS * (code_bytes + factor_bytes * (1 + self.has_offsets))
+
+    def products(self, wanted: Products) -> Products:
+        """Those that are wanted if they can serve this format, and otherwise F16."""
+        levels = self.levels or (-self.zero, self.step * (2**self.bits - 1) - self.zero)
+        fits_bytes = self.coding not in FLOAT_TYPES and min(levels) >= -128 and max(levels) < 128
+        has_one_scale = (self.scales, self.group, self.has_offsets) == (1, 0, False)
+        return wanted if fits_bytes and (has_one_scale or wanted is Products.DP4A) else Products.F16
 
     def matrix_bytes(self, rows: int, columns: int) -> int:
         return ceil_div(rows, TILE_ROWS) * ceil_div(columns, TILE_COLUMNS) * self.tile_bytes
 
     def constants(self) -> dict[str, int | str]:
         """What tile.cuh asks for."""
-        levels = (np.array(NONLINEAR_LEVELS) + 128).astype(np.uint8).view("<u4")
+        levels = (np.resize(self.levels, 16) + 128).astype(np.uint8).view("<u4")
         return {
             "coding": self.coding.name,
             "low_bits": self.planes[0],
@@ -79,7 +91,11 @@ def tile(layout: Layout, blocks: Blocks, columns: int) -> Bytes:
     target, planes = TileFormat.of(layout), blocks.planes
     if not layout.block:
         planes = (_halves(np.ascontiguousarray(planes[0]).view(FLOAT_TYPES[layout.coding])).view(np.uint8),)
-    parts = [_tile_plane(plane, width) for plane, width in zip(planes, target.planes, strict=True)]
+    parts: list[NDArray[Any]]
+    if layout.coding is Coding.TRITS:
+        parts = [_cut(planes[0], trits.BLOCK_BYTES).swapaxes(3, 4)]
+    else:
+        parts = [_tile_plane(plane, width) for plane, width in zip(planes, target.planes, strict=True)]
     for factors, sub_factors in (blocks.scales, blocks.sub_scales), (blocks.offsets, blocks.sub_offsets):
         if factors is not None:
             repeats = layout.block * target.scales // TILE_COLUMNS

@@ -2,16 +2,34 @@
 
 from typing import NamedTuple
 
+from shohin.kernels.cuda.arithmetic import Order, Products
 from shohin.kernels.cuda.kernels import Kernel, ceil_div
 from shohin.kernels.cuda.tiles import TILE_ROWS, TileFormat
-from shohin.kernels.kv import KvPrecision, KvShape
+from shohin.kernels.kv import PENDING_TOKENS, KvPrecision, KvShape
+from shohin.kernels.layers import Attention, DeltaNet
+from shohin.kernels.rotation import Rotation
 
 TILE_TOKENS = 8
 MAX_BLOCK_TOKENS = 64
 SHORT_SPAN = 32  # the most tokens that attention takes in one launch
 SHORT_PIECE_ROWS, LONG_PIECE_ROWS = 8, 64
 CHUNK = 256  # logits that sampling sums up together
-GATHER, SUMMARISE, CHOOSE = Kernel.of("gather", 512), Kernel.of("summarise", 256), Kernel.of("choose", 1024)
+
+_CHAINS = 8  # of a product whose order is fixed
+_STRUCTS = {Products.F16: "HalfProduct", Products.INT8: "ByteProduct", Products.DP4A: "Dp4aProduct"}
+
+
+class Finishing(NamedTuple):
+    """What finishing.cuh does to the operands of a matrix."""
+
+    rotation: Rotation | None = None
+    in_bytes: bool = False
+
+    def constants(self) -> dict[str, int]:
+        return {"rotation": self.rotation.block if self.rotation else 0, "bytes": int(self.in_bytes)}
+
+
+PLAIN = Finishing()
 
 
 class Tiling(NamedTuple):
@@ -24,19 +42,20 @@ class Tiling(NamedTuple):
     depth: int
     ahead: int
     resident_blocks: int
+    chains: int = _CHAINS
 
-    def kernel(self, weights: TileFormat) -> Kernel:
+    def kernel(self, weights: TileFormat, products: Products, finishing: Finishing = PLAIN) -> Kernel:
         threads = 32 * self.row_warps * self.column_warps
-        return Kernel.of("matmul", threads, **weights.constants(), **self._asdict())
+        constants = weights.constants() | finishing.constants() | self._asdict()
+        return Kernel.of("matmul", threads, product=_STRUCTS[products], **constants)
 
     def grid(self, rows: int, tokens: int) -> tuple[int, int, int]:
         block_rows = self.row_warps * self.row_tiles * TILE_ROWS
         return ceil_div(rows, block_rows), ceil_div(tokens, self.token_tiles * TILE_TOKENS), 1
 
 
-def choose_tiling(weights: TileFormat, rows: int, columns: int, tokens: int, multiprocessors: int) -> Tiling:
+def choose_tiling(options: list[Tiling], rows: int, tokens: int, multiprocessors: int) -> Tiling:
     """The largest blocks that still give every multiprocessor some."""
-    options = tilings(weights, tokens)
     for tiling in options:
         across, down, _ = tiling.grid(rows, tokens)
         if across * down >= 0.9 * multiprocessors:
@@ -44,39 +63,83 @@ def choose_tiling(weights: TileFormat, rows: int, columns: int, tokens: int, mul
     return options[-1]
 
 
-def tilings(weights: TileFormat, tokens: int) -> list[Tiling]:
+def tilings(weights: TileFormat, products: Products, order: Order, tokens: int) -> list[Tiling]:
     """The candidates, largest first. Wider codes leave registers for fewer tiles."""
     most = 4 if weights.bits <= 2 else 2 if weights.bits <= 8 else 1
-    depth = 2 if weights.bits <= 4 else 1
+    if products is Products.DP4A:  # it has four times the sums
+        token_tiles, resident_blocks = (1, 2) if tokens <= 8 else (2, 1)
+        return [Tiling(rows, token_tiles, 1, 8, 1, 1, resident_blocks) for rows in (min(most, 2), 1)]
+    options = _tensor_tilings(most, 2 if weights.bits <= 4 else 1, order, tokens)
+    if products is Products.INT8:  # its operands come a tile at a time, and not a quarter
+        return [each._replace(ahead=2 if each.depth * each.token_tiles > 1 else 1) for each in options]
+    return options
+
+
+def _tensor_tilings(most: int, depth: int, order: Order, tokens: int) -> list[Tiling]:
     if tokens <= 8:
         return [Tiling(min(most, 2), 1, 1, 8, depth, 4 * depth, 2), Tiling(1, 1, 1, 8, 2, 8, 2)]
     if tokens <= 16:
         return [Tiling(min(most, 2), 2, 1, 8, depth, 4, 2), Tiling(1, 2, 1, 8, depth, 4, 2)]
-    small = [
-        Tiling(most, 4, 1, 4, 1, 4, 2),
-        Tiling(min(most, 2), 4, 1, 8, 1, 4, 1),
-        Tiling(1, 4, 1, 8, 1, 4, 1),
-    ]
-    return small if tokens <= 64 else [Tiling(most, 8, 4, 1, 1, 2, 2), *small]
+    if order is Order.FIXED:
+        large, middling = Tiling(most, 8, 4, 1, 1, 2, 2), Tiling(most, 4, 1, 8, 1, 4, 1)
+    else:
+        large, middling = Tiling(most, 8, 4, 1, 1, 2, 2, chains=1), Tiling(most, 4, 1, 4, 1, 4, 2, chains=4)
+    small = [middling, Tiling(min(most, 2), 4, 1, 8, 1, 4, 1), Tiling(1, 4, 1, 8, 1, 4, 1)]
+    return small if tokens <= 64 else [large, *small]
 
 
-def attention_kernels(kv: KvShape, heads: int) -> tuple[Kernel, Kernel, Kernel]:
+def segments(pages: int) -> int:
+    """How many attention.cuh cuts these pages into."""
+    level = ((pages - 1) // 512).bit_length()
+    return 16 * level + ((pages - 1) >> level) // 16 + 1
+
+
+def attention_kernels(
+    kv: KvShape, layer: Attention, order: Order, finishing: Finishing = PLAIN
+) -> tuple[Kernel, Kernel, Kernel]:
     """The kernel for short spans, and the two for long ones."""
+    shape = {"heads": layer.heads, "gated": int(layer.gated), "rope_pairs": len(layer.rope.frequencies)}
 
-    def kernel(name: str, warps: int, row_tiles: int, resident_blocks: int, **more: int) -> Kernel:
-        constants = _page_constants(kv) | {"heads": heads, "row_tiles": row_tiles}
-        return Kernel.of(name, 32 * warps, **constants, resident_blocks=resident_blocks, **more)
+    def kernel(name: str, warps: int, row_tiles: int, finishing: Finishing, **more: int) -> Kernel:
+        constants = _page_constants(kv) | shape | finishing.constants() | more
+        return Kernel.of(name, 32 * warps, **constants, row_tiles=row_tiles)
 
-    wide = kv.head_size > 128
+    wide, is_fixed = kv.head_size > 128, order is Order.FIXED
+    chains = 4 if wide else 8
     return (
-        kernel("attend_short", 4 if wide else 8, 1, 1, split_pages=16),
-        kernel("store", 16, 1, 1),
-        kernel("attend_long", 4, 2, 2 if wide else 3),
+        kernel("attend_short", chains, 1, finishing, resident_blocks=1),
+        kernel("store", 16, 1, PLAIN, resident_blocks=1),
+        kernel(
+            "attend_long",
+            4,
+            2,
+            finishing,
+            resident_blocks=2 if wide or is_fixed else 3,
+            chains=chains * is_fixed,
+        ),
     )
 
 
-def embed_kernel(weights: TileFormat) -> Kernel:
-    return Kernel.of("embed", 128, **weights.constants())
+def recur_kernel(layer: DeltaNet, finishing: Finishing = PLAIN) -> Kernel:
+    sizes = {
+        name: getattr(layer, name)
+        for name in ("key_heads", "value_heads", "key_size", "value_size", "record_size")
+    }
+    more = {"taps": layer.taps.shape[1], "tiled": int(layer.tiled), "pending_tokens": PENDING_TOKENS}
+    return Kernel.of("recur", 2 * layer.value_size, **sizes, **more, **finishing.constants())
+
+
+def embed_kernel(weights: TileFormat, rotation: Rotation | None, finishing: Finishing = PLAIN) -> Kernel:
+    block = rotation.block if rotation else 0
+    return Kernel.of("embed", 256, **weights.constants(), **finishing.constants(), table_rotation=block)
+
+
+def gather_kernel(finishing: Finishing) -> Kernel:
+    return Kernel.of("gather", 512, **finishing.constants())
+
+
+def recode_kernel(weights: TileFormat) -> Kernel:
+    return Kernel.of("recode", 32, **weights.constants(), **PLAIN.constants())
 
 
 def compress_kernel(kv: KvShape, target: KvPrecision) -> Kernel:
@@ -85,3 +148,6 @@ def compress_kernel(kv: KvShape, target: KvPrecision) -> Kernel:
 
 def _page_constants(kv: KvShape) -> dict[str, int]:
     return {"layers": kv.layers, "kv_heads": kv.heads, "head_size": kv.head_size}
+
+
+GATHER, SUMMARISE, CHOOSE = gather_kernel(PLAIN), Kernel.of("summarise", 256), Kernel.of("choose", 1024)

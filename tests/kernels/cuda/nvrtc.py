@@ -1,6 +1,7 @@
 """Compiling kernels for any architecture with NVRTC, which needs no GPU."""
 
 import ctypes
+import os
 import re
 from functools import cache
 from typing import NamedTuple
@@ -18,7 +19,16 @@ class Usage(NamedTuple):
 
 @cache
 def library():
-    return ctypes.CDLL(load_nvidia_dynamic_lib("nvrtc").abs_path)
+    """SHOHIN_TEST_NVRTC may give the path of another, such as CUDA 12's for the cards that 13 dropped."""
+    return ctypes.CDLL(os.environ.get("SHOHIN_TEST_NVRTC") or load_nvidia_dynamic_lib("nvrtc").abs_path)
+
+
+def architectures():
+    count = ctypes.c_int()
+    library().nvrtcGetNumSupportedArchs(ctypes.byref(count))
+    numbers = (ctypes.c_int * count.value)()
+    library().nvrtcGetSupportedArchs(numbers)
+    return [f"sm_{number}" for number in numbers]
 
 
 def compile_for(architecture, kernel):

@@ -5,12 +5,10 @@ import pytest
 
 from shohin.errors import BackendError
 from shohin.kernels.batch import NO_TOKEN, Draw, Sampler, Span
-from shohin.kernels.cuda import tiling
-from shohin.kernels.cuda.tiles import TileFormat
 from shohin.kernels.formats import FORMATS
 from shohin.kernels.layers import Linear
 from shohin.kernels.weights import Coding, Layout
-from tests.kernels.cuda.layouts import LAYOUTS, dense
+from tests.kernels.cuda.layouts import dense
 from tests.support.networks import LIMITS, tiny_decoder
 
 pytestmark = pytest.mark.cuda
@@ -25,23 +23,6 @@ def one_layer(layout, **options):
 
 def run_prompt(pair, count, draws):
     pair.run([Span(pair.tokens(count), 0, pair.pages(3), [GREEDY] * draws)])
-
-
-def every_tiling(*names):
-    for name in names:
-        weights = TileFormat.of(LAYOUTS[name])
-        for cut in dict.fromkeys(cut for power in range(3, 13) for cut in tiling.tilings(weights, 2**power)):
-            yield pytest.param(LAYOUTS[name], cut, id=f"{name}-{'-'.join(map(str, cut))}")
-
-
-@pytest.mark.parametrize(("layout", "cut"), list(every_tiling("Q1_0", "Q8_0")))
-def test_every_tiling_whatever_the_size(twins, monkeypatch, layout, cut):
-    """Small matrices would not get most tilings. The last product is wide enough to wrap every pipeline."""
-    monkeypatch.setattr(tiling, "choose_tiling", lambda *_: cut)
-    ffn = 128 * (cut.column_warps * cut.depth + 3)
-    pair = twins(one_layer(layout, hidden=128, ffn=ffn, heads=2, kv_heads=1))
-    tokens = 8 * cut.token_tiles + 3
-    run_prompt(pair, tokens, tokens)
 
 
 def scaled(weight, factor):

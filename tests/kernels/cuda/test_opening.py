@@ -14,6 +14,7 @@ from shohin.kernels.cuda.backend import CudaBackend
 from shohin.kernels.formats import FORMATS
 from shohin.kernels.probe import QUICK_STEPS, probe
 from shohin.kernels.reference.executor import ReferenceBackend, ReferenceExecutor
+from tests.kernels.cuda.emulator import Emulator
 
 
 class Sound(ReferenceBackend):
@@ -100,6 +101,33 @@ def test_without_cupy_auto_is_silent_and_cuda_says_what_to_install(monkeypatch):
         registry.open_backend("cuda")
 
 
+@pytest.mark.parametrize(
+    ("name", "capability", "products"),
+    [
+        ("NVIDIA GeForce GTX 1060 6GB", (6, 1), "dp4a"),
+        ("Tesla V100-SXM2-16GB", (7, 0), "dp4a"),
+        ("NVIDIA GeForce GTX 1650 SUPER", (7, 5), "dp4a"),
+        ("NVIDIA T1000 8GB", (7, 5), "dp4a"),
+        ("Tesla T4", (7, 5), "f16"),
+        ("NVIDIA GeForce RTX 2060", (7, 5), "f16"),
+        ("NVIDIA H200", (9, 0), "f16"),
+    ],
+)
+def test_a_card_without_tensor_cores_gets_dp4a(name, capability, products):
+    backend = CudaBackend(Emulator(capability=capability, name=name))
+    assert backend.description.endswith(f"{products} products in fixed order")
+
+
+def test_variables_choose_among_what_the_card_offers(monkeypatch):
+    monkeypatch.setenv("SHOHIN_CUDA_PRODUCTS", " INT8")
+    monkeypatch.setenv("SHOHIN_CUDA_ORDER", "free")
+    assert CudaBackend(Emulator()).arithmetic == ("int8", "free")
+    with pytest.raises(BackendError, match=r"SHOHIN_CUDA_PRODUCTS is 'int8', but .* offers dp4a, f16"):
+        CudaBackend(Emulator(capability=(6, 1)))
+    with pytest.raises(BackendError, match=r"compute capability 6\.1 or later"):
+        CudaBackend(Emulator(capability=(6, 0)))
+
+
 @pytest.fixture
 def doctor(monkeypatch):
     monkeypatch.setattr(registry, "CpuBackend", lambda _: ReferenceBackend())
@@ -128,11 +156,10 @@ def test_doctor_goes_on_after_a_failure_and_then_fails(gpu, doctor):
     ("methods", "line", "status"),
     [
         ({}, "hybrids     ok", 0),
-        ({"check": CudaBackend.check}, "hybrids     not supported", 0),
         ({"load": forgetting}, "hybrids     FAILED: the cuda back end is off by", 1),
     ],
 )
-def test_doctor_checks_hybrids_where_they_run(gpu, doctor, methods, line, status):
+def test_doctor_checks_hybrids(gpu, doctor, methods, line, status):
     gpu(type("Gpu", (Sound,), methods))
     result = doctor("--backend", "cuda", "--format", "ptq1_0")
     assert "PTQ1_0      ok" in result.output and line in result.output

@@ -9,10 +9,13 @@ constexpr int TILE_TOKENS = 8;
 
 // The forms in which a tensor is wanted; the pointers to the others are null.
 struct Output {
-    float* values;      // [token][width]
-    u16* operands;      // halves, in the order of `operand_index`
-    const float* gain;  // of the operands
-    float* squares;     // [token][parts]
+    float* values;         // [token][width]
+    u16* operands;         // halves, in the order of `operand_index`
+    const float* gain;     // of the operands
+    float* squares;        // [token][parts]
+    char* finished;        // operands as finishing.cuh makes them of the values
+    const float* factors;  // of those: the gain times the rotation's signs, normalised
+    int* tallies;          // [token][unit]: the values handed in, zero between tensors
     int width;
     int parts;  // a multiple of 4; those never written stay zero
 };

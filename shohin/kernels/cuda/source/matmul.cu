@@ -1,15 +1,18 @@
 // Activations times packed weights, with the norm before and the bias, gate or residual after.
 //
-// Weights are unpacked in registers and multiplied on the tensor cores, so eight tokens cost what one does.
-// Set by the host, beside the layout: a warp computes ROW_TILES x TOKEN_TILES fragments of results; a block
-// has ROW_WARPS x COLUMN_WARPS warps; and DEPTH tiles of weights and AHEAD quarters of operands are on their
-// way at a time.
-#include "tile.cuh"
+// Weights are unpacked in registers. Set by the host, beside the layout and the PRODUCT: a warp computes
+// ROW_TILES x TOKEN_TILES fragments of results; a block has ROW_WARPS x COLUMN_WARPS warps; and DEPTH tiles
+// of weights are on their way at a time.
+//
+// The columns are cut into CHAINS stretches. Each is summed from zero, and those sums are added in order. So
+// tilings with as many chains give the same bits, whether warps share the chains out or one takes them all.
+#include "products.cuh"
 
 constexpr int BLOCK_ROWS = ROW_WARPS * ROW_TILES * TILE_ROWS;
 constexpr int BLOCK_TOKENS = TOKEN_TILES * TILE_TOKENS;
-constexpr int FRAGMENTS = ROW_TILES * TOKEN_TILES;
-static_assert(4 * DEPTH % AHEAD == 0 && THREADS >= BLOCK_TOKENS, "the tiling is impossible");
+constexpr int OWN_CHAINS = CHAINS / COLUMN_WARPS;
+static_assert(THREADS >= BLOCK_TOKENS && (OWN_CHAINS == 1 || COLUMN_WARPS * DEPTH == 1),
+              "the tiling is impossible");
 
 struct Matmul {
     const int* tokens;
@@ -31,66 +34,45 @@ struct Matmul {
     Output output;
 };
 
-// One warp's walk along its rows, over every COLUMN_WARPS-th tile.
-struct Walk {
-    int steps;  // still to take
-    bool has_token;
-    const char* weights[ROW_TILES];  // at the tile of the next step
-    const uint4* operands;
-    int operand_pitch;
-    Tile tiles[DEPTH][ROW_TILES];
-    uint4 quarters[AHEAD][TOKEN_TILES] = {};
-    float sums[TOKEN_TILES * ROW_TILES][4] = {};
+INLINE int first_tile(const Matmul& p, int chain) { return chain * p.column_tiles / CHAINS; }
 
-    INLINE Walk(const Matmul& p, int row_tile) {
-        int first = warp() % COLUMN_WARPS;
-        steps = ceil_div(p.column_tiles - first, COLUMN_WARPS);
+// One warp's walk along its rows.
+struct Walk {
+    int steps;                       // still to take
+    const char* weights[ROW_TILES];  // at the tile of the next step
+    Tiles tiles[DEPTH];
+    float sums[FRAGMENTS][4] = {};
+
+    INLINE Walk(const Matmul& p, int row_tile, int chain) {
+        steps = first_tile(p, chain + OWN_CHAINS) - first_tile(p, chain);
         UNROLL for (int m = 0; m < ROW_TILES; m++) {
             int within = min(row_tile + m, ceil_div(p.rows, TILE_ROWS) - 1);
-            weights[m] = p.weights + u64(within * p.column_tiles + first) * TILE_BYTES;
+            weights[m] = p.weights + u64(within * p.column_tiles + first_tile(p, chain)) * TILE_BYTES;
         }
-        operand_pitch = p.column_tiles * 128;
-        operands = p.operands + (blockIdx.y * TOKEN_TILES * operand_pitch + first * 128 + lane());
         UNROLL for (int step = 0; step < DEPTH; step++) load_weights(step);
     }
 
     INLINE void load_weights(int step) {
         if (step >= steps) return;
-        UNROLL for (int m = 0; m < ROW_TILES; m++) tiles[step % DEPTH][m].load(
-            weights[m] + step * COLUMN_WARPS * TILE_BYTES, lane());
+        UNROLL for (int m = 0; m < ROW_TILES; m++)
+            tiles[step % DEPTH][m].load(weights[m] + step * TILE_BYTES, lane());
     }
 
-    INLINE void load_operands(int quarter) {
-        if (quarter / 4 >= steps || !has_token) return;
-        UNROLL for (int n = 0; n < TOKEN_TILES; n++) quarters[quarter % AHEAD][n] =
-            (operands + n * operand_pitch)[(quarter / 4 * COLUMN_WARPS * 4 + quarter % 4) * 32];
-    }
-
-    INLINE void multiply(int quarter) {
-        UNROLL for (int half = 0; half < 2; half++) UNROLL for (int m = 0; m < ROW_TILES; m++) {
-            const Tile& w = tiles[quarter / 4][m];
-            int pair = quarter % 4 * 4 + half * 2;
-            uint4 a = {w.weights(0, pair), w.weights(1, pair), w.weights(0, pair + 1),
-                       w.weights(1, pair + 1)};
-            UNROLL for (int n = 0; n < TOKEN_TILES; n++) {
-                const uint4& x = quarters[quarter % AHEAD][n];
-                mma(sums[n * ROW_TILES + m], a, half ? x.z : x.x, half ? x.w : x.y);
-            }
-        }
-    }
-
-    INLINE void run() {
-        ROLLED for (; steps > 0; steps -= DEPTH) {
-            UNROLL for (int step = 0; step < DEPTH; step++) {
-                if (step >= steps) break;
-                UNROLL for (int quarter = 4 * step; quarter < 4 * step + 4; quarter++) {
-                    multiply(quarter);
-                    load_operands(quarter + AHEAD);
+    INLINE void run(const Matmul& p, PRODUCT& product) {
+        ROLLED for (int chain = 1; chain <= OWN_CHAINS; chain++) {
+            int later_steps = OWN_CHAINS == 1 ? 0 : p.column_tiles - first_tile(p, chain);
+            ROLLED for (; steps > later_steps; steps -= DEPTH) {
+                UNROLL for (int step = 0; step < DEPTH; step++) {
+                    if (step >= steps) break;
+                    product.multiply(tiles[step], step, steps);
+                    load_weights(step + DEPTH);
                 }
-                load_weights(step + DEPTH);
+                UNROLL for (int m = 0; m < ROW_TILES; m++) weights[m] += DEPTH * TILE_BYTES;
+                product.advance();
             }
-            UNROLL for (int m = 0; m < ROW_TILES; m++) weights[m] += DEPTH * COLUMN_WARPS * TILE_BYTES;
-            operands += DEPTH * COLUMN_WARPS * 128;
+            UNROLL for (int f = 0; f < FRAGMENTS; f++)
+                UNROLL for (int i = 0; i < 4; i++)
+                    sums[f][i] = OWN_CHAINS == 1 ? product.take(f, i) : sums[f][i] + product.take(f, i);
         }
     }
 };
@@ -108,7 +90,7 @@ struct Staging {
     float token_scales[BLOCK_TOKENS];
 };
 
-struct Finish {
+struct Epilogue {
     const Matmul& p;
     Staging& shared;
     int tokens;
@@ -139,20 +121,28 @@ struct Finish {
         }
     }
 
+    // However many lanes share a token, they add its squares in the order that a whole warp would.
     INLINE void load_norms() {
         constexpr int SHARERS = THREADS / BLOCK_TOKENS < 32 ? THREADS / BLOCK_TOKENS : 32;
+        constexpr int OWN_LANES = 32 / SHARERS, LOADS = OWN_LANES > 4 ? OWN_LANES : 4;
         int token = threadIdx.x / SHARERS;
         if (warp() * 32 / SHARERS >= min(BLOCK_TOKENS, tokens - int(blockIdx.y) * BLOCK_TOKENS)) return;
-        float scale = 1, sum = 0;
+        float scale = 1, sums[OWN_LANES] = {};
         if (p.squares) {
             const float4* parts = (const float4*)(p.squares + (blockIdx.y * BLOCK_TOKENS + token) * p.parts);
-            ROLLED for (int first = threadIdx.x % SHARERS; first < p.parts / 4; first += 4 * SHARERS) {
-                float4 some[4] = {};
-                UNROLL for (int i = 0; i < 4; i++) if (first + i * SHARERS < p.parts / 4) some[i] =
-                    parts[first + i * SHARERS];
-                UNROLL for (int i = 0; i < 4; i++) sum += some[i].x + some[i].y + (some[i].z + some[i].w);
+            ROLLED for (int first = threadIdx.x % SHARERS; first < p.parts / 4; first += LOADS * SHARERS) {
+                float4 some[LOADS] = {};
+                UNROLL for (int i = 0; i < LOADS; i++)
+                    if (first + i * SHARERS < p.parts / 4) some[i] = parts[first + i * SHARERS];
+                UNROLL for (int i = 0; i < LOADS; i++)
+                    sums[i % OWN_LANES] += some[i].x + some[i].y + (some[i].z + some[i].w);
             }
-            scale = p.gain_scale * rsqrtf(warp_sum<SHARERS>(sum) * p.inverse_width + p.epsilon);
+            UNROLL for (int gap = 16; gap > 0; gap /= 2) {
+                if (gap < SHARERS) sums[0] += __shfl_xor_sync(ALL_LANES, sums[0], gap);
+                UNROLL for (int i = 0; i < OWN_LANES / 2; i++)
+                    if (i < gap / SHARERS) sums[i] += sums[i + gap / SHARERS];
+            }
+            scale = p.gain_scale * rsqrtf(sums[0] * p.inverse_width + p.epsilon);
         }
         if (threadIdx.x % SHARERS == 0) shared.token_scales[token] = scale;
     }
@@ -204,33 +194,43 @@ struct Finish {
             p.output.squares[own.token * p.output.parts + p.first_part + own.row / TILE_ROWS] = squares;
     }
 
-    static INLINE float silu(float x) { return __fdividef(x, 1 + __expf(fminf(-x, 80))); }
+    INLINE void hand_in_results() const {
+        int block_token = warp() + lane() * WARPS, token = blockIdx.y * BLOCK_TOKENS + block_token;
+        int row = blockIdx.x * BLOCK_ROWS,
+            rows = block_token < BLOCK_TOKENS && token < tokens ? min(BLOCK_ROWS, p.rows - row) : 0;
+        hand_in(p.output, token, p.first_column + (row >> p.paired), rows >> p.paired);
+    }
 };
 
 KERNEL(THREADS, RESIDENT_BLOCKS) matmul(const Matmul p) {
     __shared__ Staging staging;
     let_next_kernel_start();
-    Walk walk(p, (blockIdx.x * ROW_WARPS + warp() / COLUMN_WARPS) * ROW_TILES);
-    Finish finish{p, staging, __ldg(p.tokens)};
-    if (blockIdx.y * BLOCK_TOKENS >= finish.tokens) return;
-    if (blockIdx.y == 0 && warp() % COLUMN_WARPS == 0 && walk.steps > DEPTH) {
+    int chain = warp() % COLUMN_WARPS;
+    Walk walk(p, (blockIdx.x * ROW_WARPS + warp() / COLUMN_WARPS) * ROW_TILES, chain);
+    Epilogue epilogue{p, staging, __ldg(p.tokens)};
+    if (blockIdx.y * BLOCK_TOKENS >= epilogue.tokens) return;
+    if (blockIdx.y == 0 && chain == 0 && p.column_tiles > DEPTH * COLUMN_WARPS) {
         UNROLL for (int m = 0; m < ROW_TILES; m++) prefetch(walk.weights[m], p.column_tiles * TILE_BYTES);
     }
-    walk.has_token = TOKEN_TILES > 1 || blockIdx.y * TILE_TOKENS + lane() / 4 < finish.tokens;
-    finish.load_constants();
+    PRODUCT product(p.operands, p.column_tiles, first_tile(p, chain), epilogue.tokens);
+    epilogue.load_constants();
 
     wait_for_earlier_kernels();
-    UNROLL for (int quarter = 0; quarter < AHEAD; quarter++) walk.load_operands(quarter);
+    product.start(walk.steps);
     constexpr bool FEW_RESIDUALS = FRAGMENTS == ROUND && TURNS <= 2;  // so they can wait in registers
-    if (FEW_RESIDUALS) finish.load_residuals(0);
-    finish.load_norms();
-    walk.run();
+    if (FEW_RESIDUALS) epilogue.load_residuals(0);
+    epilogue.load_norms();
+    walk.run(p, product);
 
     ROLLED for (int round = 0; round < FRAGMENTS / ROUND; round++) {
-        if (!FEW_RESIDUALS) finish.load_residuals(round);
+        if (!FEW_RESIDUALS) epilogue.load_residuals(round);
         if (round) __syncthreads();
-        finish.stage(walk.sums, round);
+        epilogue.stage(walk.sums, round);
         __syncthreads();
-        UNROLL for (int turn = 0; turn < TURNS; turn++) finish.write(round, turn);
+        UNROLL for (int turn = 0; turn < TURNS; turn++) epilogue.write(round, turn);
+    }
+    if constexpr (FINISHES) {
+        __syncthreads();
+        epilogue.hand_in_results();
     }
 }

@@ -7,7 +7,6 @@
 constexpr int NO_TOKEN = -1;
 constexpr int CHUNK = 256;
 constexpr int PER_LANE = CHUNK / 32;
-constexpr int WARPS = THREADS / 32;
 
 struct Draw {
     const u32* mask;

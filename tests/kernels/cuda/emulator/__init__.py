@@ -21,7 +21,13 @@ from shohin.errors import BackendError
 
 _HERE = Path(__file__).parent
 _FLAGS = ["-std=c++20", "-march=native", "-shared", "-fPIC", "-fno-strict-aliasing", "-w", f"-I{_HERE}"]
-_KERNEL_FLAGS = ["-O1", "-fvisibility=hidden", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+_KERNEL_FLAGS = [
+    "-O1",
+    "-ffp-contract=off",
+    "-fvisibility=hidden",
+    "-fsanitize=alignment",
+    "-fsanitize-undefined-trap-on-error",
+]
 _ENTRY = """
 extern "C" __attribute__((visibility("default")))
 const char* emulate(const void* arguments, int size, unsigned x, unsigned y, unsigned z) {
@@ -33,9 +39,10 @@ _ONE_LAUNCH = threading.Lock()  # the emulator's state is global
 
 
 class Emulator:
-    name = "CUDA emulator"
+    versions = "g++"
 
-    def __init__(self, multiprocessors=4, memory=8 << 30):
+    def __init__(self, multiprocessors=4, memory=8 << 30, capability=(9, 0), name="CUDA emulator"):
+        self.name, self.capability = name, capability
         self.multiprocessors = multiprocessors
         self.memory = memory
 
@@ -90,7 +97,7 @@ class _Queue:
 
     def launch(self, launch):
         arguments = launch.arguments
-        emulate = _entry(launch.kernel, type(arguments).__name__)
+        emulate = _entry(*self._variant(launch))
         with _ONE_LAUNCH:
             problem = emulate(ctypes.byref(arguments), ctypes.sizeof(arguments), *launch.grid)
         assert problem is None, f"{launch.kernel.name}: {problem.decode()}"
@@ -98,7 +105,7 @@ class _Queue:
     def capture(self, launches):
         _runtime()
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            wanted = {(launch.kernel, type(launch.arguments).__name__) for launch in launches}
+            wanted = set(map(self._variant, launches))
             list(pool.map(lambda each: _entry(*each), wanted))
 
         def replay():
@@ -113,6 +120,9 @@ class _Queue:
     def close(self):
         for address in list(self._allocations):
             self.free(address)
+
+    def _variant(self, launch):
+        return launch.kernel, type(launch.arguments).__name__, self._device.capability >= (7, 5)
 
 
 class _ArrayQueue(_Queue):
@@ -129,11 +139,11 @@ class _ArrayQueue(_Queue):
 
 
 @cache
-def _entry(kernel, struct):
+def _entry(kernel, struct, has_mma):
     _runtime()
     source = kernel.source({"intrinsics.cuh": (_HERE / "intrinsics.h").read_text()})
     source += _ENTRY.replace("STRUCT", struct).replace("NAME", kernel.name)
-    emulate = ctypes.CDLL(_build(source, _KERNEL_FLAGS)).emulate
+    emulate = ctypes.CDLL(_build(source, [*_KERNEL_FLAGS, f"-DHAS_MMA={has_mma:d}"])).emulate
     emulate.restype = ctypes.c_char_p
     return emulate
 

@@ -1,4 +1,5 @@
 // Stands in for source/intrinsics.cuh, and for what nvcc itself provides, so that g++ can build a kernel.
+// The emulator sets HAS_MMA.
 #include <cuda_threads.h>
 
 #define INLINE inline
@@ -34,11 +35,15 @@ T __ldg(const T* address) {
 }
 
 extern "C" float fminf(float, float), fmaxf(float, float), fabsf(float), rintf(float), sqrtf(float),
-    logf(float), expf(float), exp2f(float), sinf(float), cosf(float);
+    logf(float), log1pf(float), expf(float), exp2f(float), sinf(float), cosf(float);
 #define __expf expf
 #define __sinf sinf
 #define __cosf cosf
 #define __ffs __builtin_ffs
+#define __ldcg __ldg
+#define fmaf __builtin_fmaf
+inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
+inline int __float2int_rn(float x) { return x == x ? rintf(x) : 0; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
@@ -51,8 +56,13 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
     return result;
 }
 
+inline int __dp4a(int a, int b, int sum) {
+    for (int shift = 0; shift < 32; shift += 8) sum += (signed char)(a >> shift) * (signed char)(b >> shift);
+    return sum;
+}
+
 inline void __threadfence() {}
-inline void atomicAdd(int* address, int amount) { *address += amount; }
+inline int atomicAdd(int* address, int amount) { return (*address += amount) - amount; }
 
 inline unsigned atomicInc(unsigned* address, unsigned limit) {
     unsigned old = *address;
@@ -105,9 +115,22 @@ inline unsigned pair_fma(unsigned a, unsigned b, unsigned c) {
     return pair_of(low_of(a) * low_of(b) + low_of(c), high_of(a) * high_of(b) + high_of(c));
 }
 
-inline void mma(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) {
+inline void tensor_mma(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) {
+    if (!HAS_MMA) fail("the card has no such tensor cores");
     const unsigned pairs[6] = {a.x, a.z, a.y, a.w, b0, b1};
     multiply_fragments(sums, pairs);
+}
+
+inline void mma_bytes(int (&sums)[4], uint4 a, unsigned b0, unsigned b1) {
+    if (!HAS_MMA) fail("the card has no such tensor cores");
+    const unsigned words[6] = {a.x, a.z, a.y, a.w, b0, b1};
+    const Offer* lanes = exchange(words, sizeof words);
+    auto word = [&](int lane, int index) { return ((const int*)lanes[lane].bytes)[index]; };
+    unsigned g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    for (int i = 0; i < 4; i++)
+        for (int k = 0; k < 8; k++)
+            sums[i] = __dp4a(word(4 * g + k % 4, i / 2 * 2 + k / 4),
+                             word(4 * (2 * t + i % 2) + k % 4, 4 + k / 4), sums[i]);
 }
 
 // Touches both ends, so that a range outside its allocation is caught.
