@@ -30,7 +30,7 @@ class Crew:
         self._post, token_bytes = post, model.tokenizer.token_bytes
         with ExitStack() as stack:
             executor = stack.enter_context(closing(backend.load(model.network, capacity.limits, progress)))
-            self.draft_model = None
+            self.executor, self.draft_model = executor, None
             if draft:
                 own = capacity.for_draft(draft)
                 guessing = stack.enter_context(closing(backend.load(draft.network, own.limits, progress)))

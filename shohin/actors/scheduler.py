@@ -3,14 +3,17 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 
 import anyio
 
+from shohin.actors.disk import Disk
 from shohin.actors.mailbox import Mailbox
 from shohin.actors.messages import Admit, Advice, Ended, Failed, Outcome, Planned, Report, Send, Stepped
 from shohin.actors.post import Loop
 from shohin.actors.watchdog import TICK_SECONDS, Watchdog
 from shohin.errors import EngineError, RequestError
+from shohin.runtime.disk.saver import Saver
 from shohin.runtime.harvest import Harvest
 from shohin.runtime.plan import Ruling
 from shohin.runtime.planner import Planner
@@ -22,16 +25,26 @@ from shohin.runtime.sizing import Capacity
 from shohin.runtime.tally import Tally
 from shohin.runtime.trail import Visit
 
+_SAVING_SECONDS = 20.0  # that closing may take, on a slow disk
+
 
 class Scheduler:
     """It takes each message as the loop brings it: the device would stand idle while a task was woken."""
 
     def __init__(
-        self, send: Send, last_visits: Callable[[], list[Visit]], capacity: Capacity, settings: EngineSettings
+        self,
+        send: Send,
+        last_visits: Callable[[], list[Visit]],
+        capacity: Capacity,
+        settings: EngineSettings,
+        disk: Disk | None,
     ) -> None:
+        self._alarm: Mailbox[None] = Mailbox(0)
+        self._wake = partial(Loop().submit, self._alarm.wake)  # from any thread
         self.roster = Roster(capacity, prefix_cache=settings.prefix_cache)
         self.watchdog = Watchdog()
-        self._planner, self._harvest = Planner(self.roster, capacity), Harvest(self.roster)
+        self._disk = disk.cache_for(self.roster, self._wake) if disk else None
+        self._planner, self._harvest = Planner(self.roster, capacity, self._disk), Harvest(self.roster)
         self._send, self._last_visits, self._reader_timeout = send, last_visits, settings.reader_timeout
         self._open: dict[Request, Admit] = {}
         self._followed: set[Request] = set()  # by someone who reads their trails
@@ -39,9 +52,7 @@ class Scheduler:
         self._watched: set[Future[Ruling]] = set()  # each wakes it when it comes
         self._readers_moved = False
         self._out: list[Sequence] | None = None  # those in the step that is going round
-        self._alarm: Mailbox[None] = Mailbox(0)
-        self._loop = Loop()
-        self._has_stopped = False
+        self._has_stopped = self._is_saving = False
         self._fault: BaseException | None = None
 
     def notice_reader(self) -> None:
@@ -50,7 +61,7 @@ class Scheduler:
         self._alarm.wake()
 
     def receive(self, message: Admit | Stepped | Advice | Failed) -> None:
-        if self._has_stopped:
+        if self._has_stopped and not (self._is_saving and isinstance(message, Stepped | Failed)):
             return
         match message:
             case Stepped():
@@ -84,8 +95,29 @@ class Scheduler:
         except Exception:
             self._stop("error")
             raise
+        except anyio.get_cancelled_exc_class():
+            if self._disk:
+                self._stop("cancelled")
+                await self._finish_saving(self._disk.saver)
+            raise
         finally:
             self._stop("cancelled")
+            if self._disk:
+                self._disk.close()
+
+    async def _finish_saving(self, saver: Saver) -> None:
+        """Every request has ended, so these steps only copy pages."""
+        self._is_saving = True
+        try:
+            with anyio.move_on_after(_SAVING_SECONDS, shield=True):
+                while self._fault is None:
+                    if self._out is None:
+                        self._turn(None)
+                    if not saver.is_busy:
+                        return
+                    await self._alarm.wait()
+        finally:
+            self._is_saving = False
 
     def _turn(self, step: Stepped | None) -> None:
         """No step is out, so pages may be freed. The next goes out before the last one's deltas do."""
@@ -102,7 +134,7 @@ class Scheduler:
         else:
             awaited = set(self._harvest.awaited)
             for ruling in awaited - self._watched:
-                ruling.add_done_callback(lambda _: self._loop.submit(self._alarm.wake))
+                ruling.add_done_callback(lambda _: self._wake())
             self._watched = awaited
             if step:
                 self._alarm.wake()
@@ -125,7 +157,7 @@ class Scheduler:
         self._send(Report(self.roster.load(), tally, step_seconds))
 
     def _seconds_to_sleep(self) -> float | None:
-        if self._out is not None or self._harvest.awaited:
+        if self._out is not None or self._harvest.awaited or (self._disk and self._disk.restorer.restoring):
             return TICK_SECONDS
         return max(0, next(iter(self._deadlines.values())) - time.monotonic()) if self._deadlines else None
 
@@ -163,7 +195,7 @@ class Scheduler:
             self.roster.set_paused(request, True)
 
     def _stop(self, outcome: Outcome) -> None:
-        """No step is planned after this, so the pages of one that is still out cannot be given away."""
+        """No sequence starts after this, so the pages of a step that is still out cannot be given away."""
         self._has_stopped = True
         for request in list(self._open):
             self._end(request, outcome)

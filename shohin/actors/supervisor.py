@@ -10,6 +10,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from shohin.actors.device import Device
+from shohin.actors.disk import Disk
 from shohin.actors.intake import Intake
 from shohin.actors.mailbox import Reply
 from shohin.actors.messages import Ended, Outcome, Submit, WhenFull
@@ -48,7 +49,12 @@ class Supervisor:
     """If any actor dies, the rest are stopped and every open request ends with an error."""
 
     def __init__(
-        self, post: Post, settings: EngineSettings, admission: Admission, capacity: Capacity
+        self,
+        post: Post,
+        settings: EngineSettings,
+        admission: Admission,
+        capacity: Capacity,
+        disk: Disk | None,
     ) -> None:
         """The masker, the drafter and the target have their mailboxes in `post` already."""
         self.language = admission.language
@@ -59,7 +65,7 @@ class Supervisor:
         self._scopes: list[anyio.CancelScope] = []
 
         self._intake = Intake(post.send, admission, settings.max_queued_requests + capacity.sequences)
-        self.scheduler = Scheduler(post.send, post.last_visits, capacity, settings)
+        self.scheduler = Scheduler(post.send, post.last_visits, capacity, settings, disk)
         self._pressure = Pressure(post.send, policy_for(settings.kv_precision))
         self.metrics = Metrics(settings.metrics_prefix, capacity.kv_bytes, post.mailboxes)
         post.seat("scheduler", self.scheduler.receive, self._loop)
@@ -165,7 +171,9 @@ async def open_supervisor(
             stack.push_async_callback(worker.close)
         language, capacity = await tenant.load(settings, progress, notify)
         admission = await reader.run(Admission, language, settings, capacity.context)
-        supervisor = Supervisor(post, settings, admission, capacity)
+        if disk := Disk(tenant.store) if tenant.store else None:
+            stack.push_async_callback(disk.close)
+        supervisor = Supervisor(post, settings, admission, capacity, disk)
         tenant.watchdog = supervisor.scheduler.watchdog
         tasks = await anyio.create_task_group().__aenter__()
         # The group is not shown the caller's exception, which it would wrap in an ExceptionGroup.

@@ -8,7 +8,7 @@ from shohin.grammar.vocabulary import Mask
 from shohin.kernels.backend import Executor
 from shohin.kernels.batch import Span
 from shohin.runtime.drawing import Drawer
-from shohin.runtime.plan import Gain
+from shohin.runtime.plan import Fill, Gain, Save
 
 
 class Target:
@@ -24,7 +24,19 @@ class Target:
             self._drawers[newcomer.sequence] = Drawer(newcomer, self._token_bytes)
         if plan.moves:
             self._executor.move_pages(plan.moves)
+        for copy in plan.copies:
+            self._copy(copy)
         self._send(Drawn(plan, step.proposals, self._compute(step) if plan.shares else ()))
+
+    def _copy(self, copy: Fill | Save) -> None:
+        if isinstance(copy, Fill):
+            self._executor.write_pages(copy.pages, copy.rows)
+        elif copy.arithmetic != self._executor.arithmetic:
+            copy.rows.cancel()
+        else:
+            rows = self._executor.read_pages(copy.pages)
+            if copy.rows.set_running_or_notify_cancel():
+                copy.rows.set_result(rows)
 
     def _compute(self, step: Drafted) -> list[Gain]:
         masks = step.masks

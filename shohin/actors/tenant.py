@@ -17,6 +17,8 @@ from shohin.actors.worker import until_done
 from shohin.errors import EngineError
 from shohin.kernels.backend import Progress
 from shohin.models import load_model
+from shohin.runtime.disk.opening import Opening
+from shohin.runtime.disk.store import Store
 from shohin.runtime.language import Language
 from shohin.runtime.logs import get_log, log_notice
 from shohin.runtime.settings import EngineSettings
@@ -32,6 +34,7 @@ class Tenant:
     def __init__(self, device: Device, post: Post) -> None:
         self._device, self._lease = device, device.lease()
         self.watchdog = Watchdog()  # the scheduler's, once there is one
+        self.store: Store | None = None  # once it has loaded, if its pages are kept on disk
         self._post, self._worker = post, self._lease.worker
         self._loading: Future[tuple[Language, Capacity]] | None = None
         self._crew: Crew | None = None
@@ -85,7 +88,12 @@ class Tenant:
         device.claim(self, backend, sum(capacity.footprint) + sum(each.limits.kv_bytes for each in pools))
         if capacity.context < (settings.context_length or model.context_length):
             notify(f"The KV cache limits the context to {capacity.context} of {model.context_length} tokens.")
+        opening = (
+            device.aside(partial(Opening, settings, model, progress, notify)) if settings.kv_disk else None
+        )
         self._crew = Crew(self._post, model, draft, backend, capacity, settings, progress, perf_counter)
+        if opening:
+            self.store = device.aside(partial(opening.finish, self._crew.executor.arithmetic))
         self._crew.seat(self._worker)
         _log.info(
             "engine ready",

@@ -8,7 +8,7 @@ from shohin.kernels.batch import Limits, Span
 from shohin.kernels.eager import EagerOps
 from shohin.kernels.kv import KvShape
 from shohin.kernels.layers import Attention, DeltaNet, Linear
-from shohin.kernels.weights import Floats, Weight
+from shohin.kernels.weights import Bytes, Floats, Weight
 
 Tensor = TypeVar("Tensor")  # a back end's own handle on activations, one row for each token
 Progress = Callable[[str, int, int], None]  # what is being done, how much of it is done, and the total
@@ -62,6 +62,10 @@ class Network(Protocol):
 class Executor(Protocol):
     """A network's weights and KV pool on a device. Use it from one thread, the one that loaded it."""
 
+    @property
+    def arithmetic(self) -> str:
+        """All that decides the bits of its pages at present, besides the network and Shohin's own source."""
+
     def run(self, spans: Sequence[Span]) -> list[int]:
         """Compute the spans and return the token of each draw, in order, or NO_TOKEN."""
 
@@ -82,6 +86,12 @@ class Executor(Protocol):
 
         A page is copied if their precisions are equal. Otherwise it must be full, and is compressed.
         """
+
+    def read_pages(self, pages: Sequence[int]) -> Bytes:
+        """A copy of some F16 pages on the host, a row for each. Only this back end knows what they mean."""
+
+    def write_pages(self, pages: Sequence[int], data: Bytes) -> None:
+        """Put back what `read_pages` gave, under the same arithmetic."""
 
     def close(self) -> None:
         """Release memory and threads."""

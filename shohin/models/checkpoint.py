@@ -83,12 +83,13 @@ class Tensor:
     shape: tuple[int, ...]  # slowest dimension first
     format: str
     weight: Weight  # a vector is one row
+    files: tuple[DataFile, ...] = ()  # that it is read from
 
     @classmethod
     def stored(cls, name: str, shape: tuple[int, ...], form: Format, file: DataFile, offset: int) -> "Tensor":
         *outer, columns = shape or (1,)
         read_rows = partial(file.read_rows, offset, form.row_bytes(columns))
-        return cls(name, shape, form.name, form.weight(math.prod(outer), columns, read_rows))
+        return cls(name, shape, form.name, form.weight(math.prod(outer), columns, read_rows), (file,))
 
     def holding(self, values: Floats) -> "Tensor":
         """The same tensor with other values, or another shape, kept in memory."""

@@ -99,7 +99,7 @@ class HybridPool(PagePool):
         if matches:
             for page in matches:
                 self._adopt(table, page)
-            self._resume(table, self._checkpoints[matches[-1]])
+            self._borrow(table, self._checkpoints[matches[-1]])
         if matched > table.sealed * PAGE_TOKENS and (slot := self._slots.get(table)):
             slot.fork = matched
         return table.sealed * PAGE_TOKENS
@@ -143,6 +143,18 @@ class HybridPool(PagePool):
                 self._save(table, slot, _Checkpoint(page, slot.committed, slot.committed == slot.next_reply))
             slot.move_past(slot.committed)
 
+    def checkpoint_at(self, page: Page) -> Sequence[Block]:
+        return self._checkpoints[page].blocks if page in self._checkpoints else ()
+
+    def state_of(self, table: PageTable) -> Sequence[Block]:
+        return self._slots[table].blocks[: self._state_pages]
+
+    def resume(self, table: PageTable, tokens: Sequence[int], position: int) -> None:
+        slot = self._slots[table]
+        slot.move_past(position)
+        slot.committed = slot.fork = position  # so that sealing leaves a checkpoint
+        self.seal(table, tokens, position)
+
     def take_moves(self, tables: Iterable[PageTable]) -> list[Move]:
         for slot in self._slots.values():
             if slot.references:
@@ -178,7 +190,7 @@ class HybridPool(PagePool):
     def _slot_of(self, table: PageTable) -> _HeldSlot:
         return self._slots.setdefault(table, _HeldSlot(list(table.landmarks)))
 
-    def _resume(self, table: PageTable, checkpoint: _Checkpoint) -> None:
+    def _borrow(self, table: PageTable, checkpoint: _Checkpoint) -> None:
         """The slot takes the checkpoint's own blocks, so a hit needs no more room than a miss."""
         slot = self._slot_of(table)
         del self._checkpoints[checkpoint.page]

@@ -22,6 +22,7 @@ AnyBlock = TypeVar("AnyBlock", bound=Block)
 class Page(Block):
     holders: int = 1
     key: PrefixKey | None = None  # set once the page is sealed: full, shareable and never written again
+    saved_parts: int = 0  # of itself and then its checkpoint's blocks, how many are thought to be on the disk
 
 
 @dataclass(eq=False, slots=True)
@@ -126,6 +127,22 @@ class PagePool:
                 page.key = key
                 table.sealed += 1
 
+    def is_filed(self, page: Page) -> bool:
+        """Whether a page that was once sealed can still be found."""
+        return page.key is not None and self._tree.get(page.key) is page
+
+    def checkpoint_at(self, page: Page) -> Sequence[Block]:
+        """The blocks of the state at its end, if that is kept."""
+        return ()
+
+    def state_of(self, table: PageTable) -> Sequence[Block]:
+        """The blocks of its committed state."""
+        return ()
+
+    def resume(self, table: PageTable, tokens: Sequence[int], position: int) -> None:
+        """The table's pages up to `position`, and its state there, have been filled in from elsewhere."""
+        self.seal(table, tokens, position)
+
     def take_moves(self, tables: Iterable[PageTable]) -> list[Move]:
         """What the executor must do first in the next step. `tables`, all that hold pages, catch up."""
         moves, self.allocator.moves = self.allocator.moves, []
@@ -209,7 +226,7 @@ class PagePool:
         self._idle_bytes -= self.allocator.sizes[page.precision]
 
     def _discard(self, page: Page) -> None:
-        if page.key and self._tree.get(page.key) is page:  # a less lossy twin may have taken its place
+        if page.key and self.is_filed(page):  # a less lossy twin may have taken its place
             del self._tree[page.key]
         self.allocator.free(page)
 

@@ -11,6 +11,7 @@ from shohin.grammar import Matcher
 from shohin.grammar.vocabulary import Mask
 from shohin.kernels.batch import Slot
 from shohin.kernels.kv import PAGE_TOKENS, PENDING_TOKENS
+from shohin.kernels.weights import Bytes
 from shohin.runtime.allocator import Move
 from shohin.runtime.logs import Log
 from shohin.runtime.results import TokenLogprob
@@ -64,12 +65,28 @@ class Share(msgspec.Struct, frozen=True):
         return end - self.start - len(self.tokens)
 
 
+class Fill(msgspec.Struct, frozen=True):
+    """Bytes from the disk, a row for each of some pages."""
+
+    pages: tuple[int, ...]
+    rows: Bytes
+
+
+class Save(msgspec.Struct, frozen=True):
+    """Pages whose bytes the disk is waiting for."""
+
+    pages: tuple[int, ...]
+    arithmetic: str  # if the executor's is another by now, `rows` is cancelled
+    rows: Future[Bytes]
+
+
 class Plan(msgspec.Struct, frozen=True):
-    shares: tuple[Share, ...]  # none, if it only moves pages or says who has left
+    shares: tuple[Share, ...]  # none, if it only moves or copies pages, or says who has left
     moves: tuple[Move, ...]  # of pages, to be made before the shares are computed
     newcomers: tuple[Newcomer, ...]
     leavers: tuple[int, ...]
     has_prompts: bool
+    copies: tuple[Fill | Save, ...] = ()  # to be made after the moves
 
 
 class Proposal(msgspec.Struct, frozen=True):

@@ -1,6 +1,7 @@
 """Deciding what each step computes."""
 
 from shohin.runtime.budget import Budget
+from shohin.runtime.disk.cache import DiskCache
 from shohin.runtime.plan import Plan, Share
 from shohin.runtime.roster import Roster
 from shohin.runtime.sequence import Sequence
@@ -10,30 +11,34 @@ from shohin.runtime.sizing import Capacity
 class Planner:
     """A token for every sequence that is decoding, and then a share of the prompts."""
 
-    def __init__(self, roster: Roster, capacity: Capacity) -> None:
-        self._roster, self._pool, self._capacity = roster, roster.pool, capacity
+    def __init__(self, roster: Roster, capacity: Capacity, disk: DiskCache | None = None) -> None:
+        self._roster, self._pool, self._capacity, self._disk = roster, roster.pool, capacity, disk
         self._steps = 0
         self._short_prompts_first = False
 
     def plan(self) -> tuple[Plan, list[Sequence]] | None:
         """With it comes the sequence of each share. None if there is nothing to do or to tell."""
-        running = self._roster.running
+        running, disk = self._roster.running, self._disk
+        if disk:
+            disk.restorer.advance()
         is_contested = bool(running) and running[0].request is not running[-1].request
         budget = Budget(self._capacity, is_contested=is_contested)
         able = self._roster.make_room(budget)
+        if disk:
+            able = disk.restorer.choose(able)
         prompts = [sequence for sequence in able if sequence.lag > 1]
         decoding = [sequence for sequence in able if sequence.lag == 1] if prompts else able
         ends = {sequence: len(sequence.tokens) for sequence in _affordable(decoding, budget)}
         if prompts:
             ends |= self._share_out(prompts, budget, is_streaming=bool(ends))
-        leavers = self._roster.take_leavers()
-        if not (ends or leavers or self._pool.allocator.moves):  # compressing may take several steps
+        leavers, copies = self._roster.take_leavers(), disk.take_copies() if disk else ()
+        if not (ends or leavers or copies or self._pool.allocator.moves):  # compressing takes several steps
             return None
         moves = self._pool.take_moves(each.table for each in running) if self._pool.allocator.moves else []
         newcomers = tuple(sequence.introduce() for sequence in ends if sequence.last_step is None)
         self._steps += 1
         shares = tuple([self._share(sequence, end) for sequence, end in ends.items()])
-        return Plan(shares, tuple(moves), newcomers, leavers, bool(prompts)), list(ends)
+        return Plan(shares, tuple(moves), newcomers, leavers, bool(prompts), copies), list(ends)
 
     def _share(self, sequence: Sequence, end: int) -> Share:
         tokens, start, table = sequence.tokens, sequence.computed, sequence.table

@@ -7,6 +7,7 @@ import itertools
 import time
 from bisect import insort
 from operator import attrgetter
+from typing import Protocol
 
 from shohin.kernels.kv import PAGE_TOKENS, KvPrecision
 from shohin.runtime.budget import Budget
@@ -21,6 +22,14 @@ from shohin.runtime.tally import Backlog, Load, Tally
 _RANK = attrgetter("rank")
 
 
+class Follower(Protocol):
+    def follow(self, sequence: Sequence) -> None:
+        """It has started, or resumed. A step may be out."""
+
+    def leave(self, sequence: Sequence) -> None:
+        """It is about to give up any pages that it has."""
+
+
 class Roster:
     """Sequences start in order of arrival and the newest gives way first, so none of them starves."""
 
@@ -29,6 +38,7 @@ class Roster:
         self.running: list[Sequence] = []  # by rank; these hold pages
         self.waiting: list[Sequence] = []  # by rank; these hold none
         self.tally = Tally()
+        self.followers: list[Follower] = []
         self._backlog = Backlog()
         self._paused: set[Request] = set()
         self._most_running = capacity.sequences
@@ -93,7 +103,23 @@ class Roster:
 
     def skip_ahead(self, sequence: Sequence) -> None:
         """Another sequence may have computed more of the same prefix since this one started."""
-        self._skip_to(sequence, self.pool.reuse(sequence.table, sequence.tokens, sequence.first_drawn))
+        self.skip_to(sequence, self.pool.reuse(sequence.table, sequence.tokens, sequence.first_drawn))
+
+    def skip_to(self, sequence: Sequence, position: int) -> None:
+        if (skipped := position - sequence.computed) > 0:
+            sequence.computed = position
+            if sequence.index == 0 and not sequence.was_preempted:
+                sequence.request.cached_tokens += skipped
+                self.tally.cached_tokens += skipped
+
+    def preempt(self, sequence: Sequence) -> None:
+        """Give up its pages. On its next turn it computes again whatever the cache has not kept."""
+        self._withdraw(sequence)
+        sequence.computed, sequence.was_preempted = 0, True
+        sequence.sits_out = sequence.held is not None
+        insort(self.waiting, sequence, key=_RANK)
+        self.tally.preemptions += 1
+        sequence.request.log.debug("preempted", choice=sequence.index, tokens=len(sequence.tokens))
 
     def wake(self) -> None:
         """A sequence that sat out can go on."""
@@ -136,7 +162,7 @@ class Roster:
                     held_back.append(sequence)
                     break
                 if room is Room.NONE:
-                    self._preempt(self._newest_stalled() or self.running[-1])
+                    self.preempt(self._newest_stalled() or self.running[-1])
         return held_back
 
     def _compress_for(self, sequence: Sequence, spare: int, compressor: Compressor | None) -> Room:
@@ -155,7 +181,7 @@ class Roster:
                 if not (stalled := self._newest_stalled()):
                     self._may_start = False
                     return  # nothing overtakes it, however small
-                self._preempt(stalled)
+                self.preempt(stalled)
         self._may_start = False
 
     def _start(self, sequence: Sequence, compressor: Compressor | None) -> bool:
@@ -168,7 +194,7 @@ class Roster:
             if self._compress_for(sequence, spare, compressor) is not Room.MADE:
                 self.pool.release(sequence.table)
                 return False
-        self._skip_to(sequence, reused)
+        self.skip_to(sequence, reused)
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_RANK)
         request = sequence.request
@@ -180,14 +206,9 @@ class Roster:
             self.tally.queue_seconds.append(waited)
             self.tally.prompt_tokens += len(request.prompt)
             request.log.debug("prefill started", queue_seconds=round(waited, 6), cached_tokens=reused)
+        for follower in self.followers:
+            follower.follow(sequence)
         return True
-
-    def _skip_to(self, sequence: Sequence, position: int) -> None:
-        if (skipped := position - sequence.computed) > 0:
-            sequence.computed = position
-            if sequence.index == 0 and not sequence.was_preempted:
-                sequence.request.cached_tokens += skipped
-                self.tally.cached_tokens += skipped
 
     def _leave_queue(self, request: Request) -> None:
         if request.queued:
@@ -197,17 +218,10 @@ class Roster:
     def _newest_stalled(self) -> Sequence | None:
         return next((each for each in reversed(self.running) if each.request.paused or each.is_stuck), None)
 
-    def _preempt(self, sequence: Sequence) -> None:
-        """Give up its pages. On its next turn it computes again whatever the cache has not kept."""
-        self._withdraw(sequence)
-        sequence.computed, sequence.was_preempted = 0, True
-        sequence.sits_out = sequence.held is not None
-        insort(self.waiting, sequence, key=_RANK)
-        self.tally.preemptions += 1
-        sequence.request.log.debug("preempted", choice=sequence.index, tokens=len(sequence.tokens))
-
     def _withdraw(self, sequence: Sequence) -> None:
         (self.running if sequence.table.pages else self.waiting).remove(sequence)
         sequence.request.kv_loss = max(sequence.request.kv_loss, sequence.table.loss)
+        for follower in self.followers:
+            follower.leave(sequence)
         self.pool.release(sequence.table)
         self._may_start = True

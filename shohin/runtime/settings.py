@@ -62,6 +62,12 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         Meta(description="How far a full KV cache may compress itself; auto follows the pressure on it."),
     ] = "auto"
     prefix_cache: Annotated[bool, Meta(description="Reuse the KV of prompts that begin alike.")] = True
+    kv_disk: Annotated[
+        str | None, Meta(description="A folder in which the KV of prompts is kept, to outlive a restart.")
+    ] = None
+    kv_disk_limit: Annotated[
+        str, Meta(description="The most that all models together keep in that folder.")
+    ] = "10GiB"
     max_sequences: Annotated[
         int, Meta(ge=1, le=1024, description="How many sequences are generated at once.")
     ] = 64
@@ -96,16 +102,24 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     def parse(cls, values: Mapping[str, object]) -> Self:
         """Check `values`, where None means the default, and raise SettingsError for a bad one."""
         settings = parse_fields(cls, values, lambda message, _: SettingsError(message))
-        _ = settings.kv_bytes
+        _ = settings.kv_bytes, settings.kv_disk_bytes
+        if settings.kv_disk and not settings.prefix_cache:
+            raise SettingsError("kv_disk: it keeps the prefix cache, so prefix_cache must be on")
         return settings
 
     @property
     def kv_bytes(self) -> int | None:
-        """`kv_memory` as a number. MiB and M are powers of 1024, and MB is a power of 1000."""
-        if self.kv_memory is None:
-            return None
-        if not (size := _SIZE.fullmatch(self.kv_memory)):
-            raise SettingsError(f"kv_memory: {self.kv_memory!r} is not a size such as 512MiB or 2GB")
-        number, unit, binary = size.groups()
-        base = 1000 if not binary and "b" in self.kv_memory.lower() else 1024
-        return int(float(number) * base ** ("kmgt".index(unit.lower()) + 1 if unit else 0))
+        return None if self.kv_memory is None else _size("kv_memory", self.kv_memory)
+
+    @property
+    def kv_disk_bytes(self) -> int:
+        return _size("kv_disk_limit", self.kv_disk_limit)
+
+
+def _size(name: str, text: str) -> int:
+    """MiB and M are powers of 1024, and MB is a power of 1000."""
+    if not (size := _SIZE.fullmatch(text)):
+        raise SettingsError(f"{name}: {text!r} is not a size such as 512MiB or 2GB")
+    number, unit, binary = size.groups()
+    base = 1000 if not binary and "b" in text.lower() else 1024
+    return int(float(number) * base ** ("kmgt".index(unit.lower()) + 1 if unit else 0))

@@ -1,9 +1,10 @@
-"""Stores converted models, and what the release that wrote them makes of them. Never remake a stored file.
+"""Stores converted models, what the release makes of them, and KV pages. Never remake a stored file.
 
 Usage, from a release's checkout: python -m tests.stored.make_files NEW_FOLDER
 """
 
 import json
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -12,7 +13,9 @@ import anyio
 
 from shohin import Engine
 from shohin.models.export import convert_model
+from tests.support.disk_rig import DiskRig, files_in
 from tests.support.model_files import tiny_tokenizer, write_tiny_folder
+from tests.support.toy_model import HYBRID_SHAPE
 
 SMALL = {"layers": 1, "inner": 128, "heads": 4, "kv_heads": 1, "tied": True, "context_length": 256}
 NARROW = SMALL | {"hidden": 32, "inner": 32, "heads": 2, "head_size": 16}
@@ -52,6 +55,18 @@ def with_stripping_tokens(source):
     return source
 
 
+def ask_with_disk(path):
+    """The toy hybrid's answer and its cached tokens. Its key, unlike a real model's, outlives a release."""
+    return DiskRig(path, shape=HYBRID_SHAPE).ask(range(70), cache_salt="café")
+
+
+def store_pages(scratch, folder):
+    folder.mkdir()
+    ask_with_disk(scratch)
+    for file in files_in(scratch):
+        shutil.copy(file, folder)
+
+
 def main(folder):
     folder.mkdir()
     with tempfile.TemporaryDirectory() as scratch:
@@ -59,6 +74,7 @@ def main(folder):
             store(write_tiny_folder(Path(scratch, quant, "tiny"), **shape), folder / f"{quant}.gguf", quant)
         source = with_stripping_tokens(write_tiny_folder(Path(scratch, "tiny"), **NARROW))
         store(source, folder / "stripping.gguf", "q8_0")
+        store_pages(Path(scratch, "kv"), folder / "kv_disk")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """What users stored with a release opens whole in every later one. Each folder here is a release's."""
 
 import json
+import os
+import shutil
 import tomllib
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import pytest
 from msgspec import inspect
 
 from shohin.api.cli.config import FROM_FILE, KINDS, read_config, resolve
-from tests.stored.make_files import behaviour_of
+from tests.stored.make_files import ask_with_disk, behaviour_of
 
 HERE = Path(__file__).parent
 
@@ -26,6 +28,12 @@ def test_a_converted_model_behaves_as_it_did(path):
     expected = json.loads(path.read_text())
     expected["logprobs"] = pytest.approx(expected["logprobs"], abs=2e-3)
     assert anyio.run(behaviour_of, path.with_suffix(".gguf")) == expected
+
+
+@each_stored("kv_disk")
+def test_pages_and_a_checkpoint_on_disk_are_found(path, tmp_path):
+    shutil.copytree(path, tmp_path / f"shohin-kv-{os.geteuid()}")
+    assert ask_with_disk(tmp_path) == (ask_with_disk(tmp_path / "empty")[0], 64)
 
 
 @each_stored("*.toml")

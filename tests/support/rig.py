@@ -22,12 +22,14 @@ from tests.support.toy_model import KV_SHAPE, ToyBackend, babble, toy_model
 
 
 class Rig:
+    backend_type = ToyBackend
+
     def __init__(self, pages=200, *, draft=None, logits=babble, clock=None, shape=KV_SHAPE, **values):
         """`draft` is a toy model and its own back end."""
         chosen = EngineSettings.parse({"kv_memory": str(pages * KV_SHAPE.page_bytes), **values})
-        model, self.backend = toy_model(4096, shape), ToyBackend(logits)
+        model, self.backend = toy_model(4096, shape), self.backend_type(logits)
         draft_model, self.backend.draft = draft or (None, None)
-        capacity = choose_capacity(chosen, model, self.backend, draft_model)
+        self.capacity = capacity = choose_capacity(chosen, model, self.backend, draft_model)
         self.roster = Roster(capacity, prefix_cache=chosen.prefix_cache)
         self.planner, self.harvest = Planner(self.roster, capacity), Harvest(self.roster)
         self.roster.set_level(policy_for(chosen.kv_precision).level)

@@ -6,6 +6,7 @@ A hybrid also keeps its tokens in a slot, as recurrent state would, and checks t
 Compressing loses nothing here, so an answer must be the same at every precision.
 """
 
+import ast
 import threading
 import zlib
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ import anyio
 import numpy as np
 
 from shohin.kernels.backend import HostBackend
-from shohin.kernels.batch import check_batch, check_moves
+from shohin.kernels.batch import check_batch, check_copies, check_moves
 from shohin.kernels.kv import (
     PAGE_TOKENS,
     PENDING_TOKENS,
@@ -49,6 +50,7 @@ class ByteTokenizer:
 def toy_model(context_length=1024, shape=KV_SHAPE):
     return SimpleNamespace(
         name="toy",
+        checkpoint=SimpleNamespace(config=None, tensors={}),
         network=SimpleNamespace(vocab_size=VOCAB_SIZE, kv_shape=shape),
         context_length=context_length,
         tokenizer=ByteTokenizer(),
@@ -91,7 +93,7 @@ class ToyBackend(HostBackend):
     """A back end and its executor in one."""
 
     name = "cpu"
-    description = "toy"
+    description = arithmetic = "toy"
 
     def __init__(self, logits=babble, free=1 << 30):
         self.model_logits = logits
@@ -185,6 +187,18 @@ class ToyBackend(HostBackend):
             tokens = self._pages.get(source, [None] * PAGE_TOKENS)
             assert page_precision(source) is page_precision(destination) or None not in tokens
             self._overwrite(destination)[:] = tokens
+
+    def read_pages(self, pages):
+        self.threads.add(threading.current_thread())
+        check_copies(pages, self.limits, self._shape)
+        rows = [zlib.compress(repr(self._pages[page]).encode()).ljust(_PAGE_BYTES[0]) for page in pages]
+        return np.array([np.frombuffer(row, np.uint8) for row in rows])
+
+    def write_pages(self, pages, data):
+        self.threads.add(threading.current_thread())
+        check_copies(pages, self.limits, self._shape, data)
+        for page, row in zip(pages, data, strict=True):
+            self._overwrite(page)[:] = ast.literal_eval(zlib.decompress(row).decode())
 
     def _overwrite(self, page):
         if self.moves:  # until then, all pages have one size and none can overlap another

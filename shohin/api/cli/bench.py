@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from shohin.api.engine import Engine
     from shohin.models import Model
 
-_SHORTCUTS = {"prefix_cache", "speculation", "draft", "draft_tokens"}  # they would skip the work being timed
+# They would skip the work being timed.
+_SHORTCUTS = {"prefix_cache", "kv_disk", "kv_disk_limit", "speculation", "draft", "draft_tokens"}
 
 
 class Speeds(msgspec.Struct):

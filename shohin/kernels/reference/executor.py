@@ -41,6 +41,8 @@ class ReferenceExecutor:
         self.arrays = ReferenceOps()
         self.pool = Pool(network.kv_shape, limits.kv_bytes)
         self._nodes = trace(network)
+        for weight in (weight for node in self._nodes for weight in node.weights):
+            self.arrays.dense(weight)  # now, since its file may change
         self._results: list[tuple[Floats, Floats]] = []  # the hidden state and the logits of each draw
 
     def run(self, spans: Sequence[Span]) -> list[int]:

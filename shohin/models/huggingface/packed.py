@@ -70,8 +70,8 @@ def _mlx_tensor(codes: Tensor, scales: Tensor, biases: Tensor, packing: _Packing
             return Blocks(planes, _values(scales.weight, start, stop), offsets)
         return Blocks(planes, -offsets)
 
-    shape = weight.rows, weight.columns
-    return Tensor(codes.name, shape, f"MLX {packing.bits}-bit", replace(weight, read=read))
+    shape, files = (weight.rows, weight.columns), codes.files + scales.files + biases.files
+    return Tensor(codes.name, shape, f"MLX {packing.bits}-bit", replace(weight, read=read), files)
 
 
 def _values(weight: Weight, start: int, stop: int) -> NDArray[Any]:
