@@ -45,6 +45,7 @@ class Linear:
     norm: Norm | None = None
     bias: Floats | None = None
     gated: bool = False
+    may_round: bool = False  # its floats to about half precision, where that is faster
 
     def __post_init__(self) -> None:
         columns = self.columns

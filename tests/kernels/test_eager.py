@@ -35,6 +35,9 @@ def make_layers():
         first, second, third = (random_weight(rng, layout, rows, 256) for rows in (96, 96, 32))
         layers[f"{name} joined"] = Linear((first, third), Norm(normal(256), 1e-6), normal(128))
         layers[f"{name} gated"] = Linear((first, second), gated=True)
+    floats = [random_weight(rng, LAYOUTS["bf16"], rows, 256) for rows in (40, 40, 7)]
+    layers["rounded joined"] = Linear(tuple(floats[1:]), Norm(normal(256), 0.5), normal(47), may_round=True)
+    layers["rounded gated"] = Linear(tuple(floats[:2]), gated=True, may_round=True)
     layers["three rows"] = Linear((random_weight(rng, LAYOUTS["bf16"], 3, 288),), bias=normal(3))
     return layers
 

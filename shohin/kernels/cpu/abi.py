@@ -16,6 +16,7 @@ SAMPLE_LANES = 32  # one word of a mask
 ROW_LANES = 16  # columns that the kernels of eager operations take at a time
 BAND_ROWS = 32  # rows to an item of those kernels
 GELU_TERMS = 5
+ROUNDED_LENGTH, SHORTEST_LENGTH = 32767, 1e-15  # of a row of 16-bit integers, and of the floats for one
 MOMENT_ROWS = 128  # rows whose mean and variance are found together
 BLOCK_QUERIES, BLOCK_KEYS = 96, 48  # of attention without a cache; each holds whole tiles of any shape
 PREPARED_COLUMNS = 1024  # of a matmul's input to an item, unless its rotation's block is wider
@@ -285,6 +286,28 @@ class GeluArguments(NamedTuple):
     x: Rows
     columns: int
     coefficients: Address  # GELU_TERMS of them, as in `Gelu`
+
+
+class RoundArguments(NamedTuple):
+    counter: Address
+    x: Rows
+    columns: int
+    gain: Address  # 0 without a norm
+    epsilon: float
+    y: Rows
+
+
+class RoundedProductArguments(NamedTuple):
+    strips: Rows
+    strip_count: int
+    scales: Address
+    bias: Address
+    columns: int
+    x: Rows
+    counter: Address
+    batch: int
+    finish: int
+    y: Rows
 
 
 class MomentArguments(NamedTuple):

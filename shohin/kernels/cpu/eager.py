@@ -26,6 +26,7 @@ from shohin.kernels.cpu.calls import (
 from shohin.kernels.cpu.isa import Isa
 from shohin.kernels.cpu.library import load_kernels
 from shohin.kernels.cpu.memory import Pool, address_of
+from shohin.kernels.cpu.rounded import RoundedLayers, is_rounded, rounded_kernels
 from shohin.kernels.cpu.team import HELP, LEAD, Team
 from shohin.kernels.cpu.tiling import CACHE_LINE, row_stride
 from shohin.kernels.eager import Gelu, GroupNorm, Heads, Indices
@@ -34,6 +35,7 @@ from shohin.kernels.turns import Turns
 from shohin.kernels.weights import Bytes, Floats
 
 _PART_SECONDS = 0.02  # for which a step of another model may have to wait
+_KEPT_BYTES = 32 << 20  # between stages: what a batch of a small encoder needs
 _MOST_GROWTH = 4  # from one part to the next, since the first items may be the cheapest
 _ATTEND, _PART = Kernel("flash.make_attend"), Kernel("team.make_part")
 _BANDED = [
@@ -61,23 +63,28 @@ class HeldTensor(Tensor):
 
     @property
     def values(self) -> Floats:
-        lines = self.memory[CACHE_LINE:].view(np.float32).reshape(-1, self.rows.stride // 4)
-        return lines[: self.count, : self.columns]
+        lines = self.memory[CACHE_LINE:][: self.count * self.rows.stride].view(np.float32)
+        return lines.reshape(-1, self.rows.stride // 4)[:, : self.columns]
 
 
 class CpuOps:
     def __init__(self, host: Host, layers: Sequence[Linear], progress: Progress) -> None:
-        weights = [weight for layer in layers for weight in layer.weights]
+        rounded = [layer for layer in layers if is_rounded(layer, host.isa)]
+        weights = [weight for layer in layers if layer not in rounded for weight in layer.weights]
         parameters = host.turns.aside(partial(Parameters, host.isa, host.threads, weights, progress))
         tilings = {weight: matrix.tiling for weight, matrix in parameters.matrices.items()}
         products = [
             each for weight, tiling in tilings.items() for each in linear_kernels(tiling, weight.rotation)
         ]
         kernels = [_ATTEND, *products, *_BANDED, _PART, LEAD, HELP]
+        kernels += rounded_kernels(host.isa) if rounded else ()
         self._code = host.turns.aside(partial(load_kernels, kernels, host.isa, progress))
+        self._rounded = host.turns.aside(partial(RoundedLayers, rounded, host.isa, progress))
         self._parameters: Parameters | None = parameters
         self._layers, self._pool = set(layers), Pool()
-        self._spare_columns = max([abi.ROW_LANES, *(tiling.shape.lanes for tiling in tilings.values())])
+        self._spare_columns = max(
+            [abi.ROW_LANES, host.isa.tile.lanes, *(tiling.shape.lanes for tiling in tilings.values())]
+        )
         self._host, self._team = host, host.join_team()
 
     def upload(self, values: Floats) -> HeldTensor:
@@ -86,7 +93,7 @@ class CpuOps:
         return x
 
     def download(self, x: HeldTensor) -> Floats:
-        self._pool.trim()  # a stage of the work has ended, and the next may be another network's
+        self._pool.trim(_KEPT_BYTES)  # a stage of the work has ended, and the next may be another network's
         return x.values.copy()
 
     def wait(self, x: HeldTensor) -> None:
@@ -115,13 +122,14 @@ class CpuOps:
             return self.add_gated(residual, self.linear(x, layer), np.ones(layer.rows, np.float32))
 
         def workspace(number: int, stride: int) -> Rows:
-            loans.append(self._pool.lend((x.count + SPARE_ROWS) * stride))
+            loans.append(self._lend((x.count + SPARE_ROWS) * stride))
             return Rows(address_of(loans[-1]), stride)
 
         _check_width(x, layer.columns)
         y = residual or self._tensor(x.count, layer.rows)
         _check_shape(y, x.count, layer.rows)
-        for call in linear_calls(parameters, x, layer, y, workspace, adds=residual is not None):
+        calls = self._rounded.calls if layer in self._rounded else partial(linear_calls, parameters)
+        for call in calls(x, layer, y, workspace, adds=residual is not None):
             self._run(call.kernel, call.arguments, call.items * -(-x.count // call.batch))
         return y
 
@@ -202,6 +210,7 @@ class CpuOps:
         if self._parameters is not None:
             self._pool.trim()
             self._parameters, self._layers, self._pool = None, set(), Pool()
+            self._rounded.clear()
             self._host.leave_team()
 
     def _open(self) -> Parameters:
@@ -211,9 +220,13 @@ class CpuOps:
 
     def _tensor(self, count: int, columns: int) -> HeldTensor:
         stride = row_stride(4 * (columns + self._spare_columns))
-        memory = self._pool.lend(CACHE_LINE + (count + SPARE_ROWS) * stride)
+        memory = self._lend(CACHE_LINE + (count + SPARE_ROWS) * stride)
         memory.view(np.int64)[0], start = count, address_of(memory)
         return HeldTensor(Rows(start + CACHE_LINE, stride), columns, start, count, memory)
+
+    def _lend(self, size: int) -> Bytes:
+        """Small loans come in few sizes, so that batches of different row counts reuse them."""
+        return self._pool.lend(1 << size.bit_length() if size < _KEPT_BYTES // 4 else size)
 
     def _run(self, kernel: Kernel, arguments: tuple[Any, ...], items: int) -> None:
         self._open()

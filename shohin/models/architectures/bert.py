@@ -56,7 +56,8 @@ class Bert:
 
         def linear(rows: int, columns: int, *names: str) -> Linear:
             weights = tuple(tensors.take(f"{name}.weight", rows, columns) for name in names)
-            return Linear(weights, bias=np.hstack([tensors.vector(f"{name}.bias", rows) for name in names]))
+            bias = np.hstack([tensors.vector(f"{name}.bias", rows) for name in names])
+            return Linear(weights, bias=bias, may_round=True)
 
         def block(name: str) -> _Block:
             inner = tensors.rows(f"{name}.ffn_up.weight")

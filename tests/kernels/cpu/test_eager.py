@@ -50,6 +50,22 @@ def test_odd_sizes_match_the_reference_and_are_the_same_on_any_threads(rows):
     assert np.array_equal(every_operation(CpuBackend(threads=3), rows), alone)
 
 
+@pytest.mark.tier
+def test_rounding_is_fine_at_any_scale_and_cannot_overflow():
+    """The largest sums come from a row that is parallel to one of the matrix's."""
+    weights = np.vstack([np.ones(4096), np.eye(1, 4096), RNG.standard_normal((33, 4096))]).astype(np.float32)
+    matrix = FORMATS["F32"].weight(*weights.shape, lambda start, stop: weights[start:stop].view(np.uint8))
+    x, layer = (
+        weights * np.geomspace(1e-8, 1e8, 35, dtype=np.float32)[:, None],
+        Linear((matrix,), may_round=True),
+    )
+    with closing(CpuBackend(threads=2).load_layers([layer])) as ops:
+        y, blank, last = (ops.download(ops.linear(ops.upload(each), layer)) for each in (x, 0 * x, x[-1:]))
+    lengths = np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(weights, axis=1))
+    assert np.abs((y - x.astype(float) @ weights.T) / lengths).max() < 1e-4
+    assert np.array_equal(y[-1:], last) and not blank.any()
+
+
 def test_what_recycled_memory_held_does_not_matter(monkeypatch):
     clean, lend = every_operation(CpuBackend(threads=2), 101), memory.Pool.lend
 
