@@ -23,19 +23,27 @@ def info(
     from shohin.api.cli.progress import show_progress
     from shohin.kernels.resources import Resources
     from shohin.models import load_model
+    from shohin.models.encoders.detection import is_encoder
+    from shohin.models.encoders.model import load_encoder
+    from shohin.models.sources import find_model
     from shohin.runtime.sizing import choose_backend
 
+    source, resources = settings.model, Resources(settings.threads)
     with show_progress(say) as progress:
-        model = load_model(
-            settings.model,
-            tokenizer=settings.tokenizer,
-            quantize=settings.quantize,
-            progress=progress,
-            notify=say,
-        )
-    backend = choose_backend(Resources(settings.threads), settings, say, model)
-    sampling = _sampling(model.profiles, asked)
-    facts = {**model.describe(), **sampling, "backend": backend.name, "device": backend.description}
+        if source and is_encoder(find_model(source, progress, lambda line: None)):
+            facts = load_encoder(source, quantize=bool(settings.quantize), notify=say).describe()
+            backend = resources.backend(settings.backend, say)
+        else:
+            model = load_model(
+                source,
+                tokenizer=settings.tokenizer,
+                quantize=settings.quantize,
+                progress=progress,
+                notify=say,
+            )
+            facts = model.describe() | _sampling(model.profiles, asked)
+            backend = choose_backend(resources, settings, say, model)
+    facts |= {"backend": backend.name, "device": backend.description}
     if as_json:
         show(json.dumps(facts, indent=2) + "\n")  # in ASCII, so that no control character gets through
     else:

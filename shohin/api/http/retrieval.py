@@ -6,13 +6,11 @@ import anyio
 import msgspec
 from msgspec import Meta
 
-from shohin.api.catalog.entry import Entry
 from shohin.api.encoder import Encoder
 from shohin.api.http.body import Fields, parse
 from shohin.api.http.service import ModelName, Service
 from shohin.errors import RequestError
 from shohin.kernels.weights import Floats
-from shohin.models.encoders.model import Task
 from shohin.retrieval.settings import Dimensions, Instruction, Normalize, PromptName, TopN, Truncate
 
 MAX_INPUTS = 2048  # as OpenAI's
@@ -83,7 +81,7 @@ async def embed(service: Service, fields: Fields) -> EmbeddingReply:
     inputs = cast(list[str | list[int]], [request.input] if is_one else request.input)
     if not 0 < len(inputs) <= MAX_INPUTS:
         raise RequestError(f"input: give from 1 to {MAX_INPUTS:,} inputs", param="input")
-    entry = _find(service, request.model, "embed")
+    entry = service.find(Encoder, request.model, "embed")
     options = _named(request, "dimensions", "truncate", "normalize", "prompt_name")
     async with service.borrow(Encoder, entry) as encoder:
         found = await encoder.embed(inputs, **options)
@@ -94,7 +92,7 @@ async def embed(service: Service, fields: Fields) -> EmbeddingReply:
 async def rerank(service: Service, fields: Fields) -> RerankReply:
     request = parse(RerankRequest, service.sieve.keep(fields, RerankRequest.__struct_fields__))
     texts = [each if isinstance(each, str) else each.text for each in request.documents]
-    entry = _find(service, request.model, "rerank")
+    entry = service.find(Encoder, request.model, "rerank")
     async with service.borrow(Encoder, entry) as encoder:
         found = await encoder.rerank(
             request.query, texts, **_named(request, "top_n", "truncate", "instruction")
@@ -104,12 +102,6 @@ async def rerank(service: Service, fields: Fields) -> RerankReply:
         for each in found.results
     ]
     return RerankReply(entry.name, results, InputUsage(found.tokens, found.tokens))
-
-
-def _find(service: Service, name: str, task: Task) -> Entry:
-    """With no name, the first encoder that does this task."""
-    able = (entry.name for entry in service.catalog.entries if entry.facts and task in entry.facts.abilities)
-    return service.find(Encoder, name or next(able, ""))
 
 
 def _named(request: msgspec.Struct, *names: str) -> Fields:

@@ -105,7 +105,7 @@ def load_encoder(
 
     `quantize` turns the blocks' matrices of floats into Q8_0.
     """
-    path = find_model(source, progress, notify)
+    path = find_model(source, progress, notify, lambda path, *reports: read_contents(path, pooling, *reports))
     contents = read_contents(path, pooling, progress, notify)
     if quantize:
         contents = contents._replace(tensors=_quantized(contents.tensors))

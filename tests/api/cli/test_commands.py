@@ -11,6 +11,7 @@ from shohin.api.cli import main
 from shohin.api.cli.progress import show_progress
 from shohin.api.engine import Engine
 from shohin.models import Model, load_model
+from tests.support.encoders import write_encoder
 from tests.support.hybrid_files import write_hybrid_folder
 from tests.support.messages import PARTICULAR_TEMPLATE
 from tests.support.model_files import CHATML, write_tiny_model
@@ -201,6 +202,11 @@ def test_info_as_json(shohin, on_tiny_model, tiny_model):
     status, out, _ = shohin("info", "--json", *on_tiny_model)
     facts = json.loads(out)
     assert (status, facts["backend"], facts["context_length"]) == (0, "reference", 4096)
+
+
+def test_info_describes_an_encoder(shohin, tmp_path):
+    _, out, _ = shohin("info", "--json", "-m", write_encoder("bert", tmp_path), "--backend", "reference")
+    assert {"task": "embed", "pooling": "mean", "dimensions": 64}.items() <= json.loads(out).items()
 
 
 def test_info_keeps_metadata_as_text(shohin, on_tiny_model, monkeypatch):
