@@ -85,7 +85,7 @@ def test_calls_come_whole_and_go_back_as_history(agent):
 
 def test_a_call_that_is_cut_off_is_left_out(agent):
     agent.will_say(tagged("write_file", text="a long story" * 9))
-    reply = whole(agent, tools=[WRITE], options={"num_predict": 70, "close_on_length": False})
+    reply = whole(agent, tools=[WRITE | {"type": ""}], options={"num_predict": 70, "close_on_length": False})
     assert (reply["message"], reply["done_reason"]) == ({"role": "assistant", "content": ""}, "length")
 
 

@@ -116,7 +116,7 @@ class OllamaChat(OllamaGeneration[OllamaChatRequest]):
         request, final = self.request, self.request.messages[-1]
         return engine.stream_chat(
             [chat_message(each) for each in request.messages],
-            tools=request.tools,
+            tools=[tool | {"type": tool.get("type") or "function"} for tool in request.tools],  # Go sends ""
             continue_final_message=str(final.get("role")).lower() == "assistant"
             and not final.get("tool_calls"),
             **request.chat_options(),
