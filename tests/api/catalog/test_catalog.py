@@ -231,3 +231,16 @@ async def test_the_image_model_and_an_engine_take_turns_in_one_budget(memory, pa
             image = (await session.render_async(PROMPT, **OPTIONS)).image
             assert (image.size, image.tobytes()) == expected and present(catalog) == [pack.name]
         assert await use(catalog, "any") and present(catalog) == ["a"]
+
+
+@on_one_loop
+async def test_a_prompt_outlives_its_models_unloading_if_pages_go_to_disk(memory):
+    async def cached(name):
+        async with borrow(catalog, name) as engine:
+            return (await engine.complete("a" * 200, max_tokens=1)).usage.cached_tokens
+
+    memory(20 * MIB)
+    write_tiny_model("b.gguf", context_length=1024, seed=99)
+    async with started("a.gguf", "b.gguf", kv_disk="pages") as catalog:
+        assert [await cached(name) for name in "abab"] == [0, 0, 192, 192]
+        assert catalog.entries[0].loads == {"loaded": 2}
