@@ -22,7 +22,6 @@ from shohin.kernels.rotation import Rotation
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 
-NONLINEAR_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _WEIGHTS_PER_READ = 1 << 22  # bounds the scratch memory of loading
 
 

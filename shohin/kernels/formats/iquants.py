@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shohin.kernels.formats.base import Format, Records, flat, squeeze, unstride
-from shohin.kernels.formats.standard import IQ4_NL
+from shohin.kernels.formats.standard import IQ4_LEVELS
 from shohin.kernels.weights import Blocks, Bytes, Coding, Floats, Layout, unpack_codes
 
 _IQ3_XXS_MAGNITUDES = (4, 12, 20, 28, 36, 44, 52, 62)
@@ -146,7 +146,7 @@ _SCALE, _SIGNS = ("d", "<f2"), ("signs", "u1", 32)
 
 IQ4_XS = Format(
     "IQ4_XS",
-    Layout(Coding.NONLINEAR, 4, block=256, group=32, levels=IQ4_NL.layout.levels),
+    Layout(Coding.NONLINEAR, 4, block=256, group=32, levels=IQ4_LEVELS),
     np.dtype([_SCALE, ("scales_high", "u1", 2), ("scales", "u1", 4), ("qs", "u1", 128)]),
     _decode_iq4_xs,
 )

@@ -12,7 +12,9 @@ from shohin.kernels.formats.base import (
     stride,
     unstride,
 )
-from shohin.kernels.weights import NONLINEAR_LEVELS, Blocks, Coding, Floats, Layout
+from shohin.kernels.weights import Blocks, Coding, Floats, Layout
+
+IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
 def _decode_nibbles(records: Records) -> Blocks:
@@ -65,7 +67,7 @@ Q5_1 = Format(
 )
 IQ4_NL = Format(
     "IQ4_NL",
-    Layout(Coding.NONLINEAR, 4, block=32, levels=NONLINEAR_LEVELS),
+    Layout(Coding.NONLINEAR, 4, block=32, levels=IQ4_LEVELS),
     np.dtype([_SCALE, _NIBBLES]),
     _decode_nibbles,
 )
