@@ -2,6 +2,7 @@ import pytest
 
 from shohin.errors import BackendError
 from shohin.kernels.cuda import CudaBackend
+from shohin.kernels.cuda.arithmetic import Arithmetic
 from tests.kernels.cuda.emulator import Emulator
 
 
@@ -10,10 +11,11 @@ def pytest_report_header():
 
 
 def open_cuda():
+    """In half precision whatever the card, as the tolerances are. test_arithmetic.py has the other products."""
     try:
-        return CudaBackend()
+        return CudaBackend(arithmetic=Arithmetic())
     except BackendError:
-        return CudaBackend(Emulator())
+        return CudaBackend(Emulator(), Arithmetic())
 
 
 @pytest.fixture(scope="session")
