@@ -44,9 +44,10 @@ async def together(engine: Engine, prompts: list[list[int]], **options: Any) -> 
 async def findings(source: str, answer: int = 64) -> dict[str, bool]:
     """Each as a line to print, and whether it is as it should be."""
     model = load_model(source)
-    prompt, kv = model.tokenizer.encode(TEXT * 3)[: 4 * PAGE_TOKENS], model.network.kv_shape
+    prompt, kv = model.tokenizer.encode(TEXT * 3)[: 4 * PAGE_TOKENS - 4], model.network.kv_shape
     prompts, seeded = [prompt, prompt[::-1]], SEEDED | {"max_tokens": answer}
     whole = kv.sequence_bytes(len(prompt) + answer)
+    too_little = 2 * kv.sequence_bytes(len(prompt)) + kv.page_bytes  # for both prompts and their answers
 
     def open_engine(**settings: Any) -> Engine:
         usual = {"backend": "cuda", "speculation": "off", "kv_precision": "f16", "kv_memory": str(8 * whole)}
@@ -67,7 +68,7 @@ async def findings(source: str, answer: int = 64) -> dict[str, bool]:
         _, batched = await together(engine, prompts[::-1], **seeded)
     async with open_engine(speculation="auto", draft=source, draft_tokens=3) as engine:
         drafted = await engine.complete(prompt, **seeded)
-    async with open_engine(kv_precision="q4", kv_memory=str(2 * whole - 3 * kv.page_bytes)) as engine:
+    async with open_engine(kv_precision="q4", kv_memory=str(too_little)) as engine:
         compressed = await forced(engine)
     async with open_engine(backend="cpu") as engine:
         from_the_cpu = np.abs(np.subtract(await scores(engine), on_the_card)).mean()

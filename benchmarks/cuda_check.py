@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from itertools import product
+from itertools import product, repeat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -121,7 +121,7 @@ def variables_of(arithmetic: Arithmetic) -> dict[str, str]:
 
 
 def rivals_of(usual: Products, possible: Sequence[Products]) -> list[Arithmetic]:
-    """What might take the default's place. dp4a will not on a card with tensor cores, and has no free order."""
+    """What might take the default's place. dp4a cannot beat tensor cores, and has no free order."""
     rivals = [Arithmetic(each) for each in possible if each not in (usual, Products.DP4A)]
     return rivals if usual is Products.DP4A else [*rivals, Arithmetic(usual, Order.FREE)]
 
@@ -148,13 +148,14 @@ class Agenda:
         self.jobs = [*self._checks, *self._writers, *self._timings]
 
     def run(self, seconds: float) -> None:
+        """Files are written in the background, and a job waits only for its own."""
         started, side_by_side = time.monotonic(), max(1, int(self._free // 2))
-        with ThreadPoolExecutor(len(self._writers)) as writing, ThreadPoolExecutor(side_by_side) as checking:
-            for pool, jobs in (writing, self._writers), (checking, self._checks):
-                for job in jobs:
-                    pool.submit(job.run, started + CHECKING_SHARE * seconds)
-        for job in self._timings:
-            job.run(started + seconds)
+        with ThreadPoolExecutor(len(self._writers)) as writing:
+            writing.map(Job.run, self._writers, repeat(started + seconds))
+            with ThreadPoolExecutor(side_by_side) as checking:
+                list(checking.map(Job.run, self._checks, repeat(started + CHECKING_SHARE * seconds)))
+            for job in self._timings:
+                job.run(started + seconds)
 
     def speed_table(self) -> Iterator[str]:
         yield "| | products | order | decode | prefill | 32 streams, total |\n|---|---|---|--:|--:|--:|"
@@ -227,9 +228,8 @@ def main() -> None:
         trained = str(Path(trained).resolve())  # the jobs run in the checkout
 
     backend = CudaBackend()
-    print(
-        f"{backend.device.name}, {backend.device.versions}; a copy moves {backend.bandwidth() / 1e9:,.0f} GB/s\n"
-    )
+    card = f"{backend.device.name}, {backend.device.versions}"
+    print(f"{card}; a copy moves {backend.bandwidth() / 1e9:,.0f} GB/s\n")
     with tempfile.TemporaryDirectory() as folder:
         agenda = Agenda(backend, Path(folder), trained)
         agenda.run(60 * arguments.minutes)

@@ -12,9 +12,8 @@ from shohin.kernels.cuda.arithmetic import Arithmetic, Products, choose_arithmet
 from shohin.kernels.cuda.device import CudaDevice
 from shohin.kernels.cuda.eager import CudaOps
 from shohin.kernels.cuda.executor import CudaExecutor
-from shohin.kernels.formats import FORMATS
+from shohin.kernels.cuda.tiles import with_scales_merged
 from shohin.kernels.layers import Linear
-from shohin.kernels.weights import Weight
 
 _PROBE_COPIES = 8  # enough that starting and waiting hardly count
 _MARGIN = 256 << 20  # for the kernels' code and stacks, graphs, vectors of gains, and masks
@@ -61,24 +60,15 @@ class CudaBackend:
 
     def load(self, network: Network, limits: Limits, progress: Progress = no_progress) -> CudaExecutor:
         self.check(network)
-        plan = blueprint.Blueprint(self.device, self.arithmetic, network, limits, self._stored)
-        return CudaExecutor(plan, progress)
+        stored = with_scales_merged if self.arithmetic.products is Products.INT8 else blueprint.as_given
+        return CudaExecutor(
+            blueprint.Blueprint(self.device, self.arithmetic, network, limits, stored), progress
+        )
 
     def load_layers(self, layers: Sequence[Linear], progress: Progress = no_progress) -> CudaOps:
         if any(weight.rotation for layer in layers for weight in layer.weights):
             raise BackendError("the CUDA back end runs rotated weights only in language models")
         return CudaOps(self.device, layers, progress)
-
-    def _stored(self, weight: Weight) -> Weight:
-        """Ternary weights in Q2_0 have each scale twice, and the tensor cores' bytes need one to a tile."""
-        is_paired = (
-            weight.layout == FORMATS["Q2_0"].layout and weight.columns % (2 * weight.layout.block) == 0
-        )
-        return (
-            weight.without_repeated_scales()
-            if is_paired and self.arithmetic.products is Products.INT8
-            else weight
-        )
 
 
 def _open_gpu() -> CudaDevice:

@@ -28,6 +28,10 @@ _SPARE_PAGES = 4  # for steps that run ahead
 _GRANULE = 2 << 20  # in which the driver hands out memory
 
 
+def as_given(weight: Weight) -> Weight:
+    return weight
+
+
 def check(network: Network) -> None:
     if len({node.layer.heads for node in trace(network) if isinstance(node.layer, Attention)}) != 1:
         raise BackendError("the CUDA back end needs the same number of heads in every layer")
@@ -42,7 +46,7 @@ class Blueprint:
         arithmetic: Arithmetic,
         network: Network,
         limits: Limits,
-        stored: Stored = lambda weight: weight,
+        stored: Stored = as_given,
     ) -> None:
         self.device, self.arithmetic, self.limits = device, arithmetic, limits
         self.kv, self.vocab_size = network.kv_shape, network.vocab_size

@@ -10,7 +10,7 @@ Lane 4g + t of a warp owns columns 32t to 32t + 31 of rows 2g and 2g + 1. A tile
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -21,7 +21,7 @@ from shohin.errors import BackendError
 from shohin.kernels import trits
 from shohin.kernels.cuda.arithmetic import Products
 from shohin.kernels.cuda.kernels import ceil_div, round_up
-from shohin.kernels.weights import FLOAT_TYPES, Blocks, Bytes, Coding, Layout
+from shohin.kernels.weights import FLOAT_TYPES, Blocks, Bytes, Coding, Layout, Weight
 
 TILE_ROWS, TILE_COLUMNS = 16, 128
 _LANE_COLUMNS = 32
@@ -106,6 +106,26 @@ def tile(layout: Layout, blocks: Blocks, columns: int) -> Bytes:
     return np.concatenate(
         [np.ascontiguousarray(part).reshape(shape).view(np.uint8) for part in parts], axis=2
     )
+
+
+def with_scales_merged(weight: Weight) -> Weight:
+    """Bonsai in Q2_0 has each scale twice, and int8 products need one to a tile. Finding out reads it all."""
+
+    def scales_of(blocks: Blocks) -> NDArray[Any]:
+        assert blocks.scales is not None
+        return blocks.scales
+
+    def read(start: int, stop: int) -> Blocks:
+        blocks = weight.read(start, stop)
+        return blocks._replace(scales=scales_of(blocks)[:, ::2])
+
+    layout = weight.layout
+    if (2 * layout.block, layout.has_offsets, weight.columns % TILE_COLUMNS) != (TILE_COLUMNS, False, 0):
+        return weight
+    pieces = (scales_of(blocks) for _, blocks in weight.pieces())
+    if not all(np.array_equal(scales[:, ::2], scales[:, 1::2]) for scales in pieces):
+        return weight
+    return replace(weight, layout=replace(layout, block=TILE_COLUMNS), read=read)
 
 
 def interleave(first: Blocks, second: Blocks) -> Blocks:

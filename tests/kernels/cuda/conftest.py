@@ -11,7 +11,7 @@ def pytest_report_header():
 
 
 def open_cuda():
-    """In half precision whatever the card, as the tolerances are. test_arithmetic.py has the other products."""
+    """In half precision on any card, as the tolerances are. test_arithmetic.py has the other products."""
     try:
         return CudaBackend(arithmetic=Arithmetic())
     except BackendError:

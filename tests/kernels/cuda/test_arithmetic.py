@@ -10,7 +10,7 @@ import pytest
 from shohin.kernels.batch import NO_TOKEN, Span
 from shohin.kernels.cuda import CudaBackend, tiling
 from shohin.kernels.cuda.arithmetic import Arithmetic, Order, Products, possible_products
-from shohin.kernels.cuda.tiles import TileFormat
+from shohin.kernels.cuda.tiles import TileFormat, with_scales_merged
 from shohin.kernels.layers import Linear, Norm
 from shohin.kernels.reference import ReferenceBackend
 from shohin.kernels.rotation import Rotation
@@ -105,6 +105,8 @@ def test_ternary_weights_in_q2_0_reach_the_tensor_cores_as_bytes(using):
     head = replace(network.head, weights=(replace(weight, layout=LAYOUTS["Q2_0"], read=read),))
     logits = [logits_alone(using("int8"), each, [1]) for each in (network, replace(network, head=head))]
     assert np.array_equal(*logits)
+    [uneven] = with_head("Q2_0").head.weights
+    assert with_scales_merged(uneven) is uneven
 
 
 def test_a_card_without_tensor_cores_attends_and_multiplies_floats_by_shuffles():

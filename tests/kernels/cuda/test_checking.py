@@ -1,6 +1,7 @@
 """The command that checks a card: its scripts on a tiny model, and its agenda with stand-ins for them."""
 
 import time
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -43,7 +44,11 @@ def test_a_job_that_passes_its_deadline_is_ended_with_its_children(script):
     job = check.Job("slow", ["sh", "-c", "sleep 60 & echo $!; wait"])
     job.run(time.monotonic() + 0.5)
     assert job.outcome == check.LATE
-    assert not psutil.pid_exists(child := int(job.last_line)) or psutil.Process(child).status() == "zombie"
+    with suppress(psutil.NoSuchProcess):
+        child, patience = psutil.Process(int(job.last_line)), time.monotonic() + 10
+        while child.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < patience
+            time.sleep(0.01)
 
 
 def test_the_tables_give_each_speed_the_cost_of_order_and_all_that_did_not_pass(script, tmp_path):
