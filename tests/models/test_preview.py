@@ -6,8 +6,12 @@ import numpy as np
 import pytest
 
 from shohin.errors import ModelError
+from shohin.kernels.backend import no_progress
 from shohin.models import load_model
+from shohin.models.encoders.model import load_encoder
 from shohin.models.hub.remote import HubError
+from shohin.models.sources import find_model
+from tests.support.encoders import write_encoder
 from tests.support.hub import installed_hub
 from tests.support.model_files import write_tiny_folder, write_tiny_model
 
@@ -75,6 +79,16 @@ def test_a_truncated_file_is_refused(hub):
 def test_another_tokenizer_excuses_the_files_own(hub, tmp_path):
     write_tiny_model(hub / "a/b/m.gguf", layers=1, metadata={"tokenizer.ggml.pre": "newer"})
     assert load_model("a/b", tokenizer=write_tiny_folder(tmp_path / "other", layers=1)).path.name == "m.gguf"
+
+
+@pytest.mark.parametrize("name", ["distilbert", "qwen3", "qwen3-classifier", "xlm-roberta.gguf"])
+def test_an_encoder_passes_and_comes_with_its_stages(hub, name):
+    is_file = name.endswith(".gguf")
+    original, repo = write_encoder(name, hub / ("a/b" if is_file else "a")), "a/b" if is_file else f"a/{name}"
+    with pytest.raises(ModelError, match="cannot generate"):
+        load_model(repo)
+    fetched, expected = load_encoder(find_model(repo, no_progress, pytest.fail)), load_encoder(original)
+    assert fetched.describe() | {"name": "", "path": ""} == expected.describe() | {"name": "", "path": ""}
 
 
 def test_a_mirror_need_not_honour_ranges(hub):

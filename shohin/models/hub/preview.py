@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,9 @@ def preview(remote: Remote, commit: str, names: Sequence[str], check: Check) -> 
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             if is_weights(name):
                 (folder / name).touch()
-                streams[folder / name] = _opener(partial(remote.read, name, commit))
+                streams[folder / name] = _opener(
+                    cache(partial(remote.read, name, commit))
+                )  # it may be opened twice
             else:
                 (folder / name).symlink_to(remote.download(name, commit).absolute() / name)
         try:
