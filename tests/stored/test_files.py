@@ -23,11 +23,11 @@ def each_stored(pattern):
     return pytest.mark.parametrize("path", paths, ids=lambda path: str(path.relative_to(HERE)))
 
 
-@each_stored("*.json")
+@each_stored("*.gguf")
 def test_a_converted_model_behaves_as_it_did(path):
-    expected = json.loads(path.read_text())
+    expected = json.loads(path.with_suffix(".json").read_text())
     expected["logprobs"] = pytest.approx(expected["logprobs"], abs=2e-3)
-    assert anyio.run(behaviour_of, path.with_suffix(".gguf")) == expected
+    assert anyio.run(behaviour_of, path) == expected
 
 
 @each_stored("kv_disk")

@@ -21,7 +21,7 @@ MOMENT_ROWS = 128  # rows whose mean and variance are found together
 BLOCK_QUERIES, BLOCK_KEYS = 96, 48  # of attention without a cache; each holds whole tiles of any shape
 PREPARED_COLUMNS = 1024  # of a matmul's input to an item, unless its rotation's block is wider
 LOOKUP_ROWS = 2048  # that share one building of lookups.py's tables; their sums should fit the L2 cache
-LOOKUP_BYTES = 8 * LOOKUP_ROWS + 2560  # of scratch for each token: the rows' sums, and then the tables
+LOOKUP_BYTES = 8 * LOOKUP_ROWS + 3072  # of scratch for each token: the rows' sums, and then the tables
 
 
 class Kernel(NamedTuple):

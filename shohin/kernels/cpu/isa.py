@@ -45,6 +45,10 @@ class Isa:
         return "avx2" in self.features
 
     @property
+    def is_arm(self) -> bool:
+        return "dotprod" in self.features
+
+    @property
     def register_lanes(self) -> int:
         """Of 32 bits."""
         return 16 if "avx512bw" in self.features else 8 if self.is_x86 else 4

@@ -28,7 +28,9 @@ from shohin.kernels.weights import FLOAT_TYPES, Blocks, Bytes, Coding, Layout, W
 
 CACHE_LINE = 64
 STREAMS = 4
-FACTOR_BYTES = 12  # for each group of activations: their scale, their sum's start, and their scaled sum
+FACTOR_BYTES = (
+    12  # for each group of activations: their scale, their sum's start, and their scaled sum or shares
+)
 TABLE_BIAS = 128  # makes the entries of narrow tables unsigned
 NARROW_UNIT = 1 << 16  # their sums are left in the upper half of a word
 TRIT_WORDS, TRITS_IN_BYTE = trits.BLOCK_BYTES // 4, 5
@@ -55,6 +57,7 @@ class Activations:
     fields: int = 1  # codes in a byte of the matrix, which decides the order of the values
     zero: int = 0  # subtracted from each code, by starting the sum at -zero * sum(values)
     base_3: bool = False  # the steps are those of trits
+    in_shares: bool = False  # the columns of a lane's two 16-bit sums are rounded apart: see Tiling
 
     @property
     def columns(self) -> list[int]:
@@ -75,7 +78,9 @@ class Tiling:
     layout: Layout
     isa: Isa
     ternary: bool = False  # every level is -1, 0 or 1, though two bits could also say 2
-    widest_group: int = _WIDEST_GROUP
+    # Whether it rounds in groups of 64 though its block is 128. Summing in pairs, it can do so in one group,
+    # of which a pair's two sums take a share each. Joining them multiplies by the ratio of their scales.
+    rounds_halves: bool = False
 
     @property
     def method(self) -> Method:
@@ -122,7 +127,8 @@ class Tiling:
 
     @property
     def group(self) -> int:
-        return self.layout.group or min(self.block, self.widest_group)
+        halved = self.rounds_halves and not self.isa.adds_in_pairs
+        return self.layout.group or min(self.block, _WIDEST_GROUP) // (2 if halved else 1)
 
     @property
     def zero(self) -> int:
@@ -147,7 +153,8 @@ class Tiling:
             return Activations(self.method)
         zero = self.zero + self.centre - 128 * self.signed
         fields = TRITS_IN_BYTE if self.base_3 else 8 // self.layout.planes[0]
-        return Activations(self.method, self.group, fields, zero, self.base_3)
+        in_shares = self.rounds_halves and self.isa.adds_in_pairs
+        return Activations(self.method, self.group, fields, zero, self.base_3, in_shares)
 
     @cached_property
     def record(self) -> np.dtype[np.void]:
@@ -233,8 +240,8 @@ def tilings_of(weight: Weight, isa: Isa) -> list[Tiling]:
     tilings = [replace(plain, ternary=True), plain]
     if layout.block == 64 and weight.columns % 128 == 0:  # Q2_0 holds each scale of a ternary model twice
         # A wider group of activations would spread an outlier's error further. Rotated ones have none.
-        group = 128 if weight.rotation else 64
-        tilings.insert(0, Tiling(replace(layout, block=128), isa, ternary=True, widest_group=group))
+        merged = replace(layout, block=128)
+        tilings.insert(0, Tiling(merged, isa, ternary=True, rounds_halves=weight.rotation is None))
     return tilings
 
 

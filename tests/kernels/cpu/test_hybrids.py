@@ -55,5 +55,6 @@ def test_the_calls_in_a_layer():
         == f"embed prepare matmul matmul matmul store attend join {rest} {head}"
     )
     assert calls(tiny_hybrid(layout, kinds="DA")) == (
-        f"embed unrotate prepare prepare matmul matmul recur {rest} prepare matmul store attend join {rest} {head}"
+        f"embed unrotate prepare prepare matmul matmul recur {rest} "
+        f"prepare matmul store attend join {rest} {head}"
     )

@@ -106,7 +106,7 @@ def test_the_largest_sums_of_either_sign_leave_their_neighbours_alone(name, step
         weight, read=lambda *rows: weight.read(*rows)._replace(planes=(extremes[slice(*rows)],))
     )
     x = rng.choice([-1.0, 1.0], (32, 1)).repeat(COLUMNS, axis=1)
-    assert relative_error(products(x, Linear((extreme,)), step), x @ extreme.to_floats().T) < 1e-6
+    assert relative_error(products(x, Linear((extreme,)), step), x @ extreme.to_floats().T) < 1e-4
 
 
 def test_merging_scales_does_not_widen_the_groups_of_unrotated_activations():
@@ -117,7 +117,9 @@ def test_merging_scales_does_not_widen_the_groups_of_unrotated_activations():
     steps = np.abs(groups).max(axis=-1, keepdims=True) / 127
     rounded = (np.round(groups / steps) * steps).reshape(x.shape)
     assert tiling_of(weight).block == 128
-    assert relative_error(products(x, Linear((weight,)), 16), rounded @ weight.to_floats().T) < 1e-4
+    exact, in_narrow_groups = x @ weight.to_floats().T, rounded @ weight.to_floats().T
+    error = relative_error(products(x, Linear((weight,)), 16), exact)
+    assert error < 1.03 * relative_error(in_narrow_groups, exact)  # groups of 128 would give 1.4
 
 
 def test_a_rotated_matrix_is_held_in_q2_0_as_in_pq2_0():

@@ -3,6 +3,7 @@
 from shohin.kernels.cpu.abi import PREPARED_COLUMNS, Address, PrepareArguments
 from shohin.kernels.cpu.native.arithmetic import (
     fma,
+    lane,
     lane_numbers,
     largest,
     magnitude,
@@ -34,6 +35,8 @@ from shohin.kernels.cpu.tiling import FACTOR_BYTES, NARROW_UNIT, TABLE_BIAS, Act
 from shohin.kernels.layers import COLUMN_MULTIPLE
 
 _SMALLEST_PEAK = 1e-30  # keeps the inverse of a scale finite
+_MOST_UNITS = 32766
+_UPWARDS = 0.501  # added before rounding, so that no multiple is 0 or too small
 
 
 def make_prepare(form: Activations, rotated_block: int) -> Function:
@@ -106,20 +109,41 @@ def _integer_writer(form: Activations) -> Function:
     in_step_order = permuter(form.columns)
 
     @inline
-    def write(values: Tile, y: Address, factors: Address) -> None:
-        peak = largest(magnitude(values), _SMALLEST_PEAK)
-        codes = in_step_order(nearest(values * (top / peak)))
+    def write_codes(scaled: Tile, y: Address, factors: Address) -> int:
+        codes = in_step_order(nearest(scaled))
         store(kind, y, transpose_runs(codes, 2, split))  # shorts meet a step's even bytes, then its odd ones
-        scale, code_sum = peak * (1 / top), total(codes)
+        code_sum = total(codes)
         start = -zero * code_sum
         if in_pairs:  # the lower sum gets the first two bytes of each step
             lower = -zero * total(where(lane_numbers(size) & 2 == 0, codes, 0))
             start = start - lower << 16 | lower & 0xFFFF
-        poke(F32, factors, scale)
         poke(I32, factors + 4, start)
+        return int(code_sum)
+
+    @inline
+    def write(values: Tile, y: Address, factors: Address) -> None:
+        peak = largest(magnitude(values), _SMALLEST_PEAK)
+        scale, code_sum = peak * (1 / top), write_codes(values * (top / peak), y, factors)
+        poke(F32, factors, scale)
         poke(F32, factors + 8, scale * code_sum)
 
-    return write
+    @inline
+    def write_shares(values: Tile, y: Address, factors: Address) -> None:
+        """Each share's scale is a 15-bit multiple of one unit."""
+        is_lower = lane_numbers(size) & 8 == 0  # the columns of a word's first two bytes
+        lower = largest(where(is_lower, magnitude(values), 0.0), _SMALLEST_PEAK)
+        upper = largest(where(is_lower, 0.0, magnitude(values)), _SMALLEST_PEAK)
+        peaks = where(lane_numbers(2) == 0, lower, zeros(1, 2) + upper)
+        unit = largest(peaks, 0.0) * (1 / _MOST_UNITS)
+        multiples = nearest(peaks / unit + _UPWARDS)
+        inverses = top / (to_floats(multiples) * unit)
+        write_codes(
+            values * where(is_lower, lane(inverses, 0), zeros(1, size) + lane(inverses, 1)), y, factors
+        )
+        poke(F32, factors, unit * (1 / top))
+        store(I16, factors + 8, multiples)
+
+    return write_shares if form.in_shares else write
 
 
 def _table_writer(form: Activations) -> Function:

@@ -13,6 +13,7 @@ from shohin.kernels.cpu.native.language import Function, Tile, by_height, inline
 from shohin.kernels.cpu.native.lookups import Band, make_lookups
 from shohin.kernels.cpu.native.memory import (
     F32,
+    I32,
     I64,
     load,
     load_rows,
@@ -23,6 +24,7 @@ from shohin.kernels.cpu.native.memory import (
     store,
     store_rows,
 )
+from shohin.kernels.cpu.native.products import settled
 from shohin.kernels.cpu.native.steps import weigher
 from shohin.kernels.cpu.native.sums import group_summer
 from shohin.kernels.cpu.native.sweep import MOST_TOKENS, ROW, SCRATCH_BYTES, SWEPT_SHAPE, Sweep, make_sweep
@@ -184,10 +186,9 @@ def _float_product(tiling: Tiling, height: int) -> Function:
 def _integer_product(tiling: Tiling, height: int) -> Function:
     lanes, block_size = tiling.shape.lanes, tiling.block
     groups, group_bytes = block_size // tiling.group, tiling.activations.value_bytes(tiling.group)
-    has_offsets = tiling.layout.has_offsets
-    has_long_groups = groups > 1 and tiling.group * height > 64  # LLVM would interleave them, and spill
+    has_offsets, read_multipliers = tiling.layout.has_offsets, _multiplier_reader(tiling, height)
     block_scales, _ = factor_readers(tiling, "scales")
-    read_offsets, (read_sub_scales, weigh) = offset_reader(tiling), weigher(tiling)
+    read_offsets, (_, weigh) = offset_reader(tiling), weigher(tiling)
     sum_group, block_at = group_summer(tiling, height), block_finder(tiling)
     fetch = fetcher(tiling, groups)
 
@@ -199,11 +200,13 @@ def _integer_product(tiling: Tiling, height: int) -> Function:
         for index in range(blocks):
             block = block_at(walk.streams, walk.first + index)
             block_sums = zeros(height, lanes)
-            for group in range(not_unrolled(groups) if has_long_groups else groups):
+            for group in range(groups):
                 fetch(block, group)
                 sums = sum_group(block, group, values, factors + 4, stride)
-                weighed = weigh(sums, read_sub_scales(block, group))
+                weighed = weigh(sums, read_multipliers(block, group, factors, stride))
                 block_sums = fma(weighed, load_rows(F32, factors, stride, height, 1), block_sums)
+                if groups > 1:
+                    block_sums = settled(block_sums)
                 if has_offsets:
                     x_sums = load_rows(F32, factors + 8, stride, height, 1)
                     result = fma(read_offsets(block, group), x_sums, result)
@@ -213,3 +216,11 @@ def _integer_product(tiling: Tiling, height: int) -> Function:
         return result
 
     return product
+
+
+def _multiplier_reader(tiling: Tiling, height: int) -> Function:
+    """`read(block, group, factors, stride)` gives what a group's sums are weighed by."""
+    if tiling.activations.in_shares:
+        return inline(lambda block, group, factors, stride: load_rows(I32, factors + 8, stride, height, 1))
+    read_sub_scales, _ = weigher(tiling)
+    return inline(lambda block, group, factors, stride: read_sub_scales(block, group))

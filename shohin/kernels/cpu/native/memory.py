@@ -95,7 +95,7 @@ def _store(builder: Builder, address: Value, value: Value) -> None:
     builder.store(value, pointer(builder, address, value.type), align=1)
 
 
-def _places(builder: Builder, address: Value, stride: Value, count: int) -> list[Value]:
+def places(builder: Builder, address: Value, stride: Value, count: int) -> list[Value]:
     return [builder.add(address, builder.mul(number(builder, stride, INT64), INT64(i))) for i in range(count)]
 
 
@@ -106,14 +106,14 @@ def load(builder: Builder, kind: str, address: Value, lanes: int) -> Tile:
 
 @primitive
 def load_rows(builder: Builder, kind: str, address: Value, stride: Value, rows: int, lanes: int) -> Tile:
-    return [_load(builder, kind, place, lanes) for place in _places(builder, address, stride, rows)]
+    return [_load(builder, kind, place, lanes) for place in places(builder, address, stride, rows)]
 
 
 @primitive
 def load_apart(builder: Builder, kind: str, address: Value, stride: Value, lanes: int) -> Tile:
     """One row, whose lanes lie `stride` bytes apart."""
     row = ir.VectorType(_STORED[kind], lanes)(None)
-    for index, place in enumerate(_places(builder, address, stride, lanes)):
+    for index, place in enumerate(places(builder, address, stride, lanes)):
         value = builder.load(pointer(builder, place, _STORED[kind]), align=1)
         row = builder.insert_element(row, value, INT32(index))
     return [_widen(builder, kind, row)]
@@ -127,7 +127,7 @@ def store(builder: Builder, kind: str, address: Value, x: Tile) -> None:
 
 @primitive
 def store_rows(builder: Builder, kind: str, address: Value, stride: Value, x: Tile) -> None:
-    for place, row in zip(_places(builder, address, stride, len(x)), x, strict=True):
+    for place, row in zip(places(builder, address, stride, len(x)), x, strict=True):
         _store(builder, place, _narrow(builder, kind, row))
 
 
@@ -135,7 +135,7 @@ def store_rows(builder: Builder, kind: str, address: Value, stride: Value, x: Ti
 def store_apart(builder: Builder, kind: str, address: Value, stride: Value, x: Tile) -> None:
     """Store the lanes of one row `stride` bytes apart."""
     row = _narrow(builder, kind, x[0])
-    for index, place in enumerate(_places(builder, address, stride, row.type.count)):
+    for index, place in enumerate(places(builder, address, stride, row.type.count)):
         _store(builder, place, builder.extract_element(row, INT32(index)))
 
 
@@ -163,7 +163,7 @@ def stack_bytes(builder: Builder, count: int) -> Value:
 @primitive
 def prefetch(builder: Builder, address: Value, lines: int = 1) -> None:
     read, every_level, data = INT32(0), INT32(3), INT32(1)
-    for line in _places(builder, address, CACHE_LINE, lines):
+    for line in places(builder, address, CACHE_LINE, lines):
         place = pointer(builder, line, INT8)
         intrinsic(builder, "llvm.prefetch.p0", ir.VoidType(), place, read, every_level, data)
 

@@ -16,11 +16,14 @@ from shohin.kernels.cpu.native.language import (
     Value,
     broadcast,
     intrinsic,
+    like,
+    pointer,
     primitive,
     shuffle,
 )
+from shohin.kernels.cpu.native.memory import places
 
-_AVX512, _ARM = "avx512bw" in ISA.features, "dotprod" in ISA.features
+_AVX512 = "avx512bw" in ISA.features
 REGISTER_LANES = ISA.register_lanes
 
 _WORDS = ir.VectorType(INT32, REGISTER_LANES)
@@ -31,13 +34,13 @@ _SHUFFLE = {16: "llvm.x86.avx512.pshuf.b.512", 8: "llvm.x86.avx2.pshuf.b", 4: "l
 ]
 
 
-def _registers(builder: Builder, row: Value) -> list[Value]:
+def registers(builder: Builder, row: Value) -> list[Value]:
     starts = range(0, row.type.count, REGISTER_LANES)
     return [shuffle(builder, row, range(start, start + REGISTER_LANES)) for start in starts]
 
 
-def _joined(builder: Builder, registers: Iterable[Value]) -> Value:
-    parts = [builder.bitcast(register, _WORDS) for register in registers]
+def joined(builder: Builder, pieces: Iterable[Value]) -> Value:
+    parts = [builder.bitcast(piece, _WORDS) for piece in pieces]
     while len(parts) > 1:
         pairs = zip(parts[::2], parts[1::2], strict=True)
         parts = [shuffle(builder, a, range(2 * a.type.count), b) for a, b in pairs]
@@ -47,14 +50,14 @@ def _joined(builder: Builder, registers: Iterable[Value]) -> Value:
 def _per_register(builder: Builder, emit: Function, *operands: Tile) -> Tile:
     """Apply `emit` to each machine register's worth of the operands."""
     return [
-        _joined(builder, map(emit, *(_registers(builder, row) for row in rows)))
+        joined(builder, map(emit, *(registers(builder, row) for row in rows)))
         for rows in broadcast(builder, *operands)
     ]
 
 
 def _pair_products(builder: Builder, codes: Value, values: Value) -> Value:
     name = "llvm.x86.avx512.pmaddubs.w.512" if _AVX512 else "llvm.x86.avx2.pmadd.ub.sw"
-    return intrinsic(builder, name, _HALVES, codes, values)
+    return intrinsic(builder, name, _HALVES, builder.bitcast(codes, _BYTES), builder.bitcast(values, _BYTES))
 
 
 def _short_products(builder: Builder, x: Value, y: Value) -> Value:
@@ -63,14 +66,61 @@ def _short_products(builder: Builder, x: Value, y: Value) -> Value:
     return intrinsic(builder, name, _WORDS, *operands)
 
 
-def _add_in_turn(builder: Builder, sums: Value, terms: Value) -> Value:
-    """Add, behind an empty instruction. LLVM would regroup a chain of sums into a tree, and spill it."""
-    result = builder.add(builder.bitcast(sums, terms.type), terms)
+def in_turn(builder: Builder, *values: Value) -> list[Value]:
+    """The values, behind an empty instruction that LLVM keeps in order and cannot see through."""
     if ISA.name == "portable":
-        return result
-    register = "=w,0" if _ARM else "=v,0"
-    fence = ir.InlineAsm(ir.FunctionType(result.type, [result.type]), "", register, side_effect=True)
-    return builder.call(fence, [result], attrs=["readnone"])
+        return list(values)
+    kinds, register = [value.type for value in values], "=w" if ISA.is_arm else "=v"
+    constraints = ",".join([register] * len(values) + [str(place) for place in range(len(values))])
+    signature = ir.FunctionType(ir.LiteralStructType(kinds) if values[1:] else kinds[0], kinds)
+    result = builder.call(
+        ir.InlineAsm(signature, "", constraints, side_effect=True), values, attrs=["readnone"]
+    )
+    return [builder.extract_value(result, place) for place in range(len(values))] if values[1:] else [result]
+
+
+def add_in_turn(builder: Builder, sums: Sequence[Value], terms: Sequence[Value]) -> list[Value]:
+    """Add a row's registers. Left to itself, LLVM would regroup a chain of sums into a tree, and spill it.
+
+    Zen 3 shares out its ports a tenth better if all of a row's products come before its additions.
+    """
+    pairs = zip(sums, in_turn(builder, *terms) if ISA.is_x86 and terms[1:] else terms, strict=True)
+    return in_turn(builder, *(builder.add(builder.bitcast(a, b.type), b) for a, b in pairs))
+
+
+def _add_terms(builder: Builder, make_term: Function, sums: Tile, x: Tile) -> Tile:
+    rows = ((registers(builder, a), registers(builder, b)) for a, b in broadcast(builder, sums, x))
+    return [joined(builder, add_in_turn(builder, a, list(map(make_term, b)))) for a, b in rows]
+
+
+def _stepper(make_term: Function | None) -> Function:
+    """`add(sums, codes, values, stride)` multiplies by a word of each token's values.
+
+    Each word is loaded just before it is used, or the tile's would take up registers.
+    """
+
+    @primitive
+    def add(builder: Builder, sums: Tile, codes: Tile, values: Value, stride: Value) -> Tile:
+        parts = registers(builder, codes[0])
+
+        def add_row(row: Value, address: Value) -> Value:
+            word = builder.load(pointer(builder, address, ir.VectorType(INT32, 1)), align=1)
+            before, word = registers(builder, row), shuffle(builder, word, [0] * REGISTER_LANES)
+            if make_term is None:
+                return joined(
+                    builder, (_dot(builder, *each, word) for each in zip(before, parts, strict=True))
+                )
+            return joined(
+                builder, add_in_turn(builder, before, [make_term(builder, part, word) for part in parts])
+            )
+
+        return list(map(add_row, sums, places(builder, values, stride, len(sums))))
+
+    return add
+
+
+def _word_products(builder: Builder, codes: Value, values: Value) -> Value:
+    return _short_products(builder, _pair_products(builder, codes, values), _HALVES(1))
 
 
 def _dot(builder: Builder, sums: Value, codes: Value, values: Value) -> Value:
@@ -79,11 +129,8 @@ def _dot(builder: Builder, sums: Value, codes: Value, values: Value) -> Value:
         return intrinsic(
             builder, f"llvm.x86.avx512.vpdpbusd.{32 * REGISTER_LANES}", _WORDS, sums, codes, values
         )
-    if _ARM:
+    if ISA.is_arm:
         return intrinsic(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", _WORDS, sums, codes, values)
-    if ISA.is_x86:
-        pairs = _pair_products(builder, codes, values)
-        return _add_in_turn(builder, sums, _short_products(builder, pairs, _HALVES([1] * _HALVES.count)))
     wide = ir.VectorType(INT16, _BYTES.count)
     products = builder.mul(builder.sext(codes, wide), builder.sext(values, wide))
     for byte in range(4):
@@ -91,37 +138,27 @@ def _dot(builder: Builder, sums: Value, codes: Value, values: Value) -> Value:
     return sums
 
 
-@primitive
-def dot(builder: Builder, sums: Tile, codes: Tile, values: Tile) -> Tile:
-    """Add each lane's four products of a code and a signed value. See `Tiling.signed`."""
-    return _per_register(builder, partial(_dot, builder), sums, codes, values)
+dot = _stepper(_word_products if ISA.adds_in_pairs else None)  # four bytes' products; see `Tiling.signed`
+dot_pairs = _stepper(
+    _pair_products
+)  # into two 16-bit sums, which wrap around: only their last values must fit
+dot_shorts = _stepper(_short_products)  # two products of 16-bit numbers
 
 
 @primitive
-def dot_pairs(builder: Builder, sums: Tile, codes: Tile, values: Tile) -> Tile:
-    """`dot` into two 16-bit sums a lane. They wrap around, so only their final values must fit."""
-
-    def emit(sums: Value, codes: Value, values: Value) -> Value:
-        products = _pair_products(builder, builder.bitcast(codes, _BYTES), builder.bitcast(values, _BYTES))
-        return _add_in_turn(builder, sums, products)
-
-    return _per_register(builder, emit, sums, codes, values)
+def settled(builder: Builder, x: Tile) -> Tile:
+    """The same floats, computed by now. LLVM would put that off, and hold on to their operands."""
+    rows = (builder.bitcast(row, like(row, INT32)) for row in x)
+    fenced = (
+        joined(builder, (in_turn(builder, part)[0] for part in registers(builder, row))) for row in rows
+    )
+    return [builder.bitcast(row, x[0].type) for row in fenced]
 
 
 @primitive
 def join_pairs(builder: Builder, sums: Tile, factors: Tile) -> Tile:
     """Add each lane's two 16-bit sums, each times its 16-bit factor."""
     return _per_register(builder, partial(_short_products, builder), sums, factors)
-
-
-@primitive
-def dot_shorts(builder: Builder, sums: Tile, codes: Tile, values: Tile) -> Tile:
-    """Add each lane's two products of 16-bit numbers."""
-
-    def emit(sums: Value, codes: Value, values: Value) -> Value:
-        return _add_in_turn(builder, sums, _short_products(builder, codes, values))
-
-    return _per_register(builder, emit, sums, codes, values)
 
 
 @primitive
@@ -160,21 +197,19 @@ def pick(builder: Builder, indices: Tile, tables: Tile) -> Tile:
 @primitive
 def add_halves(builder: Builder, sums: Tile, x: Tile) -> Tile:
     """Add each 16 bits."""
-    return _per_register(builder, lambda a, b: _add_in_turn(builder, a, builder.bitcast(b, _HALVES)), sums, x)
+    return _add_terms(builder, lambda part: builder.bitcast(part, _HALVES), sums, x)
 
 
 @primitive
 def add_upper_bytes(builder: Builder, sums: Tile, x: Tile) -> Tile:
     """To each 16 bits, add the upper byte of those of `x`."""
 
-    def emit(sums: Value, x: Value) -> Value:
+    def upper(x: Value) -> Value:
         if ISA.is_x86:  # a shift would compete with `pick` for its execution ports
-            upper = _pair_products(builder, builder.bitcast(x, _BYTES), _BYTES([0, 1] * _HALVES.count))
-        else:
-            upper = builder.lshr(builder.bitcast(x, _HALVES), _HALVES(8))
-        return _add_in_turn(builder, sums, upper)
+            return _pair_products(builder, x, _BYTES([0, 1] * _HALVES.count))
+        return builder.lshr(builder.bitcast(x, _HALVES), _HALVES(8))
 
-    return _per_register(builder, emit, sums, x)
+    return _add_terms(builder, upper, sums, x)
 
 
 @primitive
@@ -256,7 +291,7 @@ def byte_multiplier(byte: int, factor: int) -> Function:
     def multiply(builder: Builder, x: Tile) -> Tile:
         def emit(part: Value) -> Value:
             if ISA.is_x86:
-                return _pair_products(builder, builder.bitcast(part, _BYTES), factors)
+                return _pair_products(builder, part, factors)
             halves = builder.lshr(builder.bitcast(part, _HALVES), _HALVES(8 * byte))
             return builder.mul(builder.and_(halves, _HALVES(0xFF)), _HALVES(factor))
 

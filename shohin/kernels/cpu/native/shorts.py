@@ -16,10 +16,8 @@ from shohin.kernels.cpu.native.language import (
     primitive,
     shuffle,
 )
-from shohin.kernels.cpu.native.products import REGISTER_LANES, _joined, _registers
+from shohin.kernels.cpu.native.products import REGISTER_LANES, add_in_turn, in_turn, joined, registers
 
-_VNNI = not {"avx512vnni", "avxvnni"}.isdisjoint(ISA.features)
-_X86, _ARM = "avx2" in ISA.features, "dotprod" in ISA.features
 _WORDS = ir.VectorType(INT32, REGISTER_LANES)
 Row = list[Value]  # as machine registers
 
@@ -38,13 +36,6 @@ def unpack(builder: Builder, words: Tile, bits: int, index: Value) -> Tile:
     return [builder.bitcast(codes, words[0].type)]
 
 
-def _in_turn(builder: Builder, value: Value) -> Value:
-    """The value, behind an empty instruction that LLVM keeps in order and cannot see through."""
-    register = "=w,0" if _ARM else "=v,0"
-    fence = ir.InlineAsm(ir.FunctionType(value.type, [value.type]), "", register, side_effect=True)
-    return builder.call(fence, [value], attrs=["readnone"])
-
-
 def _add_with_vnni(builder: Builder, sums: Row, codes: Row, factors: Value) -> Row:
     """No sum is large enough to saturate, but LLVM would split the plain instruction in two."""
     name = f"llvm.x86.avx512.vpdpwssds.{32 * REGISTER_LANES}"
@@ -52,22 +43,20 @@ def _add_with_vnni(builder: Builder, sums: Row, codes: Row, factors: Value) -> R
 
 
 def _add_on_x86(builder: Builder, sums: Row, codes: Row, factors: Value) -> Row:
-    """Zen 3 shares out its ports better if all of a row's products come before its additions."""
     name = "llvm.x86.avx512.pmaddw.d.512" if REGISTER_LANES == 16 else "llvm.x86.avx2.pmadd.wd"
-    terms = [_in_turn(builder, intrinsic(builder, name, _WORDS, part, factors)) for part in codes]
-    return [_in_turn(builder, builder.add(*each)) for each in zip(sums, terms, strict=True)]
+    return add_in_turn(builder, sums, [intrinsic(builder, name, _WORDS, part, factors) for part in codes])
 
 
 def _add_on_arm(builder: Builder, sums: Row, codes: Row, factors: Value) -> Row:
     """It multiplies four codes by one factor, so the pairs are parted first: once, for all of the rows."""
-    factors, sums = _in_turn(builder, factors), list(sums)
+    (factors,), sums = in_turn(builder, factors), list(sums)
     for half in range(2):
         factor = shuffle(builder, factors, [half] * 4)
         for index in range(len(sums)):
             parted = shuffle(builder, codes[index & ~1], range(half, 16, 2), codes[index | 1])
             four = shuffle(builder, parted, range(index % 2 * 4, index % 2 * 4 + 4))
             terms = intrinsic(builder, "llvm.aarch64.neon.smull.v4i32", _WORDS, four, factor)
-            sums[index] = _in_turn(builder, builder.add(sums[index], terms))
+            (sums[index],) = add_in_turn(builder, [sums[index]], [terms])
     return sums
 
 
@@ -84,8 +73,16 @@ def _add_anywhere(builder: Builder, sums: Row, codes: Row, factors: Value) -> Ro
 @primitive
 def add_products(builder: Builder, sums: Tile, codes: Tile, factors: Tile) -> Tile:
     """To each lane, add the products of its two codes and its row's two factors."""
-    add = _add_with_vnni if _VNNI else _add_on_x86 if _X86 else _add_on_arm if _ARM else _add_anywhere
-    parts = [_halves(builder, part) for part in _registers(builder, codes[0])]
+    add = (
+        _add_with_vnni
+        if ISA.has_vnni
+        else _add_on_x86
+        if ISA.is_x86
+        else _add_on_arm
+        if ISA.is_arm
+        else _add_anywhere
+    )
+    parts = [_halves(builder, part) for part in registers(builder, codes[0])]
     pairs = (_halves(builder, shuffle(builder, pair, [0] * REGISTER_LANES)) for pair in factors)
     rows = zip(sums, pairs, strict=True)
-    return [_joined(builder, add(builder, _registers(builder, row), parts, pair)) for row, pair in rows]
+    return [joined(builder, add(builder, registers(builder, row), parts, pair)) for row, pair in rows]

@@ -14,7 +14,7 @@ from shohin.kernels.cpu.tiling import Method, Tiling
 class Steps(NamedTuple):
     per_word: int  # of the matrix
     read: Function  # (block, word, step of that word) gives the codes
-    add: Function  # (sums, codes, values) gives the new sums
+    add: Function  # (sums, codes, the values' address, their stride) gives the new sums
 
 
 def steps_of(tiling: Tiling) -> Steps:

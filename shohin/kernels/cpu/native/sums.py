@@ -46,8 +46,8 @@ def _by_steps(tiling: Tiling, height: int) -> Function:
             sums += load_rows(I32, starts, stride, height, 1)
         for word in range(words):
             for step in range(per_word):
-                four = load_rows(I32, values + 4 * (word * per_word + step), stride, height, 1)
-                sums = add(sums, read_codes(block, group * words + word, step), four)
+                four = values + 4 * (word * per_word + step)
+                sums = add(sums, read_codes(block, group * words + word, step), four, stride)
         return sums if starts_early else sums * spacing + load_rows(I32, starts, stride, height, 1)
 
     return sum_group
@@ -70,9 +70,8 @@ def _by_nibbles(tiling: Tiling, height: int) -> Function:
             bits = load(I32, block + codes + 4 * lanes * (group * words + word), lanes)
             for nibble in range(2):
                 eight = values + 16 * word + 8 * nibble
-                sums = add(sums, bits >> 4 * nibble & 0x03030303, load_rows(I32, eight, stride, height, 1))
-                upper = bits >> 4 * nibble & 0x0C0C0C0C
-                fourfold = add(fourfold, upper, load_rows(I32, eight + 4, stride, height, 1))
+                sums = add(sums, bits >> 4 * nibble & 0x03030303, eight, stride)
+                fourfold = add(fourfold, bits >> 4 * nibble & 0x0C0C0C0C, eight + 4, stride)
         return add_quarters(sums, fourfold)
 
     return sum_group
@@ -108,8 +107,8 @@ def _by_trits(tiling: Tiling, height: int) -> Function:
         def add_word(sums: Tile, block: Address, word: int, values: Address, stride: int) -> Tile:
             fractions = read(block, word)
             for step in range(steps):
-                four = load_rows(I32, values + 4 * (word * TRITS_IN_BYTE + step), stride, height, 1)
-                sums = add(sums, unpack(fractions, word, step), four)
+                four = values + 4 * (word * TRITS_IN_BYTE + step)
+                sums = add(sums, unpack(fractions, word, step), four, stride)
             return sums
 
         return add_word

@@ -118,10 +118,10 @@ def _runner(tiling: Tiling) -> tuple[Function, Function]:
 
     @inline
     def add(sums: Tile, codes: tuple[Tile, ...], values: Address, stride: int) -> Tile:
-        sums = add_step(sums, codes[0], load_rows(I32, values, stride, _HEIGHT, 1))
-        sums = add_step(sums, codes[1], load_rows(I32, values + 4, stride, _HEIGHT, 1))
-        sums = add_step(sums, codes[2], load_rows(I32, values + 8, stride, _HEIGHT, 1))
-        return add_step(sums, codes[3], load_rows(I32, values + 12, stride, _HEIGHT, 1))
+        sums = add_step(sums, codes[0], values, stride)
+        sums = add_step(sums, codes[1], values + 4, stride)
+        sums = add_step(sums, codes[2], values + 8, stride)
+        return add_step(sums, codes[3], values + 12, stride)
 
     return read, add
 
