@@ -44,10 +44,10 @@ async def together(engine: Engine, prompts: list[list[int]], **options: Any) -> 
 async def findings(source: str, answer: int = 64) -> dict[str, bool]:
     """Each as a line to print, and whether it is as it should be."""
     model = load_model(source)
-    prompt, kv = model.tokenizer.encode(TEXT * 3)[: 4 * PAGE_TOKENS - 4], model.network.kv_shape
-    prompts, seeded = [prompt, prompt[::-1]], SEEDED | {"max_tokens": answer}
+    prompt, kv = model.tokenizer.encode(TEXT * 3)[: 6 * PAGE_TOKENS - 4], model.network.kv_shape
+    prompts, seeded = [prompt, prompt[::-1], prompt[1:]], SEEDED | {"max_tokens": answer}
     whole = kv.sequence_bytes(len(prompt) + answer)
-    too_little = 2 * kv.sequence_bytes(len(prompt)) + kv.page_bytes  # for both prompts and their answers
+    too_little = 3 * (kv.sequence_bytes(len(prompt)) - kv.page_bytes)  # for three of them, even at Q8
 
     def open_engine(**settings: Any) -> Engine:
         usual = {"backend": "cuda", "speculation": "off", "kv_precision": "f16", "kv_memory": str(8 * whole)}
@@ -65,7 +65,7 @@ async def findings(source: str, answer: int = 64) -> dict[str, bool]:
         alone, cached = [await engine.complete(prompt, **seeded) for _ in range(2)]
         on_the_card, uncompressed = await scores(engine), await forced(engine)
     async with open_engine() as engine:
-        _, batched = await together(engine, prompts[::-1], **seeded)
+        _, batched = await together(engine, prompts[1::-1], **seeded)
     async with open_engine(speculation="auto", draft=source, draft_tokens=3) as engine:
         drafted = await engine.complete(prompt, **seeded)
     async with open_engine(kv_precision="q4", kv_memory=str(too_little)) as engine:

@@ -67,8 +67,9 @@ def tilings(weights: TileFormat, products: Products, order: Order, tokens: int) 
     """The candidates, largest first. Wider codes leave registers for fewer tiles."""
     most = 4 if weights.bits <= 2 else 2 if weights.bits <= 8 else 1
     if products is Products.DP4A:  # it has four times the sums
-        token_tiles, resident_blocks = (1, 2) if tokens <= 8 else (2, 1)
-        return [Tiling(rows, token_tiles, 1, 8, 1, 1, resident_blocks) for rows in (min(most, 2), 1)]
+        if tokens > 8:
+            return [Tiling(min(most, 2), 2, 1, 8, 1, 1, 1), Tiling(1, 2, 1, 8, 1, 1, 1)]
+        return [Tiling(2 if weights.bits <= 2 else 1, 1, 1, 8, 1, 1, 2), Tiling(1, 1, 1, 8, 1, 1, 2)]
     options = _tensor_tilings(most, 2 if weights.bits <= 4 else 1, order, tokens)
     if products is Products.INT8:  # its operands come a tile at a time, and not a quarter
         return [each._replace(ahead=2 if each.depth * each.token_tiles > 1 else 1) for each in options]

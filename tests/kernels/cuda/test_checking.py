@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from shohin.kernels.cuda import CudaBackend
+from shohin.kernels.reference import ReferenceBackend
 from tests.kernels.cuda.emulator import Emulator
 from tests.support.model_files import write_tiny_model
 
@@ -25,7 +26,8 @@ def script(monkeypatch):
 @pytest.fixture
 def model(tmp_path, backend, monkeypatch):
     monkeypatch.setattr("shohin.kernels.registry.CudaBackend", lambda: backend)
-    return str(write_tiny_model(tmp_path / "tiny.gguf", format="Q8_0", architecture="qwen2"))
+    monkeypatch.setattr("shohin.kernels.registry.CpuBackend", lambda *_, **__: ReferenceBackend())
+    return str(write_tiny_model(tmp_path / "tiny.gguf", format="Q8_0", architecture="qwen2", layers=1))
 
 
 def test_a_seeded_answer_is_the_same_in_a_batch_from_the_cache_and_with_a_draft(script, model):

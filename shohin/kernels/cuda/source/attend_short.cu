@@ -2,7 +2,7 @@
 // the segments, as far as the grid allows.
 #include "attention.cuh"
 
-constexpr int ITEMS = ceil_div(WARP_ROWS * HEAD_SIZE, THREADS);  // channels of rows, to a thread
+constexpr int ROW_THREADS = THREADS / WARP_ROWS;  // that merge one row
 
 // One row's attention over some of its pages.
 struct Partial {
@@ -10,27 +10,40 @@ struct Partial {
     Weighing weighing;
 };
 
-// One channel of that.
+// A thread's channels of that.
 struct Merged {
-    float mixed = 0;
+    static constexpr int CHANNELS = ceil_div(HEAD_SIZE, ROW_THREADS);
+    float mixed[CHANNELS] = {};
     Weighing weighing;
 
-    INLINE void add(float other, Weighing theirs) { mixed = weighing.add(theirs)(mixed, other); }
+    template <typename Use>
+    static INLINE void for_each_channel(Use use) {
+        UNROLL for (int i = 0; i < CHANNELS; i++) {
+            int channel = i * ROW_THREADS + threadIdx.x % ROW_THREADS;
+            if (HEAD_SIZE % ROW_THREADS == 0 || channel < HEAD_SIZE) use(i, channel);
+        }
+    }
+
+    INLINE void add(const Merged& other) {
+        Blend blend = weighing.add(other.weighing);
+        UNROLL for (int i = 0; i < CHANNELS; i++) mixed[i] = blend(mixed[i], other.mixed[i]);
+    }
 
     // Take in `count` partial results that lie WARP_ROWS apart.
-    INLINE void add(const Partial* partials, int count, int channel) {
-        UNROLL_BY(8) for (int i = 0; i < count * WARP_ROWS; i += WARP_ROWS)
-            add(partials[i].mixed[channel], partials[i].weighing);
+    INLINE void add(const Partial* partials, int count) {
+        UNROLL_BY(WARPS) for (int index = 0; index < count; index++) {
+            const Partial& partial = partials[index * WARP_ROWS];
+            Merged other = {{}, partial.weighing};
+            for_each_channel([&](int i, int channel) { other.mixed[i] = partial.mixed[channel]; });
+            add(other);
+        }
+    }
+
+    INLINE void store(Partial& partial) const {
+        for_each_channel([&](int i, int channel) { partial.mixed[channel] = mixed[i]; });
+        if (threadIdx.x % ROW_THREADS == 0) partial.weighing = weighing;
     }
 };
-
-template <typename Use>
-INLINE void for_each_item(const Piece& piece, Use use) {
-    UNROLL for (int item = 0; item < ITEMS; item++) {
-        int i = item * THREADS + threadIdx.x;
-        if (i < piece.rows * HEAD_SIZE) use(item, i / HEAD_SIZE, i % HEAD_SIZE);
-    }
-}
 
 INLINE void put(const Softmax& softmax, Partial* partials) {
     UNROLL for (int r = 0; r < ROW_TILES; r++) {
@@ -73,9 +86,9 @@ KERNEL(THREADS, RESIDENT_BLOCKS) attend_short(const Attend p) {
             rotor.store(piece, token, job % 2);
     }
 
-    int team = blockIdx.x * KV_HEADS + blockIdx.y;
+    int team = blockIdx.x * KV_HEADS + blockIdx.y, row = threadIdx.x / ROW_THREADS;
     Partial* by_segment = (Partial*)p.partials + u64(team) * p.most_segments * WARP_ROWS;
-    Merged totals[ITEMS];
+    Merged total;
     ROLLED for (int segment = blockIdx.z; segment < segments; segment += blocks) {
         if (segment + blocks < segments) prefetch_chain(segment + blocks);
         __syncthreads();
@@ -84,20 +97,19 @@ KERNEL(THREADS, RESIDENT_BLOCKS) attend_short(const Attend p) {
                      min(pages, first_page(segment + 1)), WARPS, true);
         put(softmax, by_chain + warp() * WARP_ROWS);
         __syncthreads();
-        for_each_item(piece, [&](int item, int row, int channel) {
+        if (row < piece.rows) {
             Merged part;
-            part.add(by_chain + row, WARPS, channel);
-            if (blocks == 1) return totals[item].add(part.mixed, part.weighing);
-            Partial& own = by_segment[segment * WARP_ROWS + row];
-            own.mixed[channel] = part.mixed;
-            if (channel == 0) own.weighing = part.weighing;
-        });
+            part.add(by_chain + row, WARPS);
+            if (blocks == 1) total.add(part);
+            else part.store(by_segment[segment * WARP_ROWS + row]);
+        }
     }
     if (blocks > 1 && !arrives_last(p.arrivals + team, blocks)) return;
-    for_each_item(piece, [&](int item, int row, int channel) {
-        if (blocks > 1) totals[item].add(by_segment + row, segments, channel);
-        emit_row(p, piece, row, channel, totals[item].mixed, totals[item].weighing);
-    });
+    if (row < piece.rows) {
+        if (blocks > 1) total.add(by_segment + row, segments);
+        total.for_each_channel(
+            [&](int i, int channel) { emit_row(p, piece, row, channel, total.mixed[i], total.weighing); });
+    }
     if constexpr (FINISHES) {
         __syncthreads();
         hand_in_row(p, piece, warp() + lane() * WARPS);
