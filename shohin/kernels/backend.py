@@ -122,9 +122,6 @@ class Backend(Protocol):
     def pool_share(self, spare: int, context_bytes: int) -> int:
         """What a KV pool takes by default, of the `spare` bytes that the footprint leaves."""
 
-    def check(self, network: Network) -> None:
-        """Raise BackendError if `load` would, for want of a kernel. No weight is read."""
-
     def bandwidth(self) -> float:
         """Measure how many bytes a second the device reads from its memory."""
 
@@ -149,6 +146,3 @@ class HostBackend:
 
     def pool_share(self, spare: int, context_bytes: int) -> int:
         return spare // 2  # main memory has other users
-
-    def check(self, network: Network) -> None:
-        """It runs every network."""

@@ -1,10 +1,9 @@
 """What the models on a device draw on: its back ends, each opened once, and one budget for each memory."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
-from shohin.errors import BackendError
-from shohin.kernels.backend import Backend, Network
+from shohin.kernels.backend import Backend
 from shohin.kernels.registry import open_backend
 from shohin.kernels.turns import Turns
 
@@ -18,19 +17,10 @@ class Resources(Turns):
         self._budgets: Counter[bool] = Counter()  # the most that has been free, by `in_main_memory`
         self._claims: dict[object, Counter[bool]] = {}
 
-    def backend(self, name: str, notify: Callable[[str], None], networks: Iterable[Network] = ()) -> Backend:
-        """The one of this name, which must run all of `networks`. If "auto" cannot, it takes the CPU."""
+    def backend(self, name: str, notify: Callable[[str], None]) -> Backend:
         if name not in self._backends:
             opened = open_backend(name, self.threads, notify, self)
             self._backends[name] = self._backends.setdefault(opened.name, opened)
-        try:
-            for network in networks:
-                self._backends[name].check(network)
-        except BackendError as error:
-            if name != "auto":
-                raise
-            notify(f"Using the CPU, because {error}.")
-            return self.backend("cpu", notify)
         return self._backends[name]
 
     def unclaimed(self, backend: Backend) -> int:

@@ -57,7 +57,7 @@ def choose_backend(
     alone: bool = False,
 ) -> Backend:
     """Under "auto", the CPU takes what a GPU has no room for, beside its other models or else `alone`."""
-    backend = resources.backend(settings.backend, notify, [each.network for each in (model, draft) if each])
+    backend = resources.backend(settings.backend, notify)
     if settings.backend == "auto" and backend.name != "cpu":
         promised = resources.promised(backend, alone=alone)
         try:

@@ -7,11 +7,14 @@ import anyio
 import pytest
 from typer.testing import CliRunner
 
-from shohin import BackendError, Engine
+from shohin import BackendError, Engine, EngineSettings
 from shohin.api.cli.commands import app
 from shohin.kernels import registry
 from shohin.kernels.backend import Footprint
 from shohin.kernels.reference import ReferenceBackend
+from shohin.kernels.resources import Resources
+from shohin.models import load_model
+from shohin.runtime.sizing import choose_backend
 from tests.support.hybrid_files import write_tiny_hybrid
 from tests.support.model_files import write_tiny_model
 
@@ -86,6 +89,16 @@ def test_auto_takes_the_cpu_for_a_model_or_a_draft_that_does_not_fit_where_cuda_
     assert loads == ["cpu"] * (2 if draft else 1)
     with pytest.raises(BackendError, match=REFUSAL):
         notices_of(models[model], draft=models.get(draft), backend="cuda")
+
+
+def test_a_model_that_would_fit_alone_is_told_from_one_that_never_would(models, loads):
+    resources, settings = Resources(), EngineSettings()
+    resources.claim("another", resources.backend("auto", pytest.fail), 4 << 30)
+    chosen = [
+        choose_backend(resources, settings, lambda _: None, load_model(models[name]), alone=alone).name
+        for name, alone in (("dense", False), ("dense", True), ("hybrid", True))
+    ]
+    assert chosen == ["cpu", "cuda", "cpu"]
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from shohin.runtime.gap import markers_of
 from shohin.runtime.language import Language
 from shohin.runtime.logs import get_log
 from shohin.runtime.settings import EngineSettings
-from shohin.runtime.sizing import Capacity, choose_capacity
+from shohin.runtime.sizing import Capacity, choose_backend, choose_capacity
 
 log = get_log(__name__)
 
@@ -103,7 +103,7 @@ def _size(
     settings: EngineSettings, device: Device, model: Model, draft: Model | None = None
 ) -> tuple[Backend, Capacity]:
     device.backend(settings.backend, log.info)  # opening one may have something to say, and says it once
-    backend = device.backend(settings.backend, _in_silence, [each.network for each in (model, draft) if each])
+    backend = choose_backend(device, settings, _in_silence, model, draft, alone=True)
     return backend, choose_capacity(settings, model, backend, draft, _ALL_FREE)
 
 

@@ -42,9 +42,6 @@ class CudaBackend:
     def pool_share(self, spare: int, context_bytes: int) -> int:
         return max(spare * 4 // 5, min(spare, _SMALL_POOL))
 
-    def check(self, network: Network) -> None:
-        blueprint.check(network)
-
     def bandwidth(self) -> float:
         """Bytes read and written in a second by a copy within the device."""
         size = min(host.BANDWIDTH_PROBE_BYTES, self.free_memory() // 4)
@@ -59,7 +56,6 @@ class CudaBackend:
             return 2 * _PROBE_COPIES * size / host.fastest(copy)
 
     def load(self, network: Network, limits: Limits, progress: Progress = no_progress) -> CudaExecutor:
-        self.check(network)
         stored = with_scales_merged if self.arithmetic.products is Products.INT8 else blueprint.as_given
         return CudaExecutor(
             blueprint.Blueprint(self.device, self.arithmetic, network, limits, stored), progress

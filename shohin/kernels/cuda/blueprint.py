@@ -32,11 +32,6 @@ def as_given(weight: Weight) -> Weight:
     return weight
 
 
-def check(network: Network) -> None:
-    if len({node.layer.heads for node in trace(network) if isinstance(node.layer, Attention)}) != 1:
-        raise BackendError("the CUDA back end needs the same number of heads in every layer")
-
-
 class Blueprint:
     """There are two sides of results, since a step may be queued before the last one's are read."""
 
@@ -63,8 +58,10 @@ class Blueprint:
             for node in nodes
         }
         self.matrices = all_matrices(self.traces[True])
-        heads = next(node.layer.heads for node in self.traces[True] if isinstance(node.layer, Attention))
-        self.geometry = Geometry(heads // self.kv.heads, self.kv.slot_pages)
+        heads = {node.layer.heads for node in self.traces[True] if isinstance(node.layer, Attention)}
+        if len(heads) != 1:
+            raise BackendError("the CUDA back end needs the same number of heads in every layer")
+        self.geometry = Geometry(heads.pop() // self.kv.heads, self.kv.slot_pages)
         self.most_segments = tiling.segments(pages_for(limits.context))
         self.side_draws = limits.draws, min(limits.draws, limits.spans)
         self.embedded = self.forms[self.traces[True][0]].buffers["values"]

@@ -66,7 +66,7 @@ class CudaDevice(Protocol):
 
     @property
     def versions(self) -> str:
-        """Of the driver and the compiler."""
+        """Of the driver and the libraries."""
 
     def free_memory(self) -> int: ...
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import cupy
 import numpy as np
-from cupy.cuda import nvrtc, runtime
+from cupy.cuda import runtime
 from numpy.typing import NDArray
 
 from shohin import host
@@ -56,9 +56,9 @@ class Gpu:
         self.name: str = properties["name"].decode()
         self.multiprocessors: int = properties["multiProcessorCount"]
         self.capability: tuple[int, int] = properties["major"], properties["minor"]
-        driver, compiler = runtime.driverGetVersion(), nvrtc.getVersion()
-        self.versions = f"driver {driver}, NVRTC {compiler[0]}.{compiler[1]}"
-        if self.capability < _OLDEST_IN_CUDA_13 and compiler[0] >= 13:
+        driver, toolkit = runtime.driverGetVersion(), runtime.runtimeGetVersion()
+        self.versions = f"driver {driver}, CUDA {toolkit}, CuPy {cupy.__version__}"
+        if self.capability < _OLDEST_IN_CUDA_13 and toolkit >= 13000:
             remedy = 'uninstall cupy-cuda13x and, in a clone of Shohin, run: pip install ".[cuda12]"'
             raise BackendError(f"{self.name} is too old for CUDA 13; {remedy}")
         self.overlaps = self.capability >= _OVERLAP_CAPABILITY and driver >= _OVERLAP_DRIVER

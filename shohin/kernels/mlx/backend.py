@@ -36,9 +36,6 @@ class MlxBackend:
         """The pool is in main memory, which has other users, and is all taken at the start."""
         return min(max(spare // 8, context_bytes), spare // 2, _LARGEST_POOL)
 
-    def check(self, network: Network) -> None:
-        """It runs every network."""
-
     def bandwidth(self) -> float:
         size = min(host.BANDWIDTH_PROBE_BYTES, self.free_memory() // 4)
         buffer = mx.ones(size // 4, mx.uint32)
