@@ -2,6 +2,8 @@
 
     python benchmarks/versus_llama_cpp.py path/to/llama.cpp/build/bin model.gguf --work decode prefill streams
 
+The peer may also be a checkout of another version of Shohin.
+
 Each figure is the median over the rounds, and each ratio the median of the rounds' own ratios, since a
 shared machine's speed drifts. Prompts are fresh random tokens, so that no cache helps a prefill.
 """
@@ -42,12 +44,12 @@ def streams(server: Server, seed: int) -> float:
 
 
 def long_prefill(server: Server, seed: int) -> float:
-    return prefill(server, seed, DEPTH // 2)
+    return prefill(server, seed, DEPTH)
 
 
 def deep_decode(server: Server, seed: int) -> float:
-    """Every round has the same prompt, which both servers keep. It begins with the first long prefill's."""
-    timing = server.complete(prompt(DEPTH, (DEPTH // 2, 0)), 33)
+    """Every round has the same prompt, which both servers keep. It is the long prefill's."""
+    timing = server.complete(prompt(DEPTH, (DEPTH, 0)), 33)
     return 32 / (timing.last - timing.first)
 
 
@@ -57,12 +59,15 @@ WORK = {each.__name__: each for each in (decode, prefill, streams, long_prefill,
 def compare(model: Path, arguments: argparse.Namespace) -> None:
     slots = STREAMS if "streams" in arguments.work else 1
     context = slots * (DEPTH + 256 if {"long_prefill", "deep_decode"} & set(arguments.work) else 512)
-    with (
-        serving(shohin_command(model, arguments.threads)) as ours,
-        serving(llama_command(arguments.binaries, model, arguments.threads, slots, context)) as peer,
-    ):
+    command = shohin_command(model, arguments.threads)
+    if (arguments.peer / "shohin").is_dir():
+        peer_command = ["env", "-C", str(arguments.peer), "PYTHONPATH=.", *command]
+    else:
+        peer_command = llama_command(arguments.peer, model, arguments.threads, slots, context)
+    with serving(command) as ours, serving(peer_command) as peer:
         print(f"{model.name}: ready in {ours.seconds_to_ready:.1f} s against {peer.seconds_to_ready:.1f}")
-        loading = peak_memory(ours.pid)
+        peaks = [peak_memory(server.pid) / 1e6 for server in (ours, peer)]
+        print(f"  peak while loading {peaks[0]:.0f} MB against {peaks[1]:.0f}")
         for server in (ours, peer):
             server.complete(prompt(8, "warm"), 4)
         for name in arguments.work:
@@ -76,7 +81,7 @@ def compare(model: Path, arguments: argparse.Namespace) -> None:
                 flush=True,
             )
         resident = psutil.Process(ours.pid).memory_info().rss
-        sizes = {"file": model.stat().st_size, "peak while loading": loading, "resident with KV": resident}
+        sizes = {"file": model.stat().st_size, "resident with KV": resident}
         print("  " + ", ".join(f"{name} {size / 1e6:.0f} MB" for name, size in sizes.items()))
 
 
@@ -84,14 +89,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("binaries", type=Path, help="the folder that holds llama-server")
+    parser.add_argument("peer", type=Path, help="the folder that holds llama-server, or a checkout")
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--work", nargs="+", choices=WORK, default=["decode", "prefill", "streams"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
     for model in arguments.models:
-        compare(model, arguments)
+        compare(model.resolve(), arguments)
 
 
 if __name__ == "__main__":

@@ -6,10 +6,11 @@ A tile may be taller than the tokens that are left; its spare rows fall into the
 
 from typing import NamedTuple
 
-from shohin.kernels.cpu.abi import LOOKUP_ROWS, Address, Finish, MatmulArguments, Rows
-from shohin.kernels.cpu.native.arithmetic import fma, silu, zeros
+from shohin.kernels.cpu.abi import LOOKUP_ROWS, Address, MatmulArguments, Rows
+from shohin.kernels.cpu.native.arithmetic import fma, zeros
 from shohin.kernels.cpu.native.blocks import block_finder, factor_readers, fetcher, offset_reader
-from shohin.kernels.cpu.native.language import Function, Tile, by_height, inline, not_unrolled
+from shohin.kernels.cpu.native.finish import finisher
+from shohin.kernels.cpu.native.language import Function, Tile, by_height, inline
 from shohin.kernels.cpu.native.lookups import Band, make_lookups
 from shohin.kernels.cpu.native.memory import (
     F32,
@@ -21,8 +22,6 @@ from shohin.kernels.cpu.native.memory import (
     record,
     row_at,
     stack_bytes,
-    store,
-    store_rows,
 )
 from shohin.kernels.cpu.native.products import settled
 from shohin.kernels.cpu.native.steps import weigher
@@ -59,7 +58,7 @@ def _by_lookups(tiling: Tiling, by_tiles: Function) -> Function:
     """Tables pay only when many strips share them, so the first item of a run does the work of them all."""
     lanes, batch = tiling.shape.lanes, tiling.lookup_tokens
     longest, shortest, fewest_tokens = LOOKUP_ROWS // lanes, 256 // lanes, batch * 3 // 4
-    (look_up, read), finish = make_lookups(tiling), _finisher(1, lanes)
+    (look_up, read), write = make_lookups(tiling), _writer(1, lanes)
 
     def matmul(address: Address, item: int, thread: int) -> None:
         arguments = record(MatmulArguments, address, 0)
@@ -83,7 +82,7 @@ def _by_lookups(tiling: Tiling, by_tiles: Function) -> Function:
             look_up(Band(arguments.streams, index, taken, x, arguments.columns, scratch))
             for strip in range(taken):
                 for token in range(first, last):
-                    finish(arguments, read(scratch, strip, token - first), token, index + strip)
+                    write(arguments, read(scratch, strip, token - first), token, index + strip)
             item += taken
 
     return matmul
@@ -94,12 +93,12 @@ def _by_tiles(tiling: Tiling) -> Function:
     make_product = _float_product if tiling.method is Method.FLOATS else _integer_product
 
     def make_tile(height: int) -> Function:
-        product, finish = make_product(tiling, height), _finisher(height, lanes)
+        product, write = make_product(tiling, height), _writer(height, lanes)
 
         @inline
         def run(job: tuple[MatmulArguments, Pass, int, int]) -> None:
             arguments, walk, token, index = job
-            finish(arguments, product(walk), token, index)
+            write(arguments, product(walk), token, index)
 
         return run
 
@@ -118,7 +117,7 @@ def _by_tiles(tiling: Tiling) -> Function:
 
 def _by_sweeps(tiling: Tiling, by_tiles: Function) -> Function:
     lanes = tiling.shape.lanes
-    sweep, finish = make_sweep(tiling), _finisher(1, lanes)
+    sweep, write = make_sweep(tiling), _writer(1, lanes)
     fewest = 6 if tiling.layout.group else 12  # tiles are faster below that; K-quants cost more to unpack
 
     @inline
@@ -128,7 +127,7 @@ def _by_sweeps(tiling: Tiling, by_tiles: Function) -> Function:
             x, count = Rows(row_at(arguments.x, first), arguments.x.stride), min(last - first, MOST_TOKENS)
             sweep(Sweep(arguments.streams, index, x, arguments.columns, results, results + count * ROW))
             for token in range(count):
-                finish(arguments, load(F32, results + token * ROW, lanes), first + token, index)
+                write(arguments, load(F32, results + token * ROW, lanes), first + token, index)
             first += count
         if first < last:
             by_tiles(arguments, index, first, last)
@@ -136,22 +135,16 @@ def _by_sweeps(tiling: Tiling, by_tiles: Function) -> Function:
     return multiply
 
 
-def _finisher(height: int, lanes: int) -> Function:
+def _writer(height: int, lanes: int) -> Function:
+    finish = finisher(height, lanes)
+
     @inline
-    def finish(arguments: MatmulArguments, result: Tile, token: int, index: int) -> None:
+    def write(arguments: MatmulArguments, result: Tile, token: int, index: int) -> None:
         if arguments.bias:
             result += load(F32, arguments.bias + 4 * index * lanes, lanes)
-        y, stride = row_at(arguments.y, token) + 4 * index * lanes, arguments.y.stride
-        if arguments.finish == Finish.ADD:
-            result += load_rows(F32, y, stride, height, lanes)
-        elif arguments.finish == Finish.MULTIPLY:
-            result *= load_rows(F32, y, stride, height, lanes)
-        store_rows(F32, y, stride, result)
-        if arguments.finish == Finish.SILU:
-            for row in range(not_unrolled(height)):
-                store(F32, y + row * stride, silu(load(F32, y + row * stride, lanes)))
+        finish(arguments.finish, result, row_at(arguments.y, token) + 4 * index * lanes, arguments.y.stride)
 
-    return finish
+    return write
 
 
 def _float_product(tiling: Tiling, height: int) -> Function:

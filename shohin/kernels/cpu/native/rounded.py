@@ -5,7 +5,6 @@ from shohin.kernels.cpu.abi import (
     ROUNDED_LENGTH,
     SHORTEST_LENGTH,
     Address,
-    Finish,
     RoundArguments,
     RoundedProductArguments,
 )
@@ -13,13 +12,13 @@ from shohin.kernels.cpu.native.arithmetic import (
     fma,
     integer_zeros,
     nearest,
-    silu,
     square_root,
     to_floats,
     total,
     zeros,
 )
-from shohin.kernels.cpu.native.language import Function, Tile, inline, not_unrolled
+from shohin.kernels.cpu.native.finish import finisher
+from shohin.kernels.cpu.native.language import Function, Tile, inline
 from shohin.kernels.cpu.native.memory import (
     F32,
     I16,
@@ -33,7 +32,6 @@ from shohin.kernels.cpu.native.memory import (
     record,
     row_at,
     store,
-    store_rows,
 )
 from shohin.kernels.cpu.native.shorts import add_products
 from shohin.kernels.layers import COLUMN_MULTIPLE
@@ -71,7 +69,7 @@ def make_round() -> Function:
 
 def make_multiply(lanes: int, height: int) -> Function:
     """An item is one strip times one batch. A tile's spare rows fall into the buffers' padding."""
-    finish = _finisher(lanes, height)
+    finish = finisher(height, lanes)
 
     def multiply(address: Address, item: int, thread: int) -> None:
         arguments = record(RoundedProductArguments, address, 0)
@@ -89,22 +87,7 @@ def make_multiply(lanes: int, height: int) -> Function:
                     sums = add_products(sums, codes, load_rows(I32, x + offset, stride, height, 1))
             scaled = to_floats(sums) * load_rows(F32, x + 2 * arguments.columns, stride, height, 1)
             scales = load(F32, arguments.scales + 4 * lanes * index, lanes)
-            finish(arguments, fma(scaled, scales, load(F32, arguments.bias + 4 * lanes * index, lanes)), y)
+            result = fma(scaled, scales, load(F32, arguments.bias + 4 * lanes * index, lanes))
+            finish(arguments.finish, result, y, arguments.y.stride)
 
     return multiply
-
-
-def _finisher(lanes: int, height: int) -> Function:
-    @inline
-    def finish(arguments: RoundedProductArguments, result: Tile, y: Address) -> None:
-        stride = arguments.y.stride
-        if arguments.finish == Finish.ADD:
-            result += load_rows(F32, y, stride, height, lanes)
-        elif arguments.finish == Finish.MULTIPLY:
-            result *= load_rows(F32, y, stride, height, lanes)
-        store_rows(F32, y, stride, result)
-        if arguments.finish == Finish.SILU:
-            for row in range(not_unrolled(height)):
-                store(F32, y + row * stride, silu(load(F32, y + row * stride, lanes)))
-
-    return finish
