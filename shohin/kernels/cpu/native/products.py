@@ -88,11 +88,6 @@ def add_in_turn(builder: Builder, sums: Sequence[Value], terms: Sequence[Value])
     return in_turn(builder, *(builder.add(builder.bitcast(a, b.type), b) for a, b in pairs))
 
 
-def _add_terms(builder: Builder, make_term: Function, sums: Tile, x: Tile) -> Tile:
-    rows = ((registers(builder, a), registers(builder, b)) for a, b in broadcast(builder, sums, x))
-    return [joined(builder, add_in_turn(builder, a, list(map(make_term, b)))) for a, b in rows]
-
-
 def _stepper(make_term: Function | None) -> Function:
     """`add(sums, codes, values, stride)` multiplies by a word of each token's values.
 
@@ -183,44 +178,59 @@ def add_entries(builder: Builder, sums: Tile, indices: Tile, tables: Tile) -> Ti
 
 
 @primitive
-def pick(builder: Builder, indices: Tile, tables: Tile) -> Tile:
-    """Each byte of `indices` picks a byte from its row's 16-byte table."""
-    repeated = [shuffle(builder, table, [i % 4 for i in range(indices[0].type.count)]) for table in tables]
+def add_picks(builder: Builder, sums: Tile, bits: Tile, tables: Value, stride: Value) -> Tile:
+    """The two nibbles of each byte of `bits` pick unsigned bytes from a token's two 16-byte tables.
 
-    def emit(table: Value, indices: Value) -> Value:
-        operands = builder.bitcast(table, _BYTES), builder.bitcast(indices, _BYTES)
-        return intrinsic(builder, _SHUFFLE, _BYTES, *operands)
+    Widening the picks would cost more than picking them. So the first half of a row sums them two to 16
+    bits, carries and all, and the second sums the upper ones alone. `part_picks` sorts them out.
+    """
+    in_bytes = [builder.bitcast(part, _BYTES) for part in registers(builder, bits[0])]
+    nibbles = (
+        [builder.and_(part, _BYTES(15)) for part in in_bytes],
+        [builder.lshr(part, _BYTES(4)) for part in in_bytes],
+    )
 
-    return _per_register(builder, emit, repeated, indices)
+    def upper(picks: Value) -> Value:
+        if ISA.is_x86:  # a shift would compete with the shuffle for its execution ports
+            return _pair_products(builder, picks, _BYTES([0, 1] * _HALVES.count))
+        return builder.lshr(picks, _HALVES(8))
+
+    def add_row(row: Value, first: Value) -> Value:
+        parts = registers(builder, row)
+        for indices, address in zip(nibbles, places(builder, first, 16, 2), strict=True):
+            table = builder.load(pointer(builder, address, ir.VectorType(INT8, 16)), align=1)
+            table = shuffle(builder, table, list(range(16)) * (REGISTER_LANES // 4))
+            picks = [
+                builder.bitcast(intrinsic(builder, _SHUFFLE, _BYTES, table, i), _HALVES) for i in indices
+            ]
+            terms = zip(parts, [*picks, *map(upper, picks)], strict=True)
+            parts = [add_in_turn(builder, [part], [term])[0] for part, term in terms]
+        return joined(builder, parts)
+
+    return list(map(add_row, sums, places(builder, tables, stride, len(sums))))
+
+
+@primitive
+def part_picks(builder: Builder, sums: Tile) -> Tile:
+    """The sums of every word's first bytes, then of its second, and so on, each in a lane's upper half."""
+
+    def part(row: Value) -> Value:
+        words = row.type.count // 2
+        halves = builder.bitcast(row, ir.VectorType(INT16, 4 * words))
+        both, upper = (shuffle(builder, halves, range(start, start + 2 * words)) for start in (0, 2 * words))
+        lower = builder.sub(both, builder.shl(upper, upper.type(8)))
+        pairs = builder.bitcast(shuffle(builder, lower, range(4 * words), upper), row.type)
+        first, second = builder.shl(pairs, pairs.type(16)), builder.and_(pairs, pairs.type(-(1 << 16)))
+        return shuffle(builder, first, range(4 * words), second)
+
+    return list(map(part, sums))
 
 
 @primitive
 def add_halves(builder: Builder, sums: Tile, x: Tile) -> Tile:
-    """Add each 16 bits."""
-    return _add_terms(builder, lambda part: builder.bitcast(part, _HALVES), sums, x)
-
-
-@primitive
-def add_upper_bytes(builder: Builder, sums: Tile, x: Tile) -> Tile:
-    """To each 16 bits, add the upper byte of those of `x`."""
-
-    def upper(x: Value) -> Value:
-        if ISA.is_x86:  # a shift would compete with `pick` for its execution ports
-            return _pair_products(builder, x, _BYTES([0, 1] * _HALVES.count))
-        return builder.lshr(builder.bitcast(x, _HALVES), _HALVES(8))
-
-    return _add_terms(builder, upper, sums, x)
-
-
-@primitive
-def lower_sums(builder: Builder, halves: Tile, uppers: Tile) -> Tile:
-    """From the sums of `add_halves` and `add_upper_bytes`, those of the lower bytes."""
-
-    def emit(*sums: Value) -> Value:
-        both, upper = (builder.bitcast(each, _HALVES) for each in sums)
-        return builder.sub(both, builder.shl(upper, _HALVES(8)))
-
-    return _per_register(builder, emit, halves, uppers)
+    """Add each 16 bits of one row."""
+    terms = [builder.bitcast(part, _HALVES) for part in registers(builder, x[0])]
+    return [joined(builder, add_in_turn(builder, registers(builder, sums[0]), terms))]
 
 
 @primitive

@@ -7,16 +7,14 @@ from shohin.kernels.cpu.native.language import Function, Tile, inline
 from shohin.kernels.cpu.native.memory import I32, load, load_rows
 from shohin.kernels.cpu.native.products import (
     add_entries,
-    add_halves,
+    add_picks,
     add_quarters,
-    add_upper_bytes,
     dot_squares,
-    lower_sums,
+    part_picks,
     part_squares,
-    pick,
 )
 from shohin.kernels.cpu.native.steps import steps_of
-from shohin.kernels.cpu.tiling import NARROW_UNIT, TABLE_BIAS, TRIT_WORDS, TRITS_IN_BYTE, Method, Tiling
+from shohin.kernels.cpu.tiling import TABLE_BIAS, TRIT_WORDS, TRITS_IN_BYTE, Method, Tiling
 
 
 def group_summer(tiling: Tiling, height: int) -> Function:
@@ -144,25 +142,20 @@ def _by_tables(tiling: Tiling, height: int) -> Function:
 
 
 def _by_narrow_tables(tiling: Tiling, height: int) -> Function:
-    """On AVX2, 128 products in four instructions, against eight.
-
-    Widening the picks would cost more than picking them. So one register sums them two to a 16-bit
-    lane, carries and all, and a second sums the upper ones alone.
-    """
+    """On AVX2, 128 products in four instructions, against eight."""
     lanes, count, codes = tiling.shape.lanes, tiling.group // 8, tiling.place("low")
     words, start = lanes // 4, -2 * count * TABLE_BIAS  # cancels the tables' bias
     both_start, upper_start = (257 * start & 0xFFFF) * 0x10001, (start & 0xFFFF) * 0x10001
 
     @inline
     def sum_group(block: Address, group: int, tables: Address, starts: Address, stride: int) -> Tile:
-        both, upper = integer_zeros(height, words) + both_start, integer_zeros(height, words) + upper_start
-        for pair in range(count // 2):
-            for index in range(4):
-                bits = load(I32, block + codes + lanes * (group * count + 2 * pair + index // 2), words)
-                table = load_rows(I32, tables + 16 * (4 * pair + index), stride, height, 4)
-                picks = pick(bits >> index % 2 * 4 & 0x0F0F0F0F, table)
-                both, upper = add_halves(both, picks), add_upper_bytes(upper, picks)
-        lower = lower_sums(both, upper)
-        return side_by_side(side_by_side(lower << 16, upper << 16), side_by_side(lower, upper) & -NARROW_UNIT)
+        sums = side_by_side(
+            integer_zeros(height, words) + both_start, integer_zeros(height, words) + upper_start
+        )
+        for pair in range(0, count, 2):
+            for index in range(2):
+                bits = load(I32, block + codes + lanes * (group * count + pair + index), words)
+                sums = add_picks(sums, bits, tables + 32 * (pair + index), stride)
+        return part_picks(sums)
 
     return sum_group
