@@ -15,9 +15,9 @@ def tune() -> None:
     with show_progress(say) as progress:
         tuning, results = trials.tune(isa, progress)
     kept = {*tuning.winners, f"threads={tuning.threads}"}
-    rows = {"speed against the default, at": "".join(f"{count:>4} tokens" for count in trials.STEPS)}
+    rows = {"speed over the default's, with tokens": "".join(f"{count:>7}" for count in trials.STEPS)}
     for name, gains in results:
-        rows[name] = "".join(f"{gain:>10.2f}x" for gain in gains) + "  kept" * (name in kept)
+        rows[name] = "".join(f"{gain:>7.2f}" for gain in gains) + "  kept" * (name in kept)
     show_table(rows)
     try:
         write_tuning(isa, tuning)
