@@ -3,7 +3,7 @@
 An executor owns one pool of bytes. A page holds the keys and values of `PAGE_TOKENS` consecutive
 positions in every layer, and is named by a reference: its byte offset in the pool, a multiple of
 `PAGE_ALIGNMENT`, with its precision in the low bits. How the bytes inside a page are ordered is each
-back end's own business.
+back end's own business, and F16 may be any 16 bits that are at least as exact as halves.
 
 Recurrent layers keep a fixed amount for each sequence, its slot. That is cut into pieces, and lies in F16
 pages of the same pool: first those with the committed state, then those with the pending tokens' inputs.
@@ -20,7 +20,7 @@ one number to all of a page's scores, and value scales fold into the softmax's s
 Compressing starts from the page's numbers as float32, be it F16 or Q8, and computes in float32. Both
 `half` and `round` go to the nearest, ties to even. With top = 2 ** bits - 1:
 
-    key_offset[c]    = the least key[t, c] over t, which is always a half already
+    key_offset[c]    = half(the least key[t, c] over t)
     key_scale[g]     = half(the greatest key[t, c] - key_offset[c] over t and the c of group g, / top)
     key_code[t, c]   = clamp(round((key[t, c] - key_offset[c]) / key_scale[g]), 0, top)
     peak[t]          = the value[t, c] of greatest magnitude over c; of two, the positive one

@@ -95,7 +95,7 @@ class Attention:
     """Causal attention over rows of queries, keys and values, laid side by side in that order.
 
     Queries and keys are normalised per head if there are norms, then rotated. Keys and values are
-    rounded to half precision and stored in the cache, and attention reads them from there.
+    rounded to 16 bits and stored in the cache, and attention reads them from there.
     In a gated layer each query is followed by as many gates, whose sigmoids multiply that head's result.
     """
 

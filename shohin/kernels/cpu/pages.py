@@ -11,7 +11,7 @@ key's first 16 codes spell them (native/codes.py).
 
 from typing import NamedTuple
 
-from shohin.kernels.cpu.tiling import row_stride
+from shohin.kernels.cpu.tiling import CACHE_LINE, row_stride
 from shohin.kernels.kv import PAGE_TOKENS, KvPrecision
 
 
@@ -43,13 +43,14 @@ class RowLayout(NamedTuple):
 
     mix_bytes: int
     whole_mix: int  # of all the segments so far
-    scores: int
+    floats: int  # scores, or what is about to be rounded to factors
     query: int  # this and the next are factors
     factors: int  # for the page in hand
     size: int
 
 
 def row_layout(head_size: int) -> RowLayout:
-    mix, factors = 4 * (head_size + PAGE_TOKENS) + 64, 64 + 2 * max(head_size, PAGE_TOKENS)
-    query = 2 * mix + 4 * PAGE_TOKENS
+    longest = max(head_size, PAGE_TOKENS)
+    mix, factors = 4 * (head_size + PAGE_TOKENS) + CACHE_LINE, CACHE_LINE + 2 * longest
+    query = 2 * mix + 4 * longest
     return RowLayout(mix, mix, 2 * mix, query, query + factors, row_stride(query + 2 * factors))

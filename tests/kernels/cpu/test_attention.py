@@ -13,7 +13,7 @@ from shohin.kernels.kv import PAGE_TOKENS, KvPrecision, KvShape, page_reference,
 from shohin.kernels.layers import Attention, Linear, Norm, Rope
 from shohin.kernels.reference import ReferenceBackend
 from tests.kernels.cuda.layouts import dense
-from tests.support.networks import LIMITS
+from tests.support.networks import LIMITS, tiny_decoder
 
 F16, Q8, Q4 = KvPrecision
 SIZE, SHARING = 64, 3
@@ -157,6 +157,31 @@ def test_a_long_context_gives_the_same_bits_however_it_is_split():
         for threads, step in (1, 1), (2, 1), (3, 3), (2, 7), (3, 11):
             split = attended(network, CpuBackend(threads), step=step, first=first, route=route)
             assert np.array_equal(split, whole)
+
+
+def test_split_runs_of_several_heads_and_sequences_keep_their_bits():
+    network, tokens = tiny_decoder(layers=1), np.random.default_rng(0).integers(301, size=576).tolist()
+    pages = range(0, LIMITS.kv_bytes, network.kv_shape.page_bytes)
+
+    def logits(threads):
+        with closing(CpuBackend(threads).load(network, LIMITS)) as executor:
+            for start in range(0, 576, 96):
+                executor.run([Span(tokens[start : start + 96], start, pages[:19])])
+            short, long = (
+                Span([1, 2], 0, pages[19:20], [GREEDY]),
+                Span([3, 4, 5], 576, pages[:19], [GREEDY] * 3),
+            )
+            executor.run([short, long])
+            return [executor.logits(draw) for draw in range(4)]
+
+    assert np.array_equal(logits(threads=4), logits(threads=1))
+
+
+def test_compressing_keeps_what_halves_would_lose_of_a_biased_key():
+    network = key_biases(random_rows(200))
+    exact = in_float64(network)[192:]
+    ours, halves = (attended(network, each, first=192, route=[Q8]) for each in (None, ReferenceBackend()))
+    assert error(ours, exact) < error(halves, exact)
 
 
 @pytest.mark.parametrize("part", [0, -2, -1], ids=["query", "key", "value"])

@@ -6,6 +6,7 @@ from shohin.kernels.cpu.abi import Address, CompressArguments, StoreArguments, T
 from shohin.kernels.cpu.native.arithmetic import (
     fma,
     lane,
+    magnitude,
     maximum,
     nearest,
     peak,
@@ -153,8 +154,8 @@ def _readers(size: int, precision: KvPrecision) -> tuple[Function, Function]:
     if precision is KvPrecision.F16:
         round_key, round_value = _half_rounder(PAGE_TOKENS), _half_rounder(size)
         return (
-            inline(lambda head, channel, scales: round_key(key_codes(head, channel) * scales)),
-            inline(lambda head, token, scale: round_value(value_codes(head + values_at, token) * scale)),
+            inline(lambda head, channel, scales: round_key(key_codes(head, channel), scales)),
+            inline(lambda head, token, scale: round_value(value_codes(head + values_at, token), scale)),
         )
 
     @inline
@@ -166,13 +167,15 @@ def _readers(size: int, precision: KvPrecision) -> tuple[Function, Function]:
 
 
 def _half_rounder(lanes: int) -> Function:
+    """`rounded(codes, steps)` gives the nearest halves, as other back ends hold, where that loses nothing."""
     half_bytes = 2 * lanes
 
     @inline
-    def rounded(x: Tile) -> Tile:
-        halves = stack_bytes(half_bytes)
-        store(F16, halves, _finite_half(x))
-        return load(F16, halves, lanes)
+    def rounded(codes: Tile, steps: Tile) -> Tile:
+        x, room = _finite_half(codes * steps), stack_bytes(half_bytes)
+        store(F16, room, x)
+        halves = load(F16, room, lanes)
+        return where(magnitude(halves - x) <= steps, halves, x)
 
     return rounded
 

@@ -1,4 +1,4 @@
-"""Signed 16-bit integers, two to a 32-bit lane, for attention."""
+"""Signed 16-bit integers, two to a 32-bit lane."""
 
 from llvmlite import ir
 
@@ -49,7 +49,8 @@ def _add_on_x86(builder: Builder, sums: Row, codes: Row, factors: Value) -> Row:
 
 def _add_on_arm(builder: Builder, sums: Row, codes: Row, factors: Value) -> Row:
     """It multiplies four codes by one factor, so the pairs are parted first: once, for all of the rows."""
-    (factors,), sums = in_turn(builder, factors), list(sums)
+    (words,) = in_turn(builder, builder.bitcast(factors, _WORDS))  # or LLVM loads their halves apart
+    factors, sums = _halves(builder, words), list(sums)
     for half in range(2):
         factor = shuffle(builder, factors, [half] * 4)
         for index in range(len(sums)):
@@ -72,16 +73,11 @@ def _add_anywhere(builder: Builder, sums: Row, codes: Row, factors: Value) -> Ro
 
 @primitive
 def add_products(builder: Builder, sums: Tile, codes: Tile, factors: Tile) -> Tile:
-    """To each lane, add the products of its two codes and its row's two factors."""
-    add = (
-        _add_with_vnni
-        if ISA.has_vnni
-        else _add_on_x86
-        if ISA.is_x86
-        else _add_on_arm
-        if ISA.is_arm
-        else _add_anywhere
-    )
+    """To each lane, add the products of its two codes and its row's two factors. No sum may overflow."""
+    if ISA.is_x86:
+        add = _add_with_vnni if ISA.has_vnni else _add_on_x86
+    else:
+        add = _add_on_arm if ISA.is_arm else _add_anywhere
     parts = [_halves(builder, part) for part in registers(builder, codes[0])]
     pairs = (_halves(builder, shuffle(builder, pair, [0] * REGISTER_LANES)) for pair in factors)
     rows = zip(sums, pairs, strict=True)

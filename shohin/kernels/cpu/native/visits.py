@@ -9,6 +9,7 @@ from shohin.kernels.cpu.native.arithmetic import (
     fma,
     integer_zeros,
     lane_numbers,
+    repeat,
     to_floats,
     total,
     where,
@@ -72,7 +73,7 @@ class Product(NamedTuple):
 
 def visitor(size: int) -> Function:
     """`visit(it)` adds the page to each row's mix."""
-    _, _, scores_at, query_at, factors_at, _ = row_layout(size)
+    _, _, floats_at, query_at, factors_at, _ = row_layout(size)
     fold_q8, fold_q4 = _folder(size, KvPrecision.Q8), _folder(size, KvPrecision.Q4)
     score, weigh, mix = _multiplier(size, of_values=False), _weigher(size), _multiplier(size, of_values=True)
 
@@ -82,7 +83,7 @@ def visitor(size: int) -> Function:
             fold_q8(it)
         elif it.precision == KvPrecision.Q4:
             fold_q4(it)
-        score(it, it.scratch + (factors_at if it.precision else query_at), it.scratch + scores_at)
+        score(it, it.scratch + (factors_at if it.precision else query_at), it.scratch + floats_at)
         weigh(it)
         mix(it, it.scratch + factors_at, it.scratch)
 
@@ -92,7 +93,7 @@ def visitor(size: int) -> Function:
 def _folder(size: int, precision: KvPrecision) -> Function:
     """Makes the factors of a compressed page's keys, by folding its scales and offsets into the queries."""
     _, offsets_at, scales_at, _, end = head_layout(size, precision)
-    *_, factors_at, stride = row_layout(size)
+    _, _, floats_at, _, factors_at, stride = row_layout(size)
     group, zero, row_bytes = precision.key_group, 2 ** (precision.bits - 1), 4 * size
     groups = _CHANNELS // group
 
@@ -100,30 +101,30 @@ def _folder(size: int, precision: KvPrecision) -> Function:
     def fold(visit: Visit) -> None:
         for offset in range(offsets_at, end, CACHE_LINE):
             prefetch(visit.ahead + offset)
-        scales, centres, scaled = stack_bytes(row_bytes), stack_bytes(row_bytes), stack_bytes(row_bytes)
+        scales, centres = stack_bytes(row_bytes), stack_bytes(row_bytes)
         for channel in range(0, size, _CHANNELS):
-            scale = load(F16, visit.head + scales_at + 2 * (channel // group), groups) + zeros(1, _CHANNELS)
+            scale = repeat(load(F16, visit.head + scales_at + 2 * (channel // group), groups), group)
             offsets = load(F16, visit.head + offsets_at + 2 * channel, _CHANNELS)
             store(F32, scales + 4 * channel, scale)
             store(F32, centres + 4 * channel, fma(scale, zero, offsets))
         for row in range(visit.rows):
-            squares = shifts = zeros(1, _CHANNELS)
+            place, squares, shifts = visit.scratch + row * stride, zeros(1, _CHANNELS), zeros(1, _CHANNELS)
             for offset in range(0, row_bytes, 4 * _CHANNELS):
                 query = load(F32, visit.queries + row * row_bytes + offset, _CHANNELS)
                 x = query * load(F32, scales + offset, _CHANNELS)
-                store(F32, scaled + offset, x)
+                store(F32, place + floats_at + offset, x)
                 squares = fma(x, x, squares)
                 shifts = fma(query, load(F32, centres + offset, _CHANNELS), shifts)
-            factors = visit.scratch + row * stride + factors_at
-            choose_step(factors, squares, QUERY_LENGTH, total(shifts))
-            store_multiples(factors, scaled, size)
+            choose_step(place + factors_at, squares, QUERY_LENGTH, total(shifts))
+        for place in range(visit.scratch, visit.scratch + visit.rows * stride, stride):
+            store_multiples(place + factors_at, place + floats_at, size)
 
     return fold
 
 
 def _weigher(size: int) -> Function:
     """Turns scores into the factors of the values. Short loops let the processor overlap their rows."""
-    _, _, scores_at, _, factors_at, stride = row_layout(size)
+    _, _, floats_at, _, factors_at, stride = row_layout(size)
     read_f16, read_q8, read_q4 = (scale_reader(size, precision) for precision in KvPrecision)
 
     @inline
@@ -134,22 +135,25 @@ def _weigher(size: int) -> Function:
         )
         for row in range(visit.rows):
             place = visit.scratch + row * stride
-            scores, scales = load(F32, place + scores_at, PAGE_TOKENS) * key_scales, value_scales
+            scores, scales = load(F32, place + floats_at, PAGE_TOKENS) * key_scales, value_scales
             if visit.visible < PAGE_TOKENS:  # the rest of the page may hold anything
                 seen = lane_numbers(PAGE_TOKENS) < visit.visible + row // visit.sharing
                 scores, scales = where(seen, scores, -INFINITY), where(seen, scales, 0.0)
-            store(F32, place + scores_at, add_shares(place, not_unrolled(size), scores) * scales)
+            store(F32, place + floats_at, add_shares(place, not_unrolled(size), scores) * scales)
         for place in range(visit.scratch, end, stride):
-            scaled = load(F32, place + scores_at, PAGE_TOKENS)
+            scaled = load(F32, place + floats_at, PAGE_TOKENS)
             choose_step(place + factors_at, scaled * scaled, SHARES_LENGTH, 0.0)
         for place in range(visit.scratch, end, stride):
-            store_multiples(place + factors_at, place + scores_at, PAGE_TOKENS)
+            store_multiples(place + factors_at, place + floats_at, PAGE_TOKENS)
 
     return weigh
 
 
 def _multiplier(size: int, *, of_values: bool) -> Function:
-    """`multiply(visit, factors, results)`."""
+    """`multiply(visit, factors, results)`.
+
+    It prefetches half of the next page's keys and half of its values, since two streams come faster than one.
+    """
 
     def variant(precision: KvPrecision) -> Function:
         return by_height(_HEIGHTS, lambda height: _tile_multiplier(size, of_values, precision, height))
@@ -162,7 +166,7 @@ def _multiplier(size: int, *, of_values: bool) -> Function:
         code_bytes, tiles = f16_code_bytes >> visit.precision, (visit.rows + _TALLEST - 1) // _TALLEST
         offset = code_bytes if of_values else 0
         for tile in range(tiles):
-            row, ahead = tile * _TALLEST, visit.ahead + offset + code_bytes // tiles * tile
+            row, ahead = tile * _TALLEST, visit.ahead + (offset + code_bytes // tiles * tile) // 2
             product = Product(
                 visit.head + offset, factors + row * stride, results + row * stride, ahead, tiles
             )
@@ -181,17 +185,18 @@ def _tile_multiplier(size: int, of_values: bool, precision: KvPrecision, height:
     pairs, width = (PAGE_TOKENS // 2, size) if of_values else (size // 2, PAGE_TOKENS)
     lanes, stride, bits = math.gcd(ISA.tile.lanes, width), row_layout(size).size, precision.bits
     pairs_a_word = 16 // bits
-    turn_bytes = 4 * lanes * _PAIRS_A_TURN // pairs_a_word
+    values_at, stream_bytes = head_layout(size, precision).values, 2 * lanes * _PAIRS_A_TURN // pairs_a_word
+    lines = -(-stream_bytes // CACHE_LINE)  # of each stream, in a turn
 
     @inline
     def multiply(product: Product) -> None:
         codes, factors, results, ahead, tiles = product
-        pace = turn_bytes // tiles
+        pace = stream_bytes // tiles
         for column in range(0, not_unrolled(width), lanes):
             sums = integer_zeros(height, lanes)
             for first in range(0, pairs, _PAIRS_A_TURN):
-                for offset in range(0, turn_bytes, CACHE_LINE):
-                    prefetch(ahead + offset)
+                prefetch(ahead, lines)
+                prefetch(ahead + values_at, lines)
                 ahead = opaque(ahead + pace)  # or LLVM keeps a pointer for each turn, and spills them
                 for index in range(_PAIRS_A_TURN):
                     word = first // pairs_a_word + index // pairs_a_word
