@@ -62,7 +62,8 @@ async def findings(source: str, answer: int = 64) -> dict[str, bool]:
         return await together(engine, prompts, **seeded | {"temperature": 0, "logit_bias": {prompt[0]: 100}})
 
     async with open_engine() as engine:
-        alone, cached = [await engine.complete(prompt, **seeded) for _ in range(2)]
+        # A hybrid may get its checkpoint only from the second.
+        alone, _, cached = [await engine.complete(prompt, **seeded) for _ in range(3)]
         on_the_card, uncompressed = await scores(engine), await forced(engine)
     async with open_engine() as engine:
         _, batched = await together(engine, prompts[1::-1], **seeded)

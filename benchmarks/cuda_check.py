@@ -55,6 +55,7 @@ class Subject(NamedTuple):
 
 SMALL, MIDDLING, LARGE = Subject("1.7b", "q1_0", 1.5), Subject("8b", "q1_0", 2.5), Subject("27b", "q1_0", 5)
 SUBJECTS = SMALL, MIDDLING, LARGE, Subject("27b", "ptq1_0", 7), Subject("8b", "q2_0", 3.5)
+HYBRID = Subject("2b", "ptq1_0", 2.5)  # small enough to compare with the CPU
 
 
 @dataclass(eq=False)
@@ -133,7 +134,7 @@ class Agenda:
         self._folder, self._free = folder, backend.free_memory() / 2**30
         possible = possible_products(backend.device)
         choices, rivals = [Arithmetic(each) for each in possible], rivals_of(possible[0], possible)
-        self._files = {each: self._file(each) for each in SUBJECTS}
+        self._files = {each: self._file(each) for each in (*SUBJECTS, HYBRID)}
         pack, picture = self._image()
         self._writers = [*self._files.values(), pack]
         self._checks = [*self._tests(), *self._answers(trained, choices)]
@@ -205,10 +206,16 @@ class Agenda:
             yield Job(tool, command, lacks="" if sanitizer else "compute-sanitizer")
 
     def _answers(self, trained: str | None, choices: Sequence[Arithmetic]) -> Iterator[Job]:
-        name, after = (trained, None) if trained else ("random weights", self._files[SMALL])
-        command = script("cuda_answers.py", trained or self._path(SMALL))
+        """Random weights run too, since a trained model's may be floats, which always take f16."""
+        for subject, each in (HYBRID, choices[0]), *product([SMALL], choices):
+            file, command = self._files[subject], script("cuda_answers.py", self._path(subject))
+            yield Job(f"answers of {subject}, {each.products}", command, variables_of(each), file.lacks, file)
+        command, lacks = (
+            script("cuda_answers.py", trained or ""),
+            "" if trained else f"--model, or {TRAINED} cached",
+        )
         for each in choices:
-            yield Job(f"answers of {name}, {each.products}", command, variables_of(each), after=after)
+            yield Job(f"answers of a trained model, {each.products}", command, variables_of(each), lacks)
 
     def _speed(self, subject: Subject, arithmetic: Arithmetic) -> Job:
         file, command = self._files[subject], script("cuda_speed.py", self._path(subject))

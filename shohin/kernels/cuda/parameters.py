@@ -50,7 +50,7 @@ class Matrix:
 
     def finishing(self, products: Products) -> Finishing:
         """Of the operands that it takes."""
-        return Finishing(self.weights[0].rotation, self.format.products(products) is not Products.F16)
+        return Finishing(self.weights[0].rotation, self.format.products(products))
 
     def tiles(self) -> Iterator[Bytes]:
         if self.paired:

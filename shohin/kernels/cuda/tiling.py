@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from shohin.kernels.cuda.arithmetic import Order, Products
 from shohin.kernels.cuda.kernels import Kernel, ceil_div
-from shohin.kernels.cuda.tiles import TILE_ROWS, TileFormat
+from shohin.kernels.cuda.tiles import TILE_COLUMNS, TILE_ROWS, TileFormat
 from shohin.kernels.kv import PENDING_TOKENS, KvPrecision, KvShape
 from shohin.kernels.layers import Attention, DeltaNet
 from shohin.kernels.rotation import Rotation
@@ -16,6 +16,8 @@ SHORT_PIECE_ROWS, LONG_PIECE_ROWS = 8, 64
 CHUNK = 256  # logits that sampling sums up together
 
 _CHAINS = 8  # of a product whose order is fixed
+# Activations to a scale. A tensor core sums across a whole tile at once, where dp4a keeps lanes apart.
+_BYTE_GROUPS = {Products.F16: 0, Products.INT8: TILE_COLUMNS, Products.DP4A: 32}
 _STRUCTS = {Products.F16: "HalfProduct", Products.INT8: "ByteProduct", Products.DP4A: "Dp4aProduct"}
 
 
@@ -23,10 +25,11 @@ class Finishing(NamedTuple):
     """What finishing.cuh does to the operands of a matrix."""
 
     rotation: Rotation | None = None
-    in_bytes: bool = False
+    products: Products = Products.F16
 
     def constants(self) -> dict[str, int]:
-        return {"rotation": self.rotation.block if self.rotation else 0, "bytes": int(self.in_bytes)}
+        block = self.rotation.block if self.rotation else 0
+        return {"rotation": block, "byte_group": _BYTE_GROUPS[self.products]}
 
 
 PLAIN = Finishing()

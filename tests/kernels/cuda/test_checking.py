@@ -27,7 +27,11 @@ def script(monkeypatch):
 def model(tmp_path, backend, monkeypatch):
     monkeypatch.setattr("shohin.kernels.registry.CudaBackend", lambda: backend)
     monkeypatch.setattr("shohin.kernels.registry.CpuBackend", lambda *_, **__: ReferenceBackend())
-    return str(write_tiny_model(tmp_path / "tiny.gguf", format="Q8_0", architecture="qwen2", layers=1))
+    return str(
+        write_tiny_model(
+            tmp_path / "tiny.gguf", format="Q8_0", layers=1, hidden=32, inner=32, heads=1, kv_heads=1
+        )
+    )
 
 
 def test_a_seeded_answer_is_the_same_in_a_batch_from_the_cache_and_with_a_draft(script, model):
@@ -59,7 +63,7 @@ def test_the_tables_give_each_speed_the_cost_of_order_and_all_that_did_not_pass(
     for job in agenda.jobs:
         assert all(Path(word).exists() for word in job.command if str(word).endswith(".py"))
         figures = "100 2000 50" if job.variables.get(check.ORDER_VARIABLE) == "free" else "99 1800 50"
-        fails = job.name in ("writing 8B Q2_0", "answers of random weights, int8")
+        fails = job.name in ("writing 8B Q2_0", "answers of 1.7B Q1_0, int8")
         job.command = ["sh", "-c", f"echo {figures}; exit {fails:d}"]
     agenda.run(60)
     speeds, outcomes = list(agenda.speed_table()), "\n".join(agenda.outcome_table())
@@ -72,7 +76,8 @@ def test_the_tables_give_each_speed_the_cost_of_order_and_all_that_did_not_pass(
     ]
     for line in (
         "| tests | passed |",
-        "| answers of random weights, int8 | FAILED |",
+        "| answers of 1.7B Q1_0, int8 | FAILED |",
+        "| answers of a trained model, f16 | skipped |",
         "| timing 8B Q2_0, f16, fixed | FAILED | 0 | it needs writing 8B Q2_0 |",
         "| timing 27B PTQ1_0, f16, fixed | skipped | 0 | it needs 7 GiB free on the card |",
     ):

@@ -52,7 +52,7 @@ def spilling(architecture, kernels):
 def products(wanted, names, *token_counts, rotation=None):
     kernels = {}
     for form in dict.fromkeys(TileFormat.of(LAYOUTS[name]) for name in names):
-        used, finishing = form.products(Products(wanted)), Finishing(rotation, wanted != "f16")
+        used, finishing = form.products(Products(wanted)), Finishing(rotation, Products(wanted))
         for tokens in token_counts:
             cuts = tiling.tilings(form, used, Order.FIXED, tokens)
             kernels |= dict.fromkeys(cut.kernel(form, used, finishing) for cut in cuts)
@@ -89,7 +89,7 @@ def test_prefill_and_compression_compile(architecture):
 @on("sm_61", "sm_75", "sm_120")
 def test_a_rotated_hybrid_decodes_without_spilling(architecture):
     wanted, trits = DEFAULTS[architecture], TileFormat.of(LAYOUTS["PTQ1_0"])
-    finishing = Finishing(ROTATION, wanted != "f16")
+    finishing = Finishing(ROTATION, Products(wanted))
     kernels = [
         tiling.recur_kernel(DELTA_NET, finishing),
         tiling.attention_kernels(*HYBRID, Order.FIXED, finishing)[0],

@@ -2,15 +2,17 @@
 //
 // A row is cut into units, each a block of the rotation or else a tile. Whoever writes some of a unit's
 // values hands them in, and the warp that hands in the last of them finishes the unit. So it needs no launch
-// of its own. Set by the host: ROTATION (its block size, or 0) and BYTES.
+// of its own. Set by the host: ROTATION (its block size, or 0) and BYTE_GROUP (the columns that share a
+// scale, or 0 for halves).
 #include "activations.cuh"
 
-constexpr bool FINISHES = ROTATION > 0 || BYTES;
+constexpr bool FINISHES = ROTATION > 0 || BYTE_GROUP > 0;
 
-// A tile of bytes has [half][lane 4g + t][4 words], and then a scale for each token. Of the lane's 16 pairs
+// A tile of bytes has [half][lane 4g + t][4 words], and then scales as [token][group]. Of the lane's 16 pairs
 // of columns, word w has pair `first_pair(w)` in its even bytes and the fourth pair from that in its odd
 // ones.
-constexpr int BYTE_TILE_QUADS = 66;  // of words
+template <int GROUP_COLUMNS>
+constexpr int BYTE_TILE_QUADS = 64 + 2 * TILE_COLUMNS / GROUP_COLUMNS;  // of words
 INLINE constexpr int first_pair(int word) { return word / 4 * 8 + word % 4; }
 
 // One unit in a warp's registers. A lane has four neighbouring columns of each tile.
@@ -68,29 +70,31 @@ struct Unit {
                 half_of(x[4 * i + 2]) | u32(half_of(x[4 * i + 3])) << 16};
     }
 
+    template <int GROUP_COLUMNS>
     INLINE void store_bytes(u32* operands) const {
+        constexpr int LANES = GROUP_COLUMNS / 4, TILE_WORDS = 4 * BYTE_TILE_QUADS<GROUP_COLUMNS>;
         UNROLL for (int i = 0; i < TILES; i++) {
             u32 bits = 0, own = 0;  // compared as integers, among which NaN is the greatest
             UNROLL for (int j = 0; j < 4; j++) bits = max(bits, __float_as_uint(x[4 * i + j]) & 0x7fffffff);
-            float peak = __uint_as_float(warp_max(bits)), inverse = __fdividef(127, fmaxf(peak, 1e-30f));
+            float peak = __uint_as_float(warp_max<LANES>(bits)),
+                  inverse = __fdividef(127, fmaxf(peak, 1e-30f));
             UNROLL for (int j = 0; j < 4; j++)
                 own |= (__float2int_rn(x[4 * i + j] * inverse) & 0xff) << (j % 2 * 16 + j / 2 * 8);
             u32 other = __shfl_xor_sync(ALL_LANES, own, 2);
 
             int g = token % TILE_TOKENS, index = first / TILE_COLUMNS + i;
-            u32* tile = operands +
-                        (token / TILE_TOKENS * ceil_div(width, TILE_COLUMNS) + index) * 4 * BYTE_TILE_QUADS;
+            u32* tile = operands + (token / TILE_TOKENS * ceil_div(width, TILE_COLUMNS) + index) * TILE_WORDS;
             tile[(lane() / 4 % 2 * 32 + g * 4 + lane() / 8) * 4 + lane() % 2 * 2 + lane() / 2 % 2] =
                 lane() & 2 ? __byte_perm(other, own, 0x7351) : __byte_perm(own, other, 0x6240);
-            if (lane() == 0)
-                tile[256 + g] = __float_as_uint(peak * (1.0f / 127) + peak * 0);  // infinity to NaN
+            float scale = peak * (1.0f / 127) + peak * 0;  // which makes NaN of an infinity
+            if (lane() % LANES == 0) tile[256 + (g * 32 + lane()) / LANES] = __float_as_uint(scale);
         }
     }
 
     INLINE void finish(const Output& output) {
         multiply(output.factors);
         transform();
-        if constexpr (BYTES) store_bytes((u32*)output.finished);
+        if constexpr (BYTE_GROUP > 0) store_bytes<BYTE_GROUP>((u32*)output.finished);
         else store_halves((u16*)output.finished);
     }
 };

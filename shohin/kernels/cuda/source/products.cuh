@@ -62,7 +62,7 @@ struct HalfProduct : Operands<128> {
 
 // Bytes on the tensor cores, for layouts with one scale to a row of a tile. AHEAD tiles of operands are on
 // their way at a time.
-struct ByteProduct : Operands<BYTE_TILE_QUADS> {
+struct ByteProduct : Operands<BYTE_TILE_QUADS<TILE_COLUMNS>> {
     using Operands::Operands;
     static constexpr int BIAS = 0x4b400000;  // integers that are added to these bits add to that float
 
@@ -108,7 +108,7 @@ struct ByteProduct : Operands<BYTE_TILE_QUADS> {
 };
 
 // Bytes without tensor cores. A lane multiplies its own 2 x 32 weights by each token in turn.
-struct Dp4aProduct : Operands<BYTE_TILE_QUADS> {
+struct Dp4aProduct : Operands<BYTE_TILE_QUADS<32>> {
     using Operands::Operands;
     static constexpr int GROUP_WORDS = GROUP == 16 ? 4 : 8;
     float sums[FRAGMENTS][TILE_TOKENS][2] = {};
@@ -122,7 +122,7 @@ struct Dp4aProduct : Operands<BYTE_TILE_QUADS> {
             const uint4* from = tile(step, n);
             uint4 low = from[g * 4 + lane() % 4], high = from[32 + g * 4 + lane() % 4];
             const u32 x[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-            float scale = ((const float*)(from + 64))[g];
+            float scale = ((const float*)(from + 64))[g * 4 + lane() % 4];
             UNROLL for (int m = 0; m < ROW_TILES; m++)
                 UNROLL for (int row = 0; row < 2; row++) {
                     float& sum = sums[n * ROW_TILES + m][g][row];
