@@ -11,10 +11,12 @@ from shohin.api.engine import Engine
 from shohin.api.images import ImageSession
 from shohin.errors import RequestError
 
-_KINDS: dict[type | None, tuple[str, str]] = {
-    Engine: ("language model", "--extra-model"),
-    Encoder: ("encoder", "--extra-model"),
-    ImageSession: ("image model", "--image-model"),
+_NOUNS: dict[type | Ability | None, str] = {
+    Engine: "language model",
+    Encoder: "encoder",
+    ImageSession: "image model",
+    "embed": "embedding model",
+    "rerank": "reranker",
 }
 
 
@@ -36,27 +38,32 @@ class Names:
                 entry.name = name if is_its_own else entry.source
 
     def find(self, kind: type[Loaded] | None, name: str, ability: Ability | None = None) -> Entry:
-        """With no name, the first of the kind, if possible with that ability. With no kind, any fits."""
-        fitting = [entry for entry in self._entries if kind is None or entry.kind in (kind, None)]
+        """With no name, the first that fits, and if possible one whose files could be read."""
+        fitting = self._fitting(kind, ability)
         named = self._known.get(plain_name(name))
         if named in fitting:
             return named
         if name and self._is_strict:
             if named and kind:
-                raise self.wrong_kind(named, kind)
+                raise self.wrong_kind(named, kind, ability)
             listed = ", ".join(entry.name for entry in self._entries)
             raise _not_found(f"model {name[:200]!r} not found; this server has {listed}")
         if found := [entry for entry in fitting if entry.kind]:
-            return next((each for each in found if each.facts and ability in each.facts.abilities), found[0])
-        noun, flag = _KINDS[kind]
-        raise _not_found(f"this server has no {noun}; start it with {flag}")
+            return next((each for each in found if each.facts), found[0])
+        flag = "--image-model" if kind is ImageSession else "--extra-model"
+        raise _not_found(f"this server has no {_NOUNS[ability or kind]}; start it with {flag}")
 
-    def wrong_kind(self, entry: Entry, kind: type) -> RequestError:
-        others = ", ".join(each.name for each in self._entries if each.kind is kind)
-        problem = (
-            f"{entry.name} is not this route's kind of model; {_KINDS[kind][0]}s here: {others or 'none'}"
-        )
+    def wrong_kind(self, entry: Entry, kind: type, ability: Ability | None = None) -> RequestError:
+        others = ", ".join(each.name for each in self._fitting(kind, ability) if each.kind) or "none"
+        problem = f"{entry.name} is not this route's kind of model; {_NOUNS[ability or kind]}s here: {others}"
         return RequestError(f"model: {problem}", param="model")
+
+    def _fitting(self, kind: type | None, ability: Ability | None) -> list[Entry]:
+        """A model fits until its files say otherwise. A server's only one says itself what it cannot do."""
+        entries = [each for each in self._entries if kind is None or each.kind in (kind, None)]
+        if ability and self._is_strict:
+            return [each for each in entries if each.facts is None or ability in each.facts.abilities]
+        return entries
 
 
 def _not_found(message: str) -> RequestError:

@@ -184,7 +184,8 @@ async def test_a_model_that_fails_harms_no_other_and_may_be_mended(memory, tmp_p
 async def test_a_model_that_was_cut_short_at_the_start_gets_room_once_it_is_whole(memory, tmp_path):
     memory(20 * MIB)
     (tmp_path / "b.gguf").write_bytes((tmp_path / "a.gguf").read_bytes()[:-999])
-    async with started("a.gguf", "b.gguf") as catalog:
+    async with started("b.gguf", "a.gguf") as catalog:
+        assert catalog.find(Engine, "").name == "a"
         shutil.copy("a.gguf", "b.gguf")
         assert await use(catalog, "b") and present(catalog) == ["b"]
 
@@ -202,6 +203,8 @@ async def test_an_encoder_shares_the_budget_or_serves_alone(memory, tmp_path):
     async with started("a.gguf", source) as catalog:
         with pytest.raises(RequestError, match=r"language models here: a$"):
             catalog.find(Engine, "bert")
+        with pytest.raises(RequestError, match="has no reranker"):
+            catalog.find(Encoder, "", "rerank")
         async with catalog.borrow(Encoder, catalog.find(Encoder, "")) as lent:
             assert len((await lent.embed("a")).vectors) == 1 and present(catalog) == ["bert"]
 

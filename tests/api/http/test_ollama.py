@@ -161,7 +161,9 @@ def test_embedding_on_both_routes(served_model, tmp_path):
         )
         assert post(input=[])["embeddings"] == post("/api/embeddings")["embedding"] == []
         assert "100" in post(input=TEXTS[-1], truncate=False)["error"]
-        assert "encoders here" in post(model="tiny", input="a")["error"]
+        for name in ("tiny", "bert-reranker"):
+            assert post(model=name, input="a")["error"].endswith("embedding models here: bert")
+        assert server.metric("model_loaded", model="bert-reranker") == 0
         listed = {
             each["name"]: each["capabilities"] for each in server.http.get("/api/tags").json()["models"]
         }
