@@ -183,8 +183,11 @@ class Catalog:
 
     async def _host(self, entry: Entry, stay: Stay) -> None:
         async with AsyncExitStack() as stack:
-            async with self._turn, self._room.made_for(entry) if len(self.entries) > 1 else nullcontext():
-                await self._load(entry, stay, stack)
+            async with self._turn:
+                if not stay.users:  # they left while other models loaded
+                    return
+                async with self._room.made_for(entry) if len(self.entries) > 1 else nullcontext():
+                    await self._load(entry, stay, stack)
             del self._unloaded[entry]
             while not self._closed and (stay.users or (not stay.is_leaving and stay.seconds_left > 0)):
                 await stay.wait(math.inf if stay.users else stay.seconds_left)

@@ -123,6 +123,21 @@ async def test_a_load_waits_for_a_model_in_use_which_newcomers_cannot_keep(memor
         assert served == ["b", "b", "a"] and (a.loads, b.loads) == ({"loaded": 2}, {"loaded": 1})
 
 
+async def test_a_load_whose_requests_left_before_its_turn_unloads_nothing(memory):
+    memory(20 * MIB)
+    async with started("a.gguf", "b.gguf", "c.gguf") as catalog:
+        a, b, c = catalog.entries
+        async with anyio.create_task_group() as tasks, borrow(catalog, "a"):
+            tasks.start_soon(use, catalog, "b")
+            await until(lambda: a.present.is_leaving)
+            abandoned = c.stay
+            with anyio.move_on_after(0.01):
+                await use(catalog, "c")
+        await abandoned.arrived.wait()
+        assert present(catalog) == ["b"] and not c.loads
+        assert await use(catalog, "c") and b.loads == {"loaded": 1}
+
+
 async def test_a_cancelled_request_does_not_waste_the_load_and_closing_ends_one():
     async with started("a.gguf", "b.gguf", "c.gguf") as catalog:
         for entry in catalog.entries[1:]:
