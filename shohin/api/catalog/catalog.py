@@ -180,6 +180,8 @@ class Catalog:
                 stay.arrived.set()
                 stay.gone.set()
             host.release_free_memory()
+        entry.stay.failure = EngineError("the server is shutting down")
+        entry.stay.arrived.set()
 
     async def _host(self, entry: Entry, stay: Stay) -> None:
         async with AsyncExitStack() as stack:

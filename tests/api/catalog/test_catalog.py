@@ -138,6 +138,20 @@ async def test_a_load_whose_requests_left_before_its_turn_unloads_nothing(memory
         assert await use(catalog, "c") and b.loads == {"loaded": 1}
 
 
+async def test_closing_tells_those_who_wait_for_a_model_to_come_back():
+    async def wait_in_vain():
+        with pytest.raises(EngineError, match="shutting down"):
+            await use(catalog, "a")
+
+    with anyio.fail_after(30):
+        async with anyio.create_task_group() as tasks, started() as catalog:
+            [entry] = catalog.entries
+            entry.present.users += 1
+            entry.turn_away(entry.present)
+            tasks.start_soon(wait_in_vain)
+            await until(lambda: entry.stay.users)
+
+
 async def test_a_cancelled_request_does_not_waste_the_load_and_closing_ends_one():
     async with started("a.gguf", "b.gguf", "c.gguf") as catalog:
         for entry in catalog.entries[1:]:
