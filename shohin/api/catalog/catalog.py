@@ -40,7 +40,6 @@ class Catalog:
         """`kv_memory` is asked as an engine loads whose settings have none."""
         self.entries = [Entry(offer) for offer in lineup.offers]
         self.has_several = lineup.has_several
-        self._most_waiting = lineup.engine.max_queued_requests
         self._device, self._kv_memory = device, kv_memory
         self._names = Names(self.entries, is_strict=self.has_several)
         self._room = Room(device, self.entries)
@@ -146,7 +145,8 @@ class Catalog:
     @asynccontextmanager
     async def _joined(self, entry: Entry, keep_alive: float | None) -> AsyncIterator[Stay]:
         stay = entry.stay
-        if stay.model is None and stay.users >= self._most_waiting:
+        most_waiting = entry.settings.get("max_queued_requests", math.inf)  # pictures have their own queue
+        if stay.model is None and stay.users >= most_waiting:
             raise OverloadedError(f"{stay.users} requests are waiting for {entry.name} to load")
         stay.users += 1
         try:

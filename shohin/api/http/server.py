@@ -81,7 +81,8 @@ class Server(BaseServer):
 
     def __init__(self, settings: ServerSettings, lineup: Lineup) -> None:
         engine = lineup.engine
-        super().__init__(Service(settings, engine.metrics_prefix), engine.reader_timeout)
+        reader_timeout = max(each.settings["reader_timeout"] for each in lineup.offers if not each.is_image)
+        super().__init__(Service(settings, engine.metrics_prefix), reader_timeout)
         self.catalog = Catalog(lineup, Device(engine.threads))
         self._starting = anyio.CancelScope()
 

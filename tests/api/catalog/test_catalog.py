@@ -110,7 +110,7 @@ async def test_a_load_waits_for_a_model_in_use_which_newcomers_cannot_keep(memor
         await use(catalog, name)
         served.append(name)
 
-    async with started("a.gguf", "b.gguf", max_queued_requests=2) as catalog:
+    async with started("a.gguf", models={"b": {"model": "b.gguf", "max_queued_requests": 2}}) as catalog:
         a, b = catalog.entries
         async with anyio.create_task_group() as tasks, borrow(catalog, "a") as engine:
             tasks.start_soon(ask, "b")

@@ -1,10 +1,14 @@
 """A server with several models."""
 
 import logging
+import socket
 
 import openai
 import pytest
 
+from shohin.api.catalog.lineup import Lineup
+from shohin.api.http.server import Server
+from shohin.api.http.settings import ServerSettings
 from tests.support.model_files import write_tiny_model
 from tests.support.server import CHAT, COMPLETIONS, HELLO, RESPONSES, live_server
 
@@ -68,3 +72,11 @@ def test_a_model_has_its_own_settings_metrics_and_log_lines(server, caplog):
         stats["kv_cache"]["capacity_bytes"] == sum(pools)
         and server.metric("model_memory_bytes", model="terse") > pools[1]
     )
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux closes a stalled connection")
+@pytest.mark.anyio
+async def test_a_connection_outlasts_the_most_patient_models_reader_timeout():
+    lineup = Lineup.parse({"model": "a.gguf", "models": {"b.gguf": {"reader_timeout": 600}}})
+    with Server(ServerSettings(port=0), lineup)._listener as listener:
+        assert listener.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) > 600_000
