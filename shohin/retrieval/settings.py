@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
+Pooling = Literal["mean", "first", "last", "max", "rank"]
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Truncate = Annotated[bool, Meta(description="Cut an input that is too long, and do not refuse it.")]
 Dimensions = Annotated[Count | None, Meta(description="Keep only this many, from the first.")]
@@ -30,7 +31,7 @@ class EncoderSettings(msgspec.Struct, frozen=True, kw_only=True):
         Meta(description="Quantize weights of 16 bits or more at load, to q8_0."),
     ] = None
     pooling: Annotated[
-        Literal["mean", "first", "last", "max", "rank"] | None,
+        Pooling | None,
         Meta(description="How tokens become a vector, or with rank a score. Default: as the files say."),
     ] = None
     context_length: Annotated[

@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 
 from shohin.errors import RequestError, SettingsError
 from shohin.image.settings import ImageSettings, RenderOptions
-from shohin.retrieval.settings import EncoderSettings
+from shohin.retrieval.settings import EncoderSettings, Pooling
 from shohin.runtime.fields import Fields, did_you_mean, parse_fields
 from shohin.runtime.options import PER_REQUEST, GenerationOptions
 from shohin.runtime.settings import EngineSettings
@@ -33,8 +33,7 @@ class ModelSettings(msgspec.Struct, frozen=True, kw_only=True):
         Meta(description="Models by name, each with its own model, aliases and settings."),
     ] = None
     pooling: Annotated[
-        str | None,
-        Meta(description="Serve the model as an encoder that pools so: mean, first, last, max or rank."),
+        Pooling | None, Meta(description="Serve the model as an encoder that pools so, or with rank scores.")
     ] = None
     image_model: Annotated[
         Name | None,
@@ -113,7 +112,8 @@ def _offer(shared: Mapping[str, object], name: str | None, row: Values, *, is_im
             return asdict(image), asdict(picture)
         options = {key: values.get(key) for key in GenerationOptions.__struct_fields__} | {"max_tokens": None}
         engine = EngineSettings.parse({key: values.get(key) for key in EngineSettings.__struct_fields__})
-        return asdict(engine) | {"pooling": values.get("pooling")}, asdict(GenerationOptions.parse(options))
+        pooling = parse_settings(ModelSettings, values).pooling
+        return asdict(engine) | {"pooling": pooling}, asdict(GenerationOptions.parse(options))
 
     place = ""
     try:

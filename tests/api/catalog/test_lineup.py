@@ -70,6 +70,8 @@ def test_a_table_alone_takes_the_place_of_the_default_model():
         ("models.a.threads = 1", "models.a: threads is for all models"),
         ("models.a.top_p = 2", "models.a: top_p: expected float <= 1"),
         ("models.a.kv_memory = 'much'", "models.a: kv_memory"),
+        ("pooling = 'cls'", "^pooling: invalid"),
+        ("models.a.pooling = 'cls'", "models.a: pooling: invalid"),
         ("models.a.aliases = [1]", "models.a: aliases"),
         ("kv_memory = 'much'\n[models.a]", "^kv_memory"),
         ("models.a = 1", "^models: expected object"),
