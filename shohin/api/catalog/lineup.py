@@ -75,7 +75,9 @@ class Lineup(msgspec.Struct, frozen=True):
             if source != first:
                 offers.append(_offer({**shared, "model": source}, *_take_row(table, source)))
         offers += [_offer({**shared, "model": name}, name, row) for name, row in table.items()]
-        _check_distinct([name for offer in offers + images for name in offer.names])
+        _check_distinct(
+            [name for each in offers + images for name in each.names or [each.settings["model"]] if name]
+        )
         return cls(parse_settings(EngineSettings, offers[0].settings), (*offers, *images))
 
     @property
@@ -154,4 +156,4 @@ def _check_distinct(names: list[str]) -> None:
     plain = [plain_name(name) for name in names]
     for name in names:
         if plain.count(plain_name(name)) > 1:
-            raise SettingsError(f"models: the name {name!r} is given twice")
+            raise SettingsError(f"the name {name!r} is given twice; letter case and :latest do not count")

@@ -78,6 +78,8 @@ def test_a_table_alone_takes_the_place_of_the_default_model():
         ("models.a = { top_k = 1, Top-K = 2 }", "set twice"),
         ("[models.bonsai-1.7b]", r'quotes, as in \[models."bonsai-1.7b"\]'),
         ("models.a.aliases = ['B:latest']\n[models.b]", "'B:latest' is given twice"),
+        ("model = 'a.gguf'\nextra_model = ['A.gguf']", "'a.gguf' is given twice"),
+        ("model = 'llama3'\nmodels.b.aliases = ['llama3']", "'llama3' is given twice"),
         ("image_model = 'pack'\nwidth = 500", "width 500 is not"),
     ],
 )
