@@ -2,7 +2,6 @@
 
 from typing import Annotated, Literal, cast
 
-import anyio
 import msgspec
 from msgspec import Meta
 
@@ -85,7 +84,8 @@ async def embed(service: Service, fields: Fields) -> EmbeddingReply:
     options = _named(request, "dimensions", "truncate", "normalize", "prompt_name")
     async with service.borrow(Encoder, entry) as encoder:
         found = await encoder.embed(inputs, **options)
-    data = await anyio.to_thread.run_sync(_written, found.vectors, request.encoding_format)
+    rows = await as_json(found.vectors, service, in_base64=request.encoding_format == "base64")
+    data = [Embedding(index, cast(str, row)) for index, row in enumerate(rows)]
     return EmbeddingReply(entry.name, data, InputUsage(found.tokens, found.tokens))
 
 
@@ -108,10 +108,11 @@ def _named(request: msgspec.Struct, *names: str) -> Fields:
     return {name: getattr(request, name) for name in names} | {"when_full": "refuse"}
 
 
-def _written(vectors: Floats, encoding: str) -> list[Embedding]:
-    """Each vector is JSON already, since to encode millions of numbers at once would stall every stream."""
-    values = (row.astype("<f4").tobytes() if encoding == "base64" else row.tolist() for row in vectors)
-    return [
-        Embedding(index, cast(str, msgspec.Raw(msgspec.json.encode(each))))
-        for index, each in enumerate(values)
-    ]
+async def as_json(vectors: Floats, service: Service, *, in_base64: bool = False) -> list[msgspec.Raw]:
+    """Thousands take a second, so others get the loop between them."""
+    rows = []
+    for vector in vectors:
+        async with service.encoding:
+            value = vector.astype("<f4").tobytes() if in_base64 else vector.tolist()
+            rows.append(msgspec.Raw(msgspec.json.encode(value)))
+    return rows

@@ -3,7 +3,6 @@
 from time import perf_counter
 from typing import Annotated, TypeVar
 
-import anyio
 import msgspec
 from msgspec import Meta
 
@@ -11,9 +10,9 @@ from shohin.api.encoder import Encoder
 from shohin.api.http.body import Fields, parse
 from shohin.api.http.ollama.output import nanoseconds
 from shohin.api.http.ollama.request import ModelRequest, seconds_in
+from shohin.api.http.retrieval import as_json
 from shohin.api.http.service import Service
 from shohin.chat.tools.toolbox import Json
-from shohin.kernels.weights import Floats
 
 Request = TypeVar("Request", bound=ModelRequest)
 
@@ -54,7 +53,7 @@ async def embed(service: Service, fields: Fields) -> OllamaEmbedReply:
                 normalize=True,
                 when_full="refuse",
             )
-            vectors, tokens = await _encoded(found.vectors, service.encoding), found.tokens
+            vectors, tokens = await as_json(found.vectors, service), found.tokens
     whole = nanoseconds(perf_counter() - began)
     return OllamaEmbedReply(request.model or entry.name, vectors, whole, loading, tokens)
 
@@ -74,12 +73,3 @@ def _parse(shape: type[Request], fields: Fields, service: Service) -> Request:
     given = {name: value for name, value in options.items() if value is not None}
     service.sieve.ignore(given)
     return parse(shape, service.sieve.keep(fields, shape.__struct_fields__))
-
-
-async def _encoded(vectors: Floats, turn: anyio.Lock) -> list[msgspec.Raw]:
-    """Thousands take a second, so others get the loop between them."""
-    rows = []
-    for vector in vectors:
-        async with turn:
-            rows.append(msgspec.Raw(msgspec.json.encode(vector.tolist())))
-    return rows
