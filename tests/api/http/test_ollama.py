@@ -129,6 +129,7 @@ def test_a_context_carries_the_conversation_and_raw_has_no_template(agent):
         (CHAT, {"messages": HELLO, "format": "xml"}, "format"),
         (CHAT, {"messages": HELLO, "think": "hard"}, "think"),
         (CHAT, {"keep_alive": "soon"}, "not a duration"),
+        ("/api/embed", {"input": [""] * 16385}, "input: expected array of length <= 16384"),
         (GENERATE, {"prompt": "a" * 300}, "context length"),
         (GENERATE, {"prompt": "a", "template": "{{ .Prompt }}"}, "template"),
         (GENERATE, {"prompt": "a", "context": [1, 2, 3]}, "not one that this server gave"),

@@ -15,10 +15,12 @@ from shohin.api.http.service import Service
 from shohin.chat.tools.toolbox import Json
 
 Request = TypeVar("Request", bound=ModelRequest)
+# Its clients send a whole corpus at once, and each text, however short, makes kilobytes of reply.
+Texts = Annotated[list[str], Meta(max_length=16384)]
 
 
 class OllamaEmbedRequest(ModelRequest):
-    input: Annotated[str | list[str], Meta(description="None loads the model.")] = ""
+    input: Annotated[str | Texts, Meta(description="None loads the model.")] = ""
     truncate: Annotated[bool, Meta(description="Cut an input that is too long, and do not refuse it.")] = True
     dimensions: Annotated[int, Meta(ge=0, description="Keep only this many; 0 keeps all.")] = 0
 
