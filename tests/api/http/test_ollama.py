@@ -161,6 +161,9 @@ def test_embedding_on_both_routes(served_model, tmp_path):
             post("/api/embeddings", prompt=TEXTS[0])["embedding"], wanted[0], atol=2e-5
         )
         assert post(input=[])["embeddings"] == post("/api/embeddings")["embedding"] == []
+        assert "set truncate" in post("/api/embeddings", prompt=TEXTS[-1])["error"]
+        cut = post("/api/embeddings", prompt=TEXTS[-1], truncate=True)["embedding"]
+        np.testing.assert_allclose(cut, wanted[-1], atol=2e-5)
         assert "100" in post(input=TEXTS[-1], truncate=False)["error"]
         for name in ("tiny", "bert-reranker"):
             assert post(model=name, input="a")["error"].endswith("embedding models here: bert")

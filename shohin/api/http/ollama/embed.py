@@ -13,6 +13,7 @@ from shohin.api.http.ollama.request import ModelRequest, seconds_in
 from shohin.api.http.retrieval import as_json
 from shohin.api.http.service import Service
 from shohin.chat.tools.toolbox import Json
+from shohin.retrieval.settings import Truncate
 
 Request = TypeVar("Request", bound=ModelRequest)
 # Its clients send a whole corpus at once, and each text, however short, makes kilobytes of reply.
@@ -21,7 +22,7 @@ Texts = Annotated[list[str], Meta(max_length=16384)]
 
 class OllamaEmbedRequest(ModelRequest):
     input: Annotated[str | Texts, Meta(description="None loads the model.")] = ""
-    truncate: Annotated[bool, Meta(description="Cut an input that is too long, and do not refuse it.")] = True
+    truncate: Truncate = True
     dimensions: Annotated[int, Meta(ge=0, description="Keep only this many; 0 keeps all.")] = 0
 
 
@@ -35,6 +36,7 @@ class OllamaEmbedReply(msgspec.Struct):
 
 class OllamaEmbeddingRequest(ModelRequest):
     prompt: str = ""
+    truncate: Truncate = False
 
 
 class OllamaEmbedding(msgspec.Struct):
@@ -66,7 +68,8 @@ async def embed_one(service: Service, fields: Fields) -> OllamaEmbedding:
     async with service.borrow(Encoder, entry, seconds_in(request.keep_alive)) as encoder:
         if not request.prompt:
             return OllamaEmbedding([])
-        return OllamaEmbedding((await encoder.embed(request.prompt, when_full="refuse")).vectors[0].tolist())
+        found = await encoder.embed(request.prompt, truncate=request.truncate, when_full="refuse")
+    return OllamaEmbedding(found.vectors[0].tolist())
 
 
 def _parse(shape: type[Request], fields: Fields, service: Service) -> Request:
