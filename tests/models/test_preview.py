@@ -91,6 +91,16 @@ def test_an_encoder_passes_and_comes_with_its_stages(hub, name):
     assert fetched.describe() | {"name": "", "path": ""} == expected.describe() | {"name": "", "path": ""}
 
 
+@pytest.mark.filterwarnings("ignore:.*symlinks")
+def test_a_user_need_not_be_allowed_to_make_links(hub, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError
+
+    monkeypatch.setattr("os.symlink", refuse)
+    write_tiny_folder(hub / "a/b", layers=1)
+    assert load_model("a/b").name == "a/b"
+
+
 def test_a_mirror_need_not_honour_ranges(hub):
     write_tiny_model(hub / "a/b/m-Q8_0.gguf", layers=1, format="Q8_0")
     write_tiny_model(hub / "a/b/m-F16.gguf", layers=1, architecture="gemma3")

@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -27,11 +28,10 @@ def preview(remote: Remote, commit: str, names: Sequence[str], check: Check) -> 
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             if is_weights(name):
                 (folder / name).touch()
-                streams[folder / name] = _opener(
-                    cache(partial(remote.read, name, commit))
-                )  # it may be opened twice
-            else:
-                (folder / name).symlink_to(remote.download(name, commit).absolute() / name)
+                read = cache(partial(remote.read, name, commit))  # it may be opened twice
+                streams[folder / name] = _opener(read)
+            else:  # a link would need a privilege on Windows
+                shutil.copyfile(remote.download(name, commit) / name, folder / name)
         try:
             with reading_headers_from(streams), suppress(WeightsAbsentError):
                 check(model_path(folder, names))
