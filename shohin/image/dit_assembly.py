@@ -7,13 +7,13 @@ import msgspec
 import numpy as np
 
 from shohin.image.dit import Branch, Dit
-from shohin.image.parts import QUANTIZATION_FILE, folder_of
+from shohin.image.parts import QUANTIZATION_FILE
 from shohin.kernels.backend import Progress
 from shohin.kernels.eager import Heads
 from shohin.kernels.layers import Linear, Norm
 from shohin.kernels.weights import Weight
 from shohin.models.checkpoint import Count, Epsilon
-from shohin.models.files import read_json, reading
+from shohin.models.files import folder_of, read_json, reading
 from shohin.models.huggingface.checkpoint import CONFIG_FILE
 from shohin.models.huggingface.packed import join_mlx_packs, repack_low_bit
 from shohin.models.huggingface.safetensors import read_safetensors

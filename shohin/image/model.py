@@ -14,6 +14,7 @@ from shohin.image.vae import Vae
 from shohin.image.vae_assembly import read_vae
 from shohin.kernels.backend import Progress
 from shohin.models.checkpoint import Notify
+from shohin.models.files import folder_of
 from shohin.models.huggingface.safetensors import SINGLE_FILE
 from shohin.models.huggingface.vocabulary import TOKENIZER_FILE
 from shohin.models.sources import model_name
@@ -58,7 +59,7 @@ def read_image_model(settings: ImageSettings, progress: Progress, notify: Notify
 
 def _encoder_folder(path: Path) -> Path:
     """It is read as any language model is, by folder, which must not swap a named file for another."""
-    folder = parts.folder_of(path)
+    folder = folder_of(path)
     if path.is_file() and path.name != SINGLE_FILE and (folder / SINGLE_FILE).exists():
         raise ModelError(f"{path}: a text encoder needs a folder of its own, and this has a {SINGLE_FILE}")
     return folder

@@ -66,10 +66,6 @@ TOKENIZER = Part("tokenizer", ("tokenizer",), (TOKENIZER_FILE,), has_weights=Fal
 VAE = Part("VAE", ("vae",), (CONFIG_FILE,))
 
 
-def folder_of(path: Path) -> Path:
-    return path if path.is_dir() else path.parent
-
-
 def _whole_weights(names: Sequence[str]) -> list[str]:
     """Nothing, if a shard is missing."""
     found = [match for name in sorted(names) if (match := _WEIGHTS.fullmatch(name))]

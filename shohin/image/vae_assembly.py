@@ -7,13 +7,12 @@ import msgspec
 import numpy as np
 
 from shohin.errors import ModelError
-from shohin.image.parts import folder_of
 from shohin.image.vae import Block, Convolution, PixelAttention, Resnet, Vae
 from shohin.kernels.eager import GroupNorm
 from shohin.kernels.layers import Linear
 from shohin.kernels.weights import Blocks, Weight
 from shohin.models.checkpoint import Count, Epsilon
-from shohin.models.files import read_json, reading
+from shohin.models.files import folder_of, read_json, reading
 from shohin.models.huggingface.checkpoint import CONFIG_FILE
 from shohin.models.huggingface.safetensors import read_safetensors
 from shohin.models.inventory import Inventory

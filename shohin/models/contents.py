@@ -1,6 +1,7 @@
 """Reading what a model's files hold, whichever kind they are."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from shohin.errors import ModelError
 from shohin.kernels.backend import Progress
 from shohin.models.checkpoint import Checkpoint, Config, Notify
 from shohin.models.encoders.detection import cannot_generate, is_encoder, is_gguf_encoder
-from shohin.models.files import reading
+from shohin.models.files import WeightsAbsentError, folder_of, reading
 from shohin.models.gguf.checkpoint import gguf_checkpoint, omits_rope_scaling
 from shohin.models.gguf.reader import read_gguf, read_metadata
 from shohin.models.gguf.vocabulary import TEMPLATE_KEYS, gguf_vocabulary, has_vocabulary
@@ -39,21 +40,21 @@ class Contents(NamedTuple):
         return choose_profiles(self.profile, self.checkpoint, [name, str(whole), f"{base} {size}"])
 
 
-def contents_reader(tokenizer: Path | None) -> Callable[[Path, Progress, Notify], Contents]:
-    return lambda path, progress, notify: read_contents(path, tokenizer, progress, notify)
+def contents_check(tokenizer: Path | None) -> Callable[[Path, Progress, Notify], None]:
+    """For a model whose weights may be absent. Its tokenizer can be judged without them."""
+
+    def check(path: Path, progress: Progress, notify: Notify) -> None:
+        with suppress(WeightsAbsentError):
+            read_checkpoint(path, progress, notify)
+        _read_vocabulary(path, {} if path.is_dir() else read_metadata(path), tokenizer, notify)
+
+    return check
 
 
 def read_contents(path: Path, tokenizer: Path | None, progress: Progress, notify: Notify) -> Contents:
     """`path` is a GGUF file or a folder of safetensors, and `tokenizer` takes the place of its own."""
     checkpoint, metadata = read_checkpoint(path, progress, notify)
-    folder = path if path.is_dir() else path.parent
-    if tokenizer is None and has_vocabulary(metadata):
-        with reading(path):
-            vocabulary = gguf_vocabulary(metadata, notify)
-    elif tokenizer is None and not (folder / TOKENIZER_FILE).exists():
-        raise ModelError(f"{path}: it has no tokenizer and no {TOKENIZER_FILE}; name one with --tokenizer")
-    else:
-        vocabulary = _read_tokenizer(tokenizer or folder / TOKENIZER_FILE, notify)
+    folder, vocabulary = folder_of(path), _read_vocabulary(path, metadata, tokenizer, notify)
     if "default" not in vocabulary.templates:
         own = {name: str(metadata[key]) for name, key in TEMPLATE_KEYS.items() if metadata.get(key)}
         vocabulary = replace(vocabulary, templates=own if "default" in own else folder_templates(folder))
@@ -91,6 +92,19 @@ def _with_rope_from_beside(path: Path, config: Config) -> Config:
                 f"{path}: the {CONFIG_FILE} beside it is another model's ({name} is {theirs}, not {ours})"
             )
     return replace(config, rope=original.rope)
+
+
+def _read_vocabulary(
+    path: Path, metadata: dict[str, Any], tokenizer: Path | None, notify: Notify
+) -> Vocabulary:
+    if tokenizer is not None:
+        return _read_tokenizer(tokenizer, notify)
+    if has_vocabulary(metadata):
+        with reading(path):
+            return gguf_vocabulary(metadata, notify)
+    if not (beside := folder_of(path) / TOKENIZER_FILE).exists():
+        raise ModelError(f"{path}: it has no tokenizer and no {TOKENIZER_FILE}; name one with --tokenizer")
+    return folder_vocabulary(beside)
 
 
 def _read_tokenizer(path: Path, notify: Notify) -> Vocabulary:

@@ -12,7 +12,7 @@ from shohin.kernels.backend import Network, Progress, no_progress
 from shohin.kernels.formats import FORMATS, Format
 from shohin.models.architectures import assemble
 from shohin.models.checkpoint import Checkpoint, Notify, stays_in_floats
-from shohin.models.contents import Contents, contents_reader, read_contents
+from shohin.models.contents import Contents, contents_check, read_contents
 from shohin.models.files import read_text, reading
 from shohin.models.sources import Source, find_model, find_tokenizer, model_name
 from shohin.models.template import ChatTemplate, compiled
@@ -96,11 +96,11 @@ def load_model(
     if quantize is not None and quantize.lower() not in _QUANTIZERS:
         raise SettingsError(f"cannot quantize to {quantize!r} at load; choose from {', '.join(_QUANTIZERS)}")
     replacement = None if chat_template is None else _read_template(Path(chat_template).expanduser())
-    override = None if tokenizer is None else find_tokenizer(tokenizer, progress, notify)
+    override = find_tokenizer(tokenizer, progress, notify)
     if source is None:
         source, quantize, path = find_default(quantize, progress, notify)
     else:
-        path = find_model(source, progress, notify, contents_reader(override))
+        path = find_model(source, progress, notify, contents_check(override))
     contents = read_contents(path, override, progress, notify)
     if quantize is not None:
         form = _QUANTIZERS[quantize.lower()]

@@ -10,9 +10,10 @@ from pathlib import Path
 from shohin.errors import ModelError
 from shohin.kernels.backend import Progress, no_progress
 from shohin.models.checkpoint import Notify
-from shohin.models.contents import read_checkpoint
+from shohin.models.contents import contents_check
 from shohin.models.encoders import contents as encoder_contents
 from shohin.models.encoders.detection import is_encoder
+from shohin.models.encoders.head import Pooling
 from shohin.models.files import reading
 from shohin.models.huggingface.checkpoint import CONFIG_FILE
 from shohin.models.huggingface.safetensors import INDEX_FILE, weight_files
@@ -38,7 +39,7 @@ def find_model(source: Source, progress: Progress, notify: Notify, read: Read | 
     if (name := _as_name(source)) and (path := _held_elsewhere(name, notify)):
         return path
     if hub_id := _hub_id(source):
-        return _fetch_model(hub_id, progress, notify, read or _read_any, update=False)
+        return _fetch_model(hub_id, progress, notify, read or any_model_check(), update=False)
     path = _existing(source)
     if path.is_file() and path.suffix.lower() == ".safetensors":
         if not any(each.exists() and each.samefile(path) for each in weight_files(path.parent)):
@@ -60,11 +61,25 @@ def pull_model(name: str, progress: Progress, notify: Notify) -> Path:
     """Bring the cache up to date with a model on the hub."""
     if not (hub_id := parse_hub_id(name)):
         raise ModelError(f"{name!r} is not a hub id such as owner/repo or bonsai:8b")
-    return _fetch_model(hub_id, progress, notify, _read_any, update=True)
+    return _fetch_model(hub_id, progress, notify, any_model_check(), update=True)
 
 
-def find_tokenizer(source: Source, progress: Progress, notify: Notify) -> Path:
-    """A tokenizer.json, or a GGUF file."""
+def any_model_check(tokenizer: Path | None = None, pooling: Pooling | None = None) -> Read:
+    """For a model that may either generate or be an encoder."""
+
+    def check(path: Path, progress: Progress, notify: Notify) -> None:
+        if pooling or is_encoder(path):
+            encoder_contents.read_contents(path, pooling, progress, notify)
+        else:
+            contents_check(tokenizer)(path, progress, notify)
+
+    return check
+
+
+def find_tokenizer(source: Source | None, progress: Progress, notify: Notify) -> Path | None:
+    """A tokenizer.json or a GGUF file, if one is named."""
+    if source is None:
+        return None
     path = locate(source, tokenizer_files, progress, notify)
     return path / TOKENIZER_FILE if path.is_dir() else path
 
@@ -126,13 +141,6 @@ def _is_cached(name: str) -> bool:
 
             return is_cached(hub_id.repo, hub_id.revision, partial(model_files, selector=hub_id.selector))
     return False
-
-
-def _read_any(path: Path, progress: Progress, notify: Notify) -> object:
-    """A model that generates is read without its tokenizer, since another may be named later."""
-    if is_encoder(path):
-        return encoder_contents.read_contents(path, None, progress, notify)
-    return read_checkpoint(path, progress, notify)
 
 
 def _fetch_model(hub_id: HubId, progress: Progress, notify: Notify, read: Read, *, update: bool) -> Path:

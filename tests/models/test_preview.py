@@ -10,9 +10,11 @@ from shohin.kernels.backend import no_progress
 from shohin.models import load_model
 from shohin.models.encoders.model import load_encoder
 from shohin.models.hub.remote import HubError
+from shohin.models.selection import is_weights
 from shohin.models.sources import find_model
 from tests.support.encoders import write_encoder
 from tests.support.hub import installed_hub
+from tests.support.hybrid_files import write_tiny_hybrid
 from tests.support.model_files import write_tiny_folder, write_tiny_model
 
 
@@ -74,6 +76,15 @@ def test_a_truncated_file_is_refused(hub):
     path = write_tiny_model(hub / "a/b/m.gguf")
     path.write_bytes(path.read_bytes()[:-100])
     assert "truncated" in refusal(hub, "m.gguf")
+
+
+def test_a_tokenizer_is_judged_even_if_the_checkpoint_has_wanted_a_weight(hub):
+    write_tiny_hybrid(hub / "a/b/m.gguf", metadata={"tokenizer.ggml.pre": "newer"})
+    (write_tiny_folder(hub / "a/c") / "tokenizer.json").write_text('{"model": {"type": "Unigram"}}')
+    for name, cause in ("a/b", "'newer', is unknown"), ("a/c", "a/c/tokenizer.json"):
+        with pytest.raises(ModelError, match=cause):
+            find_model(name, no_progress, pytest.fail)
+    assert not [path for path in hub.root.parent.glob("cache/*/snapshots/*/*") if is_weights(path.name)]
 
 
 def test_another_tokenizer_excuses_the_files_own(hub, tmp_path):

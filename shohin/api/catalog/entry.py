@@ -19,7 +19,7 @@ from shohin.kernels.backend import Progress, no_progress
 from shohin.models.encoders.detection import is_encoder
 from shohin.models.hub.offline import cached_only
 from shohin.models.model import find_default
-from shohin.models.sources import find_model, find_tokenizer, model_name
+from shohin.models.sources import any_model_check, find_model, find_tokenizer, model_name
 from shohin.retrieval.settings import EncoderSettings
 from shohin.runtime.logs import get_log
 from shohin.runtime.settings import EngineSettings
@@ -130,13 +130,13 @@ class Entry:
 
     def _fetch(self, progress: Progress) -> None:
         settings = self.settings
+        tokenizer = find_tokenizer(settings["tokenizer"], progress, log.info)
         if settings["model"] is None:
             found = find_default(settings["quantize"], progress, log.info)
             settings["model"], settings["quantize"], path = found
         else:
-            path = find_model(settings["model"], progress, log.info)
-        if settings["tokenizer"] is not None:
-            find_tokenizer(settings["tokenizer"], progress, log.info)
+            check = any_model_check(tokenizer, settings["pooling"])
+            path = find_model(settings["model"], progress, log.info, check)
         if settings["draft"] is not None and settings["speculation"] != "off":
             find_model(settings["draft"], progress, log.info)
         self.path, self.modified = path, path.stat().st_mtime

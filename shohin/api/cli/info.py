@@ -25,12 +25,13 @@ def info(
     from shohin.models import load_model
     from shohin.models.encoders.detection import is_encoder
     from shohin.models.encoders.model import load_encoder
-    from shohin.models.sources import find_model
+    from shohin.models.sources import any_model_check, find_model, find_tokenizer
     from shohin.runtime.sizing import choose_backend
 
     source, resources = settings.model, Resources(settings.threads)
     with show_progress(say) as progress:
-        if source and is_encoder(find_model(source, progress, lambda line: None)):
+        check = any_model_check(find_tokenizer(settings.tokenizer, progress, lambda line: None))
+        if source and is_encoder(find_model(source, progress, lambda line: None, check)):
             facts = load_encoder(source, quantize=bool(settings.quantize), notify=say).describe()
             backend = resources.backend(settings.backend, say)
         else:

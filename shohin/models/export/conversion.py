@@ -9,7 +9,7 @@ from shohin.errors import ModelError, SettingsError
 from shohin.kernels.backend import Progress, no_progress
 from shohin.models.architectures import assemble
 from shohin.models.checkpoint import Notify
-from shohin.models.contents import contents_reader, read_contents
+from shohin.models.contents import contents_check, read_contents
 from shohin.models.export.config import config_metadata, rope_tensors
 from shohin.models.export.tensors import choose_target, encode_tensors
 from shohin.models.export.vocabulary import vocabulary_metadata
@@ -40,8 +40,8 @@ def convert_model(
     """
     target = choose_target(quant)
     _check_output(output, overwrite)
-    override = None if tokenizer is None else find_tokenizer(tokenizer, progress, notify)
-    path = find_model(source, progress, notify, contents_reader(override))
+    override = find_tokenizer(tokenizer, progress, notify)
+    path = find_model(source, progress, notify, contents_check(override))
     _check_apart(output, [path] if override is None else [path, override])
     contents, name = read_contents(path, override, progress, notify), model_name(source, path)
     checkpoint, vocabulary, old, _ = contents

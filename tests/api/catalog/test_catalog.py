@@ -239,6 +239,18 @@ async def test_an_encoder_shares_the_budget_or_serves_alone(memory, tmp_path):
 
 
 @on_one_loop
+async def test_the_start_judges_a_tokenizer_before_the_download(tmp_path):
+    with installed_hub(tmp_path) as hub:
+        (hub / "owner/repo").mkdir(parents=True)
+        write_tiny_model(hub / "owner/repo/m.gguf", layers=1, metadata={"tokenizer.ggml.pre": "newer"})
+        with pytest.raises(ModelError, match=r"^owner/repo/m\.gguf: its pre-tokenizer"):
+            async with started("owner/repo"):
+                pass
+        async with started("owner/repo", tokenizer="a.gguf") as catalog:
+            assert await use(catalog, "owner/repo")
+
+
+@on_one_loop
 async def test_only_the_start_downloads(tmp_path):
     with installed_hub(tmp_path) as hub:
         (hub / "owner/repo").mkdir(parents=True)
