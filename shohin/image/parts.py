@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from shohin.errors import ModelError
@@ -28,7 +29,7 @@ class Part:
     def find(self, model: str, override: str | None, progress: Progress, notify: Notify) -> Path:
         """Its folder or file. An override is another pack to take it from, or the part itself."""
         source, folders = (model, self.folders) if override is None else (override, (*self.folders, ""))
-        path = locate(source, lambda names, selector: self._files(folders, names, selector), progress, notify)
+        path = locate(source, partial(self.files_among, folders=folders), progress, notify)
         if path.is_file():
             if override is None or path.suffix.lower() != ".safetensors":
                 wanted = "a pack's folder" if override is None else "a folder or a .safetensors file"
@@ -41,11 +42,13 @@ class Part:
                 return folder
         raise ModelError(f"{source}: {self._absence}")
 
-    def _files(self, folders: Sequence[str], names: Sequence[str], selector: str | None) -> list[str]:
+    def files_among(
+        self, names: Sequence[str], selector: str | None, folders: Sequence[str] = ()
+    ) -> list[str]:
         """Weights come last, so that a cache which has them has the rest."""
         if selector is not None:
             raise ModelError(f"an image model is named as owner/repo, without ':{selector}'")
-        for prefix in (folder and f"{folder}/" for folder in folders):
+        for prefix in (folder and f"{folder}/" for folder in folders or self.folders):
             inside = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
             weights = _whole_weights(inside) if self.has_weights else []
             if self.small_files[0] in inside and (weights or not self.has_weights):
@@ -64,6 +67,17 @@ DIT = Part(
 TEXT_ENCODER = Part("text encoder", ("text_encoder-mlx-4bit", "text_encoder"), (CONFIG_FILE, TOKENIZER_FILE))
 TOKENIZER = Part("tokenizer", ("tokenizer",), (TOKENIZER_FILE,), has_weights=False)
 VAE = Part("VAE", ("vae",), (CONFIG_FILE,))
+
+
+def is_pack(names: Sequence[str]) -> bool:
+    return any(f"{folder}/{CONFIG_FILE}" in names for folder in DIT.folders)
+
+
+def pack_files(names: Sequence[str], selector: str | None) -> list[str]:
+    """Those of all its parts."""
+    files = [name for part in (DIT, TEXT_ENCODER, VAE) for name in part.files_among(names, selector)]
+    has_tokenizer = any(name.endswith(f"/{TOKENIZER_FILE}") for name in files)
+    return files if has_tokenizer else TOKENIZER.files_among(names, selector) + files
 
 
 def _whole_weights(names: Sequence[str]) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from shohin.errors import ModelError
 from shohin.kernels.backend import Progress, no_progress
@@ -20,6 +21,7 @@ from shohin.models.huggingface.safetensors import INDEX_FILE, weight_files
 from shohin.models.huggingface.vocabulary import TOKENIZER_FILE
 from shohin.models.names import HubId, parse_hub_id
 from shohin.models.selection import (
+    Get,
     check_one_model,
     gguf_files,
     language_models,
@@ -29,8 +31,12 @@ from shohin.models.selection import (
 )
 from shohin.models.stores import lm_studio, ollama
 
+if TYPE_CHECKING:
+    from shohin.models.hub.fetching import Files
+
 Source = str | os.PathLike[str]
 Chooser = Callable[[Sequence[str], str | None], list[str]]  # a repository's files and a selector, to files
+ModelChooser = Callable[[Sequence[str], Get, str | None], list[str]]  # the same, and may read small files
 Read = Callable[[Path, Progress, Notify], object]  # opens a model, or raises ModelError
 
 
@@ -39,7 +45,8 @@ def find_model(source: Source, progress: Progress, notify: Notify, read: Read | 
     if (name := _as_name(source)) and (path := _held_elsewhere(name, notify)):
         return path
     if hub_id := _hub_id(source):
-        return _fetch_model(hub_id, progress, notify, read or any_model_check(), update=False)
+        check = read or any_model_check()
+        return model_path(*_fetch_model(hub_id, model_files, check, progress, notify, update=False))
     path = _existing(source)
     if path.is_file() and path.suffix.lower() == ".safetensors":
         if not any(each.exists() and each.samefile(path) for each in weight_files(path.parent)):
@@ -57,11 +64,11 @@ def find_model(source: Source, progress: Progress, notify: Notify, read: Read | 
         return path / gguf_files(names, None)[0]
 
 
-def pull_model(name: str, progress: Progress, notify: Notify) -> Path:
+def pull_files(name: str, choose: ModelChooser, read: Read, progress: Progress, notify: Notify) -> "Files":
     """Bring the cache up to date with a model on the hub."""
     if not (hub_id := parse_hub_id(name)):
         raise ModelError(f"{name!r} is not a hub id such as owner/repo or bonsai:8b")
-    return _fetch_model(hub_id, progress, notify, any_model_check(), update=True)
+    return _fetch_model(hub_id, choose, read, progress, notify, update=True)
 
 
 def any_model_check(tokenizer: Path | None = None, pooling: Pooling | None = None) -> Read:
@@ -143,11 +150,15 @@ def _is_cached(name: str) -> bool:
     return False
 
 
-def _fetch_model(hub_id: HubId, progress: Progress, notify: Notify, read: Read, *, update: bool) -> Path:
+def _fetch_model(
+    hub_id: HubId, choose: ModelChooser, read: Read, progress: Progress, notify: Notify, *, update: bool
+) -> "Files":
     from shohin.models.hub.fetching import fetch
+
+    def wanted(names: Sequence[str], get: Get) -> list[str]:
+        return choose(names, get, hub_id.selector)
 
     def check(path: Path) -> None:
         read(path, no_progress, lambda line: None)
 
-    choose = partial(model_files, selector=hub_id.selector)
-    return model_path(*fetch(hub_id.repo, hub_id.revision, choose, progress, notify, check, update=update))
+    return fetch(hub_id.repo, hub_id.revision, wanted, progress, notify, check, update=update)

@@ -12,6 +12,7 @@ from shohin.api.cli import (
     image,
     info,
     perplexity,
+    pull,
     run,
     serve,
     stores,
@@ -29,10 +30,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 _COMMANDS: list[Callable[..., None]] = [serve.serve, run.run, chat.chat, info.info, bench.bench]
-_COMMANDS += [image.image, image.repl, convert.convert, validate.validate, perplexity.perplexity]
+_COMMANDS += [image.image, image.repl, convert.convert, validate.validate, perplexity.perplexity, pull.pull]
 for command in _COMMANDS:
     app.command()(with_settings_flags(command))
-app.command()(stores.pull)
 app.command("list")(stores.list_models)
 app.command("rm")(stores.remove)
 app.command()(doctor.doctor)

@@ -1,4 +1,4 @@
-"""`shohin pull`, `list` and `rm`."""
+"""`shohin list` and `rm`."""
 
 import json
 from typing import TYPE_CHECKING, Annotated
@@ -12,24 +12,7 @@ from shohin.errors import ModelError
 if TYPE_CHECKING:
     from shohin.models.stores.stored import StoredModel
 
-_PULLED_HELP = "A hub id, such as owner/repo, owner/repo:Q8_0 or bonsai:8b."
 _REMOVED_HELP = "A model in the Hugging Face cache, as `shohin list` names it."
-
-
-def pull(names: Annotated[list[str], typer.Argument(metavar="MODEL...", help=_PULLED_HELP)]) -> None:
-    """Download models to the Hugging Face cache, or bring them up to date."""
-    from rich.filesize import decimal
-
-    from shohin.api.cli.progress import show_progress
-    from shohin.models.gguf.reader import split_names
-    from shohin.models.huggingface.safetensors import weight_files
-    from shohin.models.sources import pull_model
-
-    for name in names:
-        with show_progress(say) as progress:
-            path = pull_model(name, progress, say)
-        files = weight_files(path) if path.is_dir() else map(path.with_name, split_names(path.name))
-        show_columns([(name, decimal(sum(file.stat().st_size for file in files)), str(path))])
 
 
 def list_models(as_json: AsJson = False) -> None:

@@ -11,8 +11,12 @@ from typer.testing import CliRunner
 
 from shohin.api.cli.commands import app
 from shohin.errors import ModelError
+from shohin.image.model import read_image_model
+from shohin.image.settings import ImageSettings
+from shohin.kernels.backend import no_progress
 from shohin.models import load_model
 from tests.support.hub import installed_hub
+from tests.support.image_packs import TEXT_ENCODER, write_tiny_pack
 from tests.support.model_files import write_tiny_folder, write_tiny_model
 
 TINY = {"layers": 1, "hidden": 32, "inner": 32, "heads": 1, "kv_heads": 1}
@@ -109,6 +113,38 @@ def test_pull_refuses_what_would_not_load(hub):
     with pytest.raises(ModelError, match="not a hub id"):
         shohin("pull", "llama3.2:1b")
     assert listed() == {} and "config.json" in shohin("rm", "-y", "a/gemma").stdout
+
+
+def test_pull_refuses_an_unknown_tokenizer_unless_another_is_named(hub):
+    write_tiny_model(hub / "a/b/m-F16.gguf", metadata={"tokenizer.ggml.pre": "newer"}, **TINY)
+    write_tiny_folder(hub / "a/words", **TINY)
+    with pytest.raises(ModelError, match="'newer', is unknown"):
+        shohin("pull", "a/b:F16")
+    assert listed() == {}
+    shohin("pull", "a/b:F16", "--tokenizer", "a/words")
+    hub.go_down()
+    assert load_model("a/b:F16", tokenizer="a/words", notify=pytest.fail)
+
+
+@pytest.mark.parametrize("tokenizer_folder", [TEXT_ENCODER, "tokenizer"])
+def test_an_image_model_is_pulled_listed_and_removed(hub, tmp_path, tokenizer_folder):
+    write_tiny_pack(pack := hub / "a/image")
+    (pack / tokenizer_folder).mkdir(exist_ok=True)
+    (pack / TEXT_ENCODER / "tokenizer.json").replace(pack / tokenizer_folder / "tokenizer.json")
+    shohin("pull", "a/image")
+    hub.go_down()
+    assert list(listed()) == ["a/image"]
+    assert read_image_model(ImageSettings(model="a/image"), no_progress, pytest.fail)
+    shohin("rm", "-y", "a/image")
+    assert not list(tmp_path.glob("cache/models--*"))
+
+
+def test_an_image_model_of_another_kind_is_refused_before_its_download(hub):
+    write_tiny_pack(hub / "a/image")
+    (hub / "a/image" / TEXT_ENCODER / "config.json").write_text('{"model_type": "t5"}')
+    with pytest.raises(ModelError, match="'t5' is not supported"):
+        shohin("pull", "a/image")
+    assert listed() == {}
 
 
 @pytest.mark.parametrize("answer", ["n\n", "\n", ""])
