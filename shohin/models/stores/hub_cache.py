@@ -135,10 +135,10 @@ def _weights(repo: CachedRepoInfo, model: HubId) -> list[CachedFileInfo]:
 
 
 def _own_part(repo: CachedRepoInfo, file: CachedFileInfo) -> CachedFileInfo:
-    """The client would delete whatever a link points to. One that leaves the repository goes alone."""
+    """The client would delete whatever a link points to, so one that is not to a blob goes alone."""
     if not file.file_path.parent.resolve().is_relative_to(repo.repo_path.resolve()):
         raise ModelError(f"{file.file_path}: a link leads out of the cache to it, so nothing is deleted")
-    if file.blob_path.is_relative_to(repo.repo_path):
+    if file.blob_path == file.file_path or file.blob_path.parent == repo.repo_path / "blobs":
         return file
     return replace(file, blob_path=file.file_path, size_on_disk=0)
 

@@ -204,6 +204,13 @@ def test_rm_does_not_follow_a_link_out_of_the_cache(hub):
     assert own.exists() and not link.is_symlink()
 
 
+def test_rm_of_an_alias_leaves_the_file_that_it_stands_for(hub):
+    shohin("pull", "a/b")
+    Path(listed()["a/b:Q4_0"]["path"]).with_name("alias.gguf").symlink_to("m-Q4_0.gguf")
+    assert "Freed 0 bytes" in shohin("rm", "-y", "a/b:alias.gguf").stderr
+    assert list(listed()) == ["a/b:Q4_0"]
+
+
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
