@@ -152,6 +152,9 @@ def _scan(notify: Notify) -> HFCacheInfo:
         raise ModelError(str(error)) from error
     for warning in cache.warnings:
         notify(f"Skipping part of the Hugging Face cache: {warning}")
+    for file in sorted(cache.incomplete_files, key=lambda file: file.file_path):  # none is ever resumed
+        size = f"{file.size_on_disk / 1e6:,.1f} MB"
+        notify(f"An unfinished download takes {size}; unless it is still running, delete {file.file_path}")
     return cache
 
 

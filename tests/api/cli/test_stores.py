@@ -196,6 +196,13 @@ def test_rm_leaves_what_other_programs_need(hub, tmp_path):
     assert listed() == {} and unfinished.exists() and (snapshot / "config.json").exists()
 
 
+def test_what_a_killed_download_left_is_pointed_out(hub, tmp_path):
+    shohin("pull", "a/b")
+    (unfinished := tmp_path / "cache/models--a--b/blobs/0.1234abcd.incomplete").write_bytes(bytes(200_000))
+    for result in shohin("list"), shohin("rm", "-y", "a/b"):
+        assert f"takes 0.2 MB; unless it is still running, delete {unfinished}\n" in result.stderr
+
+
 def test_rm_does_not_follow_a_link_out_of_the_cache(hub):
     shohin("pull", "a/b")
     link = Path(listed()["a/b:Q4_0"]["path"]).with_name("m-Q8_0.gguf")
