@@ -13,7 +13,7 @@ _MODEL_HELP = "A hub id, such as owner/repo, owner/repo:Q8_0 or bonsai:8b."
 
 
 def pull(
-    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help=_MODEL_HELP)],
+    models: Annotated[list[str], typer.Argument(metavar="MODEL", help=_MODEL_HELP)],
     settings: TokenizerSetting,
 ) -> None:
     """Download models to the Hugging Face cache, or bring them up to date."""

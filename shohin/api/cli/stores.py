@@ -42,7 +42,7 @@ def list_models(as_json: AsJson = False) -> None:
 
 
 def remove(
-    names: Annotated[list[str], typer.Argument(metavar="MODEL...", help=_REMOVED_HELP)],
+    names: Annotated[list[str], typer.Argument(metavar="MODEL", help=_REMOVED_HELP)],
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete without asking.")] = False,
 ) -> None:
     """Delete models from the Hugging Face cache, after showing which files would go."""

@@ -90,6 +90,11 @@ def test_what_is_pulled_is_listed_and_opens_without_the_hub(hub, weights):
     assert row[:3] + row[4:] == ["a/b:Q8_0", f"{len(weights) / 1000:.1f}", "kB", "Hugging", "Face"]
 
 
+@pytest.mark.parametrize("command", ["pull", "rm"])
+def test_the_usage_line_says_once_that_a_model_may_be_repeated(command):
+    assert shohin(command, "--help").stdout.splitlines()[0].count("...") == 1
+
+
 def test_a_quantization_that_two_files_share_is_not_a_name(hub):
     shutil.copy(hub / "a/b/m-Q8_0.gguf", hub / "a/b/m-UD-Q8_0.gguf")
     shohin("pull", "a/b:m-Q8_0.gguf")
