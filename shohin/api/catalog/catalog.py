@@ -144,23 +144,19 @@ class Catalog:
 
     @asynccontextmanager
     async def _joined(self, entry: Entry, keep_alive: float | None) -> AsyncIterator[Stay]:
-        stay = entry.stay
+        """A stay that has its model, or a failure. If one is called off, its requests join the next."""
         most_waiting = entry.settings.get("max_queued_requests", math.inf)  # pictures have their own queue
-        if stay.model is None and stay.users >= most_waiting:
-            raise OverloadedError(f"{stay.users} requests are waiting for {entry.name} to load")
-        stay.users += 1
-        try:
-            if keep_alive is not None:
-                stay.keep_alive = keep_alive
-            if stay.model is None:
-                stay.wake()
-                await stay.arrived.wait()
-            yield stay
-        finally:
-            stay.users -= 1
-            stay.last_used = anyio.current_time()
-            if stay.is_leaving or stay.keep_alive < math.inf:
-                stay.wake()
+        while True:
+            stay = entry.stay
+            if stay.model is None and stay.users >= most_waiting:
+                raise OverloadedError(f"{stay.users} requests are waiting for {entry.name} to load")
+            with stay.joined(keep_alive):
+                if stay.model is None:
+                    stay.wake()
+                    await stay.arrived.wait()
+                if stay.model or stay.failure:
+                    yield stay
+                    return
 
     async def _keep(self, entry: Entry) -> None:
         while not self._closed:
@@ -186,9 +182,9 @@ class Catalog:
     async def _host(self, entry: Entry, stay: Stay) -> None:
         async with AsyncExitStack() as stack:
             async with self._turn:
-                if not stay.users:  # they left while other models loaded
-                    return
-                async with self._room.made_for(entry) if len(self.entries) > 1 else nullcontext():
+                if not (stay.users and await self._room.make_for(entry)):
+                    return  # its requests have left
+                async with self._room.left_for_others(entry):
                     await self._load(entry, stay, stack)
             del self._unloaded[entry]
             while not self._closed and (stay.users or (not stay.is_leaving and stay.seconds_left > 0)):

@@ -2,6 +2,8 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +43,7 @@ class Stay:
     def __init__(self) -> None:
         self.model: Loaded | None = None
         self.failure: Exception | None = None
-        self.arrived = anyio.Event()  # one of those two has been set
+        self.arrived = anyio.Event()  # one of those two has been set, or it was called off
         self.gone = anyio.Event()
         self.claimed: Counter[bool] = Counter()  # bytes, by whether they are in main memory
         self.users = 0  # those that wait for it count too
@@ -49,10 +51,32 @@ class Stay:
         self.keep_alive = math.inf  # seconds for which it may be idle
         self.is_leaving = False
         self._changed = anyio.Event()
+        self._wanted = anyio.CancelScope()
 
     @property
     def seconds_left(self) -> float:
         return self.keep_alive - (0 if self.users else anyio.current_time() - self.last_used)
+
+    @contextmanager
+    def joined(self, keep_alive: float | None) -> Iterator[None]:
+        self.users += 1
+        if keep_alive is not None:
+            self.keep_alive = keep_alive
+        try:
+            yield
+        finally:
+            self.users -= 1
+            self.last_used = anyio.current_time()
+            if not self.users:
+                self._wanted.cancel()
+                self.wake()
+
+    def while_wanted(self) -> anyio.CancelScope:
+        """A scope that is cancelled once it has no users."""
+        self._wanted = anyio.CancelScope()
+        if not self.users:
+            self._wanted.cancel()
+        return self._wanted
 
     def wake(self) -> None:
         """Call it after a change that could end a `wait`."""
@@ -127,6 +151,12 @@ class Entry:
         if not stay.is_leaving:
             stay.is_leaving, self.stay = True, Stay()
             stay.wake()
+
+    def recall(self, stay: Stay) -> None:
+        """Undo `turn_away`, unless the model has begun to unload."""
+        if stay.model:
+            self.stay.arrived.set()
+            stay.is_leaving, self.stay = False, stay
 
     def _fetch(self, progress: Progress) -> None:
         settings = self.settings

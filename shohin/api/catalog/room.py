@@ -26,9 +26,10 @@ class Room:
         with self._device.visit() as worker:
             return await worker.run(measure)
 
-    @asynccontextmanager
-    async def made_for(self, entry: Entry) -> AsyncIterator[None]:
-        """Unload others until it fits. Within the block, what it must leave for the rest counts as taken."""
+    async def make_for(self, entry: Entry) -> bool:
+        """Unload others until it fits, or none could help. False if its requests leave while it waits."""
+        if len(self._entries) == 1:
+            return True
         backend, room = await self.measure(entry)
         if entry.facts is None or room < entry.wanted_bytes:
             await entry.examine(self._device)  # nothing is unloaded for a model whose files have gone bad
@@ -38,8 +39,21 @@ class Room:
             if stay.users:
                 log.info("waiting for memory", held_by=other.name)
             other.turn_away(stay)
-            await stay.gone.wait()
+            with entry.stay.while_wanted():
+                await stay.gone.wait()
+            if not entry.stay.users:
+                other.recall(stay)
+                return False
             backend, room = await self.measure(entry)
+        return True
+
+    @asynccontextmanager
+    async def left_for_others(self, entry: Entry) -> AsyncIterator[None]:
+        """Within the block, what it must leave for the rest counts as taken."""
+        if len(self._entries) == 1:
+            yield
+            return
+        backend, room = await self.measure(entry)
         with self._device.visit() as worker:
             try:
                 await worker.run(self._device.claim, self, backend, self._for_others(entry, backend, room))

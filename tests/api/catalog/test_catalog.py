@@ -138,6 +138,20 @@ async def test_a_load_whose_requests_left_before_its_turn_unloads_nothing(memory
         assert await use(catalog, "c") and b.loads == {"loaded": 1}
 
 
+async def test_a_model_in_use_answers_again_once_nobody_waits_for_its_memory(memory):
+    memory(20 * MIB)
+    async with started("a.gguf", "b.gguf") as catalog, borrow(catalog, "a"):
+        a, b = catalog.entries
+        with anyio.fail_after(30):
+            async with anyio.create_task_group() as patient, anyio.create_task_group() as impatient:
+                impatient.start_soon(use, catalog, "b")
+                await until(lambda: a.present.is_leaving)
+                patient.start_soon(use, catalog, "a")
+                await until(lambda: a.stay.users)
+                impatient.cancel_scope.cancel()
+        assert present(catalog) == ["a"] and (a.loads, b.loads) == ({"loaded": 1}, {})
+
+
 async def test_closing_tells_those_who_wait_for_a_model_to_come_back():
     async def wait_in_vain():
         with pytest.raises(EngineError, match="shutting down"):
