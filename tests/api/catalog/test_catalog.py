@@ -265,6 +265,17 @@ async def test_the_start_judges_a_tokenizer_before_the_download(tmp_path):
 
 
 @on_one_loop
+async def test_pooling_lets_a_qwen3_with_no_head_be_downloaded(tmp_path):
+    with installed_hub(tmp_path) as hub:
+        (write_encoder("qwen3", hub / "owner") / "modules.json").unlink()
+        with pytest.raises(ModelError):
+            async with started("owner/qwen3"):
+                pass
+        async with started("owner/qwen3", pooling="last") as catalog:
+            assert catalog.find(Encoder, "any").present
+
+
+@on_one_loop
 async def test_only_the_start_downloads(tmp_path):
     with installed_hub(tmp_path) as hub:
         (hub / "owner/repo").mkdir(parents=True)
