@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from shohin.errors import RequestError
+from shohin.settings import Threads
 
 DEFAULT_IMAGE_MODEL = "prism-ml/bonsai-image-ternary-4B-mlx-2bit"
 PATCH = 16  # pixels to a side of one token of the transformer
@@ -33,10 +34,7 @@ class ImageSettings(msgspec.Struct, frozen=True, kw_only=True):
     text_encoder_backend: Annotated[str | None, Meta(description="The back end of the text encoder.")] = None
     dit_backend: Annotated[str | None, Meta(description="The back end of the diffusion transformer.")] = None
     vae_backend: Annotated[str | None, Meta(description="The back end of the VAE.")] = None
-    threads: Annotated[
-        Annotated[int, Meta(ge=1, le=1024)] | None,
-        Meta(description="CPU threads for the kernels. Default: the cores that this process may use."),
-    ] = None
+    threads: Threads = None
     resident: Annotated[bool, Meta(description="Keep the text encoder loaded between prompts.")] = True
 
 

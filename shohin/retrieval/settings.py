@@ -5,8 +5,9 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
+from shohin.settings import BackendName, Count, Threads
+
 Pooling = Literal["mean", "first", "last", "max", "rank"]
-Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Truncate = Annotated[bool, Meta(description="Cut an input that is too long, and do not refuse it.")]
 Dimensions = Annotated[Count | None, Meta(description="Keep only this many, from the first.")]
 Normalize = Annotated[bool | None, Meta(description="Scale to length 1. Default: as the model's files say.")]
@@ -21,11 +22,8 @@ class EncoderSettings(msgspec.Struct, frozen=True, kw_only=True):
     """What `Encoder(...)` takes by name."""
 
     model: Annotated[str, Meta(description="A GGUF file, a folder, or owner/repo[@revision][:quant].")]
-    backend: Annotated[str, Meta(description="The back end that runs the model.")] = "auto"
-    threads: Annotated[
-        Annotated[int, Meta(ge=1, le=1024)] | None,
-        Meta(description="CPU threads for the kernels. Default: the cores that this process may use."),
-    ] = None
+    backend: BackendName = "auto"
+    threads: Threads = None
     quantize: Annotated[
         Annotated[str, Meta(pattern=r"^[qQ]8_0\Z")] | None,
         Meta(description="Quantize weights of 16 bits or more at load, to q8_0."),

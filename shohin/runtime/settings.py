@@ -9,10 +9,9 @@ from msgspec import Meta
 
 from shohin.errors import SettingsError
 from shohin.runtime.fields import parse_fields
+from shohin.settings import BackendName, Count, MetricsPrefix, Threads
 
 LONGEST_DRAFT = 15  # with the token before them, they fill whole tiles
-
-Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
 
@@ -44,11 +43,8 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         Literal["auto", "off"],
         Meta(description="Guess tokens from the grammar, the request's own text and any draft model."),
     ] = "auto"
-    backend: Annotated[str, Meta(description="The back end that runs the model.")] = "auto"
-    threads: Annotated[
-        Annotated[int, Meta(ge=1, le=1024)] | None,
-        Meta(description="CPU threads for the kernels. Default: the cores that this process may use."),
-    ] = None
+    backend: BackendName = "auto"
+    threads: Threads = None
     context_length: Annotated[
         Annotated[int, Meta(ge=2)] | None,
         Meta(description="Tokens in a prompt and its answer. Default: the model's, as far as memory allows."),
@@ -94,9 +90,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     reader_timeout: Annotated[
         float, Meta(gt=0, le=86400, description="Seconds after which a stream that stays paused is dropped.")
     ] = 60.0
-    metrics_prefix: Annotated[
-        str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*\Z", description="What every metric's name begins with.")
-    ] = "shohin"
+    metrics_prefix: MetricsPrefix = "shohin"
 
     @classmethod
     def parse(cls, values: Mapping[str, object]) -> Self:

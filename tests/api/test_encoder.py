@@ -112,6 +112,15 @@ async def test_on_the_cpu_a_vector_has_the_same_bits_in_any_batch(tiny, name):
     assert np.array_equal(together, alone * 9)
 
 
+@pytest.mark.parametrize("setting", [{"threads": 0}, {"threads": 1025}, {"backend": 1}], ids=str)
+def test_a_shared_setting_is_refused_as_an_engine_refuses_it(setting):
+    with pytest.raises(SettingsError) as by_engine:
+        Engine("any", **setting)
+    with pytest.raises(SettingsError) as by_encoder:
+        Encoder("any", **setting)
+    assert str(by_encoder.value) == str(by_engine.value)
+
+
 async def test_settings_outrank_the_files(tiny, tmp_path):
     async with tiny("bert", quantize="Q8_0", context_length=128) as encoder:
         assert (encoder.context_length, encoder.describe()["formats"]["Q8_0"]) == (128, 12)
