@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import anyio
+from prometheus_client import CollectorRegistry
 
 from shohin.actors.batcher import Batcher
 from shohin.actors.device import Device
@@ -13,6 +14,7 @@ from shohin.kernels.backend import Progress, no_progress
 from shohin.kernels.weights import Floats
 from shohin.models.encoders.model import Task
 from shohin.models.encoders.network import Input
+from shohin.retrieval.meters import EncoderMeters
 from shohin.retrieval.results import Embeddings, Ranked, Ranking, to_ranks, to_vectors
 from shohin.retrieval.runner import Runner
 from shohin.retrieval.settings import EmbedOptions, EncoderSettings, RerankOptions
@@ -51,6 +53,7 @@ class Encoder:
         self.settings = parse_fields(EncoderSettings, values, lambda message, _: SettingsError(message))
         self._device = Device.for_model(device, self.settings.threads)
         self._progress, self._notify = progress, notify or log_notice
+        self._meters = EncoderMeters(self.settings.metrics_prefix)
         self._batcher: Batcher | None = None
         self._open: _Open | None = None
 
@@ -89,24 +92,32 @@ class Encoder:
         """The most tokens in one input, or in a query and a document together."""
         return self._opened().runner.context_length
 
+    @property
+    def metrics_registry(self) -> CollectorRegistry:
+        return self._meters.registry
+
     def describe(self) -> dict[str, Any]:
         """Facts for people, as JSON values."""
         return self._opened().runner.model.describe() | {"context_length": self.context_length}
 
     async def embed(self, inputs: str | Iterable[str | Sequence[int]], **options: Any) -> Embeddings:
         """A vector for each text or list of token ids. `options` are the fields of `EmbedOptions`."""
-        runner, chosen = self._runner_for("embed"), _parse(EmbedOptions, options)
-        model = runner.model
-        if (dimensions := chosen.dimensions or model.dimensions) > model.dimensions:
-            raise RequestError(f"dimensions: {model.name} has only {model.dimensions}", param="dimensions")
-        outputs, tokens = await self._compute(runner.reader.texts(inputs, chosen), chosen.when_full)
+        with self._meters.request():
+            runner, chosen = self._runner_for("embed"), _parse(EmbedOptions, options)
+            model = runner.model
+            if (dimensions := chosen.dimensions or model.dimensions) > model.dimensions:
+                problem = f"dimensions: {model.name} has only {model.dimensions}"
+                raise RequestError(problem, param="dimensions")
+            outputs, tokens = await self._compute(runner.reader.texts(inputs, chosen), chosen.when_full)
         normalize = model.recipe.normalises if chosen.normalize is None else chosen.normalize
         return Embeddings(to_vectors(outputs, dimensions, normalize), tokens)
 
     async def rerank(self, query: str, documents: Iterable[str], **options: Any) -> Ranking:
         """Each document's score, the best first. `options` are the fields of `RerankOptions`."""
-        runner, chosen = self._runner_for("rerank"), _parse(RerankOptions, options)
-        outputs, tokens = await self._compute(runner.reader.pairs(query, documents, chosen), chosen.when_full)
+        with self._meters.request():
+            runner, chosen = self._runner_for("rerank"), _parse(RerankOptions, options)
+            pairs = runner.reader.pairs(query, documents, chosen)
+            outputs, tokens = await self._compute(pairs, chosen.when_full)
         return Ranking(to_ranks(outputs, runner.model.recipe.sigmoid)[: chosen.top_n], tokens)
 
     async def _compute(self, reading: Iterator[Input], when_full: str) -> tuple[list[Floats], int]:
@@ -118,7 +129,9 @@ class Encoder:
             )
         async with places:
             inputs = await anyio.to_thread.run_sync(_read, reading)
-            return await batcher.compute(inputs), sum(len(each.ids) for each in inputs)
+            outputs, tokens = await batcher.compute(inputs), sum(len(each.ids) for each in inputs)
+        self._meters.record_work(len(inputs), tokens)
+        return outputs, tokens
 
     def _runner_for(self, task: Task) -> Runner:
         if task != self.task:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from shohin.settings import BackendName, Count, Threads
+from shohin.settings import BackendName, Count, MetricsPrefix, Threads
 
 Pooling = Literal["mean", "first", "last", "max", "rank"]
 Truncate = Annotated[bool, Meta(description="Cut an input that is too long, and do not refuse it.")]
@@ -38,6 +38,7 @@ class EncoderSettings(msgspec.Struct, frozen=True, kw_only=True):
     max_queued_requests: Annotated[
         Count, Meta(description="Requests that may be under way at once; further ones wait or are refused.")
     ] = 256
+    metrics_prefix: MetricsPrefix = "shohin"
 
 
 class _Options(msgspec.Struct, frozen=True, kw_only=True):

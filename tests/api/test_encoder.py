@@ -121,6 +121,22 @@ def test_a_shared_setting_is_refused_as_an_engine_refuses_it(setting):
     assert str(by_encoder.value) == str(by_engine.value)
 
 
+async def test_requests_are_counted_by_how_they_end(tiny):
+    async with tiny("bert", metrics_prefix="own") as encoder:
+        await encoder.embed([[2, 3], [2, 5, 3]])
+        with pytest.raises(RequestError):
+            await encoder.embed("any", dimensions=65)
+        with anyio.CancelScope() as scope:
+            scope.cancel()
+            await encoder.embed("any")
+    with pytest.raises(EngineError):
+        await encoder.embed("any")
+    read = encoder.metrics_registry.get_sample_value
+    for outcome in ("completed", "invalid", "cancelled", "error"):
+        assert read("own_encoder_requests_total", {"outcome": outcome}) == 1
+    assert (read("own_encoder_inputs_total"), read("own_encoder_tokens_total")) == (2, 5)
+
+
 async def test_settings_outrank_the_files(tiny, tmp_path):
     async with tiny("bert", quantize="Q8_0", context_length=128) as encoder:
         assert (encoder.context_length, encoder.describe()["formats"]["Q8_0"]) == (128, 12)
@@ -242,6 +258,8 @@ async def test_a_full_queue_refuses_and_a_cancelled_request_frees_it(tiny, gate)
             await until(lambda: gate.batches)
             with pytest.raises(OverloadedError):
                 await encoder.embed("any", when_full="refuse")
+            read = encoder.metrics_registry.get_sample_value
+            assert read("shohin_encoder_requests_total", {"outcome": "overloaded"}) == 1
             group.cancel_scope.cancel()
         gate.set()
         await encoder.embed([[5]], when_full="refuse")

@@ -8,6 +8,7 @@ import msgspec
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from shohin.api.encoder import Encoder
 from shohin.api.engine import Engine
 from shohin.api.http.service import Service
 from shohin.runtime.kv_policy import LEVELS, KvCacheLevel
@@ -22,6 +23,7 @@ def model_metrics(service: Service) -> list[Metric]:
     """With several models, each one's own metrics have a `model` label."""
     catalog = service.catalog
     registries = {entry: engine.metrics_registry for entry, engine in catalog.loaded(Engine).items()}
+    registries |= {entry: encoder.metrics_registry for entry, encoder in catalog.loaded(Encoder).items()}
     registries |= {each: service.renderer.metrics_registry for each in catalog.entries if each.offer.is_image}
     scrapes = {entry.name: registry.collect() for entry, registry in registries.items()}
     if catalog.has_several:

@@ -1,12 +1,14 @@
 """/v1/embeddings and /v1/rerank, beside a chat model."""
 
+import logging
+
 import numpy as np
 import pytest
 from openai.types import CreateEmbeddingResponse
 
 from tests.api.http.test_requests import refusal
 from tests.support.encoders import QUERY, TEXTS, expected, write_encoder
-from tests.support.server import live_server
+from tests.support.server import eventually, live_server
 
 EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
 
@@ -51,6 +53,30 @@ def test_a_long_input_is_refused_unless_it_may_be_cut(server):
     )
     reply = server.http.post(EMBEDDINGS, json={"input": TEXTS[4], "truncate": True}).json()
     assert reply["usage"]["prompt_tokens"] == 100
+
+
+@pytest.mark.parametrize(
+    ("path", "model", "fields"),
+    [
+        (EMBEDDINGS, "bert", {"input": TEXTS[:2]}),
+        ("/api/embed", "bert", {"input": TEXTS[:2]}),
+        (RERANK, "bert-reranker", {"query": QUERY, "documents": TEXTS[:2]}),
+    ],
+)
+def test_metrics_and_log_lines_name_the_encoder(server, caplog, path, model, fields):
+    def counts():
+        requests = server.metric("encoder_requests_total", model=model, outcome="completed")
+        work = [server.metric(f"encoder_{name}_total", model=model) for name in ("inputs", "tokens")]
+        return np.array([requests, *work])
+
+    caplog.set_level(logging.INFO, "shohin")
+    server.http.post(path, json=fields | {"model": model}).raise_for_status()  # which loads it
+    before = counts()
+    reply = server.http.post(path, json=fields | {"model": model})
+    tokens = reply.json().get("prompt_eval_count") or reply.json()["usage"]["prompt_tokens"]
+    assert (counts() - before).tolist() == [1, 2, tokens]
+    lines = eventually(lambda: [each for each in caplog.records if getattr(each, "path", "") == path])
+    assert {(each.message, each.model) for each in lines} == {("replied", model)}
 
 
 def test_documents_come_back_best_first(server):
