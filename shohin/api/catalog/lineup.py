@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import asdict
 
+from shohin.api.spellings import fields_of, read_value
 from shohin.errors import RequestError, SettingsError
 from shohin.image.settings import ImageSettings, RenderOptions
 from shohin.retrieval.settings import EncoderSettings, Pooling
@@ -44,7 +45,7 @@ class ModelSettings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class _Aliases(msgspec.Struct):
-    aliases: Name | tuple[Name, ...] = ()
+    aliases: tuple[Name, ...] = ()
 
 
 class Offer(msgspec.Struct, frozen=True):
@@ -124,11 +125,18 @@ def _offer(shared: Mapping[str, object], name: str | None, row: Values, *, is_im
         for key in row.keys() & _FOR_ALL:
             raise SettingsError(f"{key} is for all models, so it goes at the top")
         _check_known(row, {*known, "aliases"})
-        aliases = parse_settings(_Aliases, row).aliases
-        names = (name, *([aliases] if isinstance(aliases, str) else aliases)) if name else ()
+        row = {key: _read(key, value) for key, value in row.items()}
+        names = (name, *parse_settings(_Aliases, row).aliases) if name else ()
         return Offer(*checked(row), names, is_image)
     except (SettingsError, RequestError) as error:
         raise SettingsError(f"{place}{error}") from None
+
+
+def _read(key: str, value: object) -> object:
+    """A row's value, read as at the top of the file. Where two kinds have the key, the first is meant."""
+    kinds = EngineSettings, ModelSettings, GenerationOptions, ImageSettings, RenderOptions, _Aliases
+    kind, field = next((kind, field) for kind in kinds for field in fields_of(kind) if field.name == key)
+    return None if value is None else read_value(kind, field, value, key)
 
 
 def _respelt(name: str, row: Values) -> Values:

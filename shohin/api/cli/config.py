@@ -1,6 +1,5 @@
 """Settings from flags, then SHOHIN_* variables, then a TOML file."""
 
-import json
 import os
 import tomllib
 from collections.abc import Mapping
@@ -14,6 +13,7 @@ from shohin.api.catalog.lineup import ModelSettings
 from shohin.api.cli.display import DisplaySettings
 from shohin.api.http.settings import ServerSettings
 from shohin.api.ray.settings import ReplicaSettings
+from shohin.api.spellings import read_value
 from shohin.errors import SettingsError
 from shohin.image.settings import ImageSettings, RenderOptions
 from shohin.runtime.fields import did_you_mean
@@ -31,8 +31,6 @@ KINDS = (
     *(EngineSettings, ModelSettings, ServerSettings, ReplicaSettings),
 )
 _KEYS = {name for kind in KINDS for name in kind.__struct_fields__} - PER_REQUEST
-_SWITCHES = {"true": True, "yes": True, "on": True, "1": True}
-_SWITCHES |= {"false": False, "no": False, "off": False, "0": False}
 
 
 def decode_text(raw: bytes, source: str) -> str:
@@ -87,51 +85,11 @@ def resolve(
         }
         for source, value in sources.items():
             if value is not None:
-                values[name] = _convert(kind, field, value, source)
+                is_path = name in FROM_FILE and isinstance(value, str)
+                values[name] = read_text(value) if is_path else read_value(kind, field, value, source)
                 break
     return kind(**values)
 
 
 def flag_name(field: str) -> str:
     return "--" + field.replace("_", "-")
-
-
-def plain_type(kind: inspect.Type) -> inspect.Type:
-    """The type without its description, and without `| None`."""
-    if isinstance(kind, inspect.Metadata):
-        return plain_type(kind.type)
-    if isinstance(kind, inspect.UnionType):
-        return plain_type(next(each for each in kind.types if not isinstance(each, inspect.NoneType)))
-    return kind
-
-
-def _convert(kind: type[msgspec.Struct], field: inspect.Field, value: Any, source: str) -> Any:
-    if field.name in FROM_FILE and isinstance(value, str):
-        return read_text(value)
-    plain = plain_type(field.type)
-    try:
-        value = _from_text(plain, value) if isinstance(value, str) else value
-        return getattr(msgspec.convert({field.name: value}, kind, strict=False, str_keys=True), field.name)
-    except (ValueError, RecursionError) as error:
-        problem = str(error).partition(" - at ")[0].replace("`", "").replace(" | null", "")
-        if isinstance(plain, inspect.LiteralType):
-            problem = "choose from " + ", ".join(map(str, plain.values))
-        raise SettingsError(f"{source}: {problem[0].lower()}{problem[1:]}") from None
-
-
-def _from_text(plain: inspect.Type, text: str) -> Any:
-    """What a person means by `text`, for a field of this type."""
-    match plain:
-        case inspect.IntType():
-            return int(text) if text.strip().removeprefix("-").isdecimal() else text
-        case inspect.FloatType():
-            return float(text)
-        case inspect.BoolType():
-            return _SWITCHES.get(text.strip().lower(), text)
-        case inspect.LiteralType():
-            return text.strip().lower()
-        case inspect.CollectionType():
-            return json.loads(text) if text.startswith('["') else [text]
-        case inspect.DictType():
-            return json.loads(text)
-    return text

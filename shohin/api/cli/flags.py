@@ -11,7 +11,8 @@ import msgspec
 import typer
 from msgspec import inspect as types
 
-from shohin.api.cli.config import FROM_FILE, flag_name, plain_type, read_config, resolve
+from shohin.api.cli.config import FROM_FILE, flag_name, read_config, resolve
+from shohin.api.spellings import fields_of, plain_type
 from shohin.errors import SettingsError
 from shohin.runtime.options import PER_REQUEST, GenerationOptions
 from shohin.runtime.settings import EngineSettings
@@ -70,9 +71,7 @@ def with_settings_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _fields(kind: type[msgspec.Struct], marks: list[Omit]) -> list[types.Field]:
-    described = types.type_info(kind)
-    assert isinstance(described, types.StructType)
-    return [field for field in described.fields if not any(field.name in mark.names for mark in marks)]
+    return [field for field in fields_of(kind) if not any(field.name in mark.names for mark in marks)]
 
 
 def _flag(field: types.Field) -> inspect.Parameter:

@@ -6,6 +6,8 @@ import pytest
 
 from shohin import SettingsError
 from shohin.api.catalog.lineup import Lineup
+from shohin.api.cli.config import KINDS, resolve
+from shohin.api.spellings import fields_of
 
 
 def offers_in(text):
@@ -57,6 +59,31 @@ def test_a_row_for_a_model_that_is_named_at_the_top_is_that_model():
     assert offers[2].is_image and offers[2].defaults["width"] == 64
 
 
+@pytest.mark.parametrize(
+    ("line", "meaning"),
+    [
+        ("kv_precision = 'Q8'", "q8"),
+        ("pooling = ' Mean'", "mean"),
+        ("prefix_cache = 'Off'", False),
+        ("prefix_cache = 0", False),
+        ("max_tokens = '064'", 64),
+        ("temperature = '.5'", 0.5),
+        ("stop = 'END'", ("END",)),
+        ("""stop = '["a", "b"]'""", ("a", "b")),
+        ("""logit_bias = '{"5": -1}'""", {5: -1}),
+        ("resident = 'no'", False),
+        ("width = '64'", 64),
+    ],
+)
+def test_a_value_in_a_row_means_what_it_does_at_the_top(line, meaning):
+    [key] = top = tomllib.loads(line)
+    kind = [kind for kind in KINDS if key in kind.__struct_fields__][-1]
+    assert getattr(resolve(kind, fields_of(kind), {}, top), key) == meaning
+    is_image = key in ("resident", "width")
+    offer = offers_in(f"{'image_model' if is_image else 'model'} = 'a'\n[models.a]\n{line}")[-1]
+    assert (offer.defaults | offer.settings)[key] == meaning
+
+
 def test_a_table_alone_takes_the_place_of_the_default_model():
     assert [each.settings["model"] for each in offers_in('[models."bonsai:8b"]')] == ["bonsai:8b"]
     assert [each.settings["model"] for each in offers_in('extra_model = ["b"]')] == [None, "b"]
@@ -71,7 +98,7 @@ def test_a_table_alone_takes_the_place_of_the_default_model():
         ("models.a.top_p = 2", "models.a: top_p: expected float <= 1"),
         ("models.a.kv_memory = 'much'", "models.a: kv_memory"),
         ("pooling = 'cls'", "^pooling: invalid"),
-        ("models.a.pooling = 'cls'", "models.a: pooling: invalid"),
+        ("models.a.pooling = 'cls'", "models.a: pooling: choose from first, last, max, mean, rank"),
         ("models.a.aliases = [1]", "models.a: aliases"),
         ("kv_memory = 'much'\n[models.a]", "^kv_memory"),
         ("models.a = 1", "^models: expected object"),
