@@ -38,12 +38,23 @@ class Answer(NamedTuple):
         return self.arrivals[0] - self.sent
 
 
+def random_prompt(server: Server, tokens: int) -> list[int]:
+    """From the model's own ids, but for the first few and the last of many, which are often special."""
+    connection = http.client.HTTPConnection("127.0.0.1", server.port)
+    connection.request("GET", "/tokenizer_info")
+    end = min(json.load(connection.getresponse())["vocab_size"], 30_000)
+    connection.close()
+    return random.Random(0).choices(range(end // 30, end), k=tokens)
+
+
 def ask(server: Server, prompt: list[int], tokens: int = 8) -> Answer:
     body = {"prompt": prompt, "max_tokens": tokens, "seed": 1, "logprobs": 1, "ignore_eos": True}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     connection, sent = http.client.HTTPConnection("127.0.0.1", server.port), time.perf_counter()
     connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
-    lines = (line for line in connection.getresponse() if line.startswith(b"data: {"))
+    if (reply := connection.getresponse()).status != 200:
+        raise SystemExit(f"the server refused the prompt: {json.load(reply)['error']['message']}")
+    lines = (line for line in reply if line.startswith(b"data: {"))
     *events, (_, last) = [(time.perf_counter(), json.loads(line.removeprefix(b"data:"))) for line in lines]
     connection.close()
     logprobs = [event["choices"][0]["logprobs"] for _, event in events]
@@ -80,11 +91,11 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=2000)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     arguments = parser.parse_args()
-    prompt = random.Random(0).choices(range(1000, 30000), k=arguments.tokens)
     with tempfile.TemporaryDirectory(dir=arguments.model.parent) as name, ThreadPoolExecutor(1) as pool:
         folder = Path(name)  # beside the model, since /tmp may be in memory
         command = [*shohin_command(arguments.model, arguments.threads), "--kv-disk", name]
         with until_killed(command) as server:
+            prompt = random_prompt(server, arguments.tokens)
             cold = ask(server, prompt)
             time.sleep(SECONDS_TO_WRITE)
         size = sum(path.stat().st_size for path in folder.glob("*/*"))
