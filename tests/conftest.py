@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.clock import DEVICE_CLOCK
+from tests.support.threads import forget_threads
 from tests.support.toy_model import ToyBackend, toy_model
 
 # The same examples on every run, and no deadline for a busy machine to miss.
@@ -14,6 +15,10 @@ settings.load_profile("repeatable")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 if hasattr(signal, "SIGHUP"):  # nohup does the same to this one
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+def pytest_runtest_setup():
+    forget_threads()
 
 
 @pytest.fixture(params=["asyncio", "trio"])

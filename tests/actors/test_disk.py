@@ -17,15 +17,12 @@ from tests.support.disk_rig import files_in
 from tests.support.hybrid_files import write_tiny_hybrid
 from tests.support.model_files import write_tiny_model
 from tests.support.rig import prompt
+from tests.support.threads import engine_threads
 from tests.support.toy_model import until
 
 pytestmark = pytest.mark.anyio
 
 PROMPT, OPTIONS = prompt(200), {"max_tokens": 6, "seed": 1, "logprobs": True, "ignore_eos": True}
-
-
-def engine_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("shohin")]
 
 
 async def ask(model=None, **settings):

@@ -72,7 +72,7 @@ async def test_the_smallest_buffer_holds_many_echoed_choices(toy):
 
 
 async def test_a_reader_that_stays_away_is_dropped(toy):
-    async with Engine(stream_buffer=4, reader_timeout=0.01) as engine, engine.stream_complete("a") as stream:
+    async with Engine(stream_buffer=4, reader_timeout=0.25) as engine, engine.stream_complete("a") as stream:
         await until(lambda: ended(engine, "stalled"))
         assert is_idle(engine)
         assert len(await stream.receive()) == 5

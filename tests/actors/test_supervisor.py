@@ -12,13 +12,10 @@ import anyio
 import pytest
 
 from shohin import Engine, EngineError, ModelError
+from tests.support.threads import engine_threads
 from tests.support.toy_model import ByteTokenizer, babble, toy_model, until
 
 pytestmark = pytest.mark.anyio
-
-
-def engine_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("shohin")]
 
 
 async def test_one_thread_does_everything_on_the_device(toy):

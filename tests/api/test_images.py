@@ -19,12 +19,9 @@ from shohin import (
 )
 from tests.support.renders import OPTIONS, PROMPT, pixels_of
 from tests.support.server import eventually
+from tests.support.threads import engine_threads
 
 pytestmark = pytest.mark.image
-
-
-def session_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("shohin-device")]
 
 
 def test_callers_on_any_thread_share_the_sessions_own(pack, expected, gate):
@@ -112,7 +109,7 @@ def test_a_bad_request_is_refused_before_anything_loads(tmp_path, prompt, option
 def test_a_session_that_cannot_open_leaves_no_thread(tmp_path):
     with pytest.raises(SettingsError, match="did you mean 'resident'"):
         ImageSession(tmp_path, residnet=False)
-    before = set(session_threads())
+    before = set(engine_threads("shohin-device"))
     with pytest.raises(ModelError), ImageSession(tmp_path, backend="reference"):
         pass
-    eventually(lambda: set(session_threads()) <= before)
+    eventually(lambda: set(engine_threads("shohin-device")) <= before)

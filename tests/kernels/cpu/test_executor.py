@@ -10,6 +10,7 @@ import pytest
 from shohin.errors import BackendError, ModelError
 from shohin.kernels.batch import Draw, Sampler, Span
 from shohin.kernels.cpu import CpuBackend
+from shohin.kernels.cpu.isa import choose_isa
 from shohin.kernels.formats import FORMATS
 from shohin.kernels.kv import KvPrecision, page_reference
 from shohin.kernels.layers import Linear
@@ -167,3 +168,10 @@ def test_one_network_with_each_way_of_multiplying_codes(load):
     sampled = Draw(Sampler(0.8, top_k=20, top_p=0.9, seed=3))
     picked = executor.run([Span(tokens, 0, table, [sampled] * 40)])
     assert picked == [sample(executor.logits(index), sampled, index + 1) for index in range(40)]
+
+
+@pytest.mark.tier
+@pytest.mark.skipif(choose_isa().name != "neon-i8mm", reason="only Arm has it")
+@pytest.mark.parametrize("name", ["Q2_0", "Q8_0"])
+def test_the_squares_of_i8mm_are_the_products_of_single_tokens(load, name):
+    test_a_product_matches_the_reference_and_is_the_same_in_any_batch(load, LAYOUTS[name])
