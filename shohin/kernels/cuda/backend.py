@@ -57,9 +57,8 @@ class CudaBackend:
 
     def load(self, network: Network, limits: Limits, progress: Progress = no_progress) -> CudaExecutor:
         stored = with_scales_merged if self.arithmetic.products is Products.INT8 else blueprint.as_given
-        return CudaExecutor(
-            blueprint.Blueprint(self.device, self.arithmetic, network, limits, stored), progress
-        )
+        plan = blueprint.Blueprint(self.device, self.arithmetic, network, limits, stored)
+        return CudaExecutor(plan, progress)
 
     def load_layers(self, layers: Sequence[Linear], progress: Progress = no_progress) -> CudaOps:
         if any(weight.rotation for layer in layers for weight in layer.weights):

@@ -88,10 +88,8 @@ class Blueprint:
 
         split_teams = ATTENTION_BLOCKS * self.device.multiprocessors // 2
         key_heads = max(node.layer.key_heads if isinstance(node.layer, DeltaNet) else 0 for node in nodes)
-        yield (
-            "partials",
-            4 * split_teams * self.most_segments * tiling.SHORT_PIECE_ROWS * (self.kv.head_size + 2),
-        )
+        partial_rows = split_teams * self.most_segments * tiling.SHORT_PIECE_ROWS
+        yield "partials", 4 * partial_rows * (self.kv.head_size + 2)
         yield "arrivals", 4 * max(split_teams, limits.spans * key_heads)
 
         chunks = limits.draws * ceil_div(self.vocab_size, tiling.CHUNK)

@@ -31,9 +31,9 @@ class Forms(NamedTuple):
 
     def form_of(self, finishing: Finishing) -> str:
         """A second finishing costs a launch before each product that wants it."""
-        return (
-            "operands" if finishing == PLAIN else "finished" if finishing == self.finishing else "refinished"
-        )
+        if finishing == PLAIN:
+            return "operands"
+        return "finished" if finishing == self.finishing else "refinished"
 
 
 def with_copies(nodes: list[Node]) -> list[Node]:
@@ -62,9 +62,8 @@ def forms_of(node: Node, limits: Limits, products: Products) -> Forms:
 
     layers = list(_products(node))
     wanted = [matrix.finishing(products) for layer in layers for matrix in matrices(layer)]
-    forms = Forms(
-        buffers, layers[0].norm if layers else None, next((each for each in wanted if each != PLAIN), PLAIN)
-    )
+    first = next((each for each in wanted if each != PLAIN), PLAIN)
+    forms = Forms(buffers, layers[0].norm if layers else None, first)
     is_read = any(each.residual is node or not isinstance(each.layer, Linear) for each in node.readers)
     if is_read or forms.finishing != PLAIN or node.source is None:  # an embedding starts as values
         need("values", node.width, 4 * node.width)
@@ -91,10 +90,9 @@ def _products(node: Node) -> Iterator[Linear]:
 def _needs_copy(node: Node, source: Node) -> bool:
     if not isinstance(node.layer, Linear):
         return False
+    sums_no_squares = isinstance(source.layer, Attention | DeltaNet)
     return (
         node.layer.norm is not next(_products(source)).norm  # operands carry the gains of one norm
-        or (
-            node.layer.norm is not None and isinstance(source.layer, Attention | DeltaNet)
-        )  # they sum no squares
+        or (node.layer.norm is not None and sums_no_squares)
         or node.residual is source  # it would overwrite the operands that it reads
     )

@@ -81,7 +81,8 @@ def tilings(weights: TileFormat, products: Products, order: Order, tokens: int) 
 
 def _tensor_tilings(most: int, depth: int, order: Order, tokens: int) -> list[Tiling]:
     if tokens <= 8:
-        return [Tiling(min(most, 2), 1, 1, 8, depth, 4 * depth, 2), Tiling(1, 1, 1, 8, 2, 8, 2)]
+        narrow = Tiling(1, 1, 1, 8, 2, 8 if most > 1 else 4, 2)
+        return [Tiling(min(most, 2), 1, 1, 8, depth, 4 * depth, 2), narrow]
     if tokens <= 16:
         return [Tiling(min(most, 2), 2, 1, 8, depth, 4, 2), Tiling(1, 2, 1, 8, depth, 4, 2)]
     if order is Order.FIXED:
