@@ -132,8 +132,8 @@ def test_the_largest_sums_do_not_overflow(route, channels):
     rows[1::2, -2] *= -1
     rows[:, -1] = np.where(np.arange(SIZE) % 2, 1, -1)
     rows[1::2, -1, ::4] *= -1
-    for key_size in np.linspace(8, 16, 9):  # every scale in an octave, and each as full as it can be
-        network = OnlyAttention(rows * np.array([1, 1, 1, key_size * 0.999, 1])[:, None])
+    for size in 7.99, 8.01, 8.03, 8.1, 8.3:  # around one that fills a scale's codes to the brim
+        network = OnlyAttention(rows * np.array([1, 1, 1, size, size])[:, None])
         expected = attended(network, ReferenceBackend(), first=96, route=route)
         assert error(attended(network, first=96, route=route), expected) < 1e-3
 
