@@ -9,7 +9,7 @@ from typing import Any
 
 import cupy
 import numpy as np
-from cupy.cuda import runtime
+from cupy.cuda import nvrtc, runtime
 from numpy.typing import NDArray
 
 from shohin import host
@@ -18,7 +18,7 @@ from shohin.kernels.backend import Progress
 from shohin.kernels.cuda.kernels import OPTIONS, Kernel, Launch
 from shohin.kernels.weights import Bytes, Floats
 
-_OLDEST_IN_CUDA_13 = (7, 5)
+_OLDEST_IN_CUDA_13, _CUDA_13_DRIVER = (7, 5), 13000
 _OVERLAP_CAPABILITY, _OVERLAP_DRIVER = (9, 0), 12030  # for programmatic dependent launch inside a graph
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
@@ -56,11 +56,14 @@ class Gpu:
         self.name: str = properties["name"].decode()
         self.multiprocessors: int = properties["multiProcessorCount"]
         self.capability: tuple[int, int] = properties["major"], properties["minor"]
-        driver, toolkit = runtime.driverGetVersion(), runtime.runtimeGetVersion()
-        self.versions = f"driver {driver}, CUDA {toolkit}, CuPy {cupy.__version__}"
-        if self.capability < _OLDEST_IN_CUDA_13 and toolkit >= 13000:
-            remedy = 'uninstall cupy-cuda13x and, in a clone of Shohin, run: pip install ".[cuda12]"'
-            raise BackendError(f"{self.name} is too old for CUDA 13; {remedy}")
+        driver, (major, minor) = runtime.driverGetVersion(), _compiler_version()
+        self.versions = f"driver {driver}, NVRTC {major}.{minor}, CuPy {cupy.__version__}"
+        if major >= 13 and (self.capability < _OLDEST_IN_CUDA_13 or driver < _CUDA_13_DRIVER):
+            culprit = self.name if self.capability < _OLDEST_IN_CUDA_13 else "the NVIDIA driver"
+            raise BackendError(
+                f"{culprit} is too old for CUDA 13, whose compiler is installed; "
+                'in a new environment and a clone of Shohin, run: pip install ".[cuda12]"'
+            )
         self.overlaps = self.capability >= _OVERLAP_CAPABILITY and driver >= _OVERLAP_DRIVER
         # CuPy's own launch cannot carry attributes, so launches go to the driver.
         self._driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
@@ -177,6 +180,16 @@ class GpuArrayQueue(GpuQueue):
     def close(self) -> None:
         super().close()
         cupy.get_default_memory_pool().free_all_blocks()
+
+
+def _compiler_version() -> tuple[int, int]:
+    """CuPy takes the newest NVRTC that is installed, whichever CUDA it was built for."""
+    try:
+        version: tuple[int, int] = nvrtc.getVersion()
+    except RuntimeError as error:
+        remedy = 'in a clone of Shohin, run: pip install ".[cuda12]" or ".[cuda13]"'
+        raise BackendError(f"CuPy cannot load NVRTC, its compiler; {remedy}") from error
+    return version
 
 
 def _enter_context() -> None:

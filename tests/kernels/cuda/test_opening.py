@@ -1,6 +1,9 @@
 """The probe, and how a GPU that is missing or wrong is reported. These need no GPU and no compiler."""
 
 import sys
+from importlib.util import find_spec
+from runpy import run_path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -99,6 +102,26 @@ def test_without_cupy_auto_is_silent_and_cuda_says_what_to_install(monkeypatch):
     assert registry.open_backend("auto", notify=pytest.fail).name == "cpu"
     with pytest.raises(BackendError, match=r"CuPy is not installed.*pip install .*\[cuda13\]"):
         registry.open_backend("cuda")
+
+
+@pytest.mark.parametrize(
+    ("major", "driver", "compiler", "reason"),
+    [
+        (6, 13000, (13, 0), r"Card is too old for CUDA 13.*\[cuda12\]"),
+        (8, 12080, (13, 0), r"driver is too old for CUDA 13.*\[cuda12\]"),
+        (8, 12080, RuntimeError(), "cannot load NVRTC"),
+    ],
+)
+def test_a_compiler_that_cannot_serve_the_card_is_named(monkeypatch, major, driver, compiler, reason):
+    cupy = Mock(__version__="14")
+    runtime, properties = cupy.cuda.runtime, {"name": b"Card", "multiProcessorCount": 9, "minor": 1}
+    runtime.getDeviceProperties.return_value = properties | {"major": major}
+    runtime.driverGetVersion.return_value = driver
+    cupy.cuda.nvrtc.getVersion.side_effect = [compiler]
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setitem(sys.modules, "cupy.cuda", cupy.cuda)
+    with pytest.raises(BackendError, match=reason):
+        run_path(find_spec("shohin.kernels.cuda.gpu").origin)["Gpu"]()  # an import would keep the stand-in
 
 
 @pytest.mark.parametrize(
