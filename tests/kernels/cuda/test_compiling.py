@@ -98,6 +98,17 @@ def test_a_rotated_hybrid_decodes_without_spilling(architecture):
     assert spilling(architecture, kernels + products(wanted, ["PTQ1_0"], 1, rotation=ROTATION)) == {}
 
 
+@on("sm_61", "sm_75")
+def test_a_rotated_hybrid_s_prefill_compiles(architecture):
+    wanted = DEFAULTS[architecture]
+    kernels = [
+        *tiling.attention_kernels(*HYBRID, Order.FIXED, Finishing(ROTATION, Products(wanted)))[1:],
+        tiling.compress_kernel(HYBRID[0], KvPrecision.Q4),
+        products(wanted, ["PTQ1_0"], 2048, rotation=ROTATION)[0],
+    ]
+    assert max(usage.shared_bytes for usage in usages(architecture, kernels).values()) <= 48 << 10
+
+
 @on("sm_75", "sm_90")
 def test_byte_products_compile_and_decode_without_spilling(architecture):
     assert spilling(architecture, products("int8", ["Q1_0"], 1) + products("dp4a", ["Q1_0"], 1, 16)) == {}
