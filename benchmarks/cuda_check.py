@@ -40,6 +40,8 @@ ROOT = Path(__file__).parent.parent
 TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHECKING_SHARE = 0.45  # of the time
 PYTEST = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "cuda and not (mlx or ray)"
+# Collecting the others takes time, and clients and libraries that a machine without a network may lack.
+TESTS = "tests/kernels", "tests/image", "tests/models/test_hybrids.py", "tests/actors/test_disk.py"
 SANITIZED = "as_wide or picture_may_share or same_bits_in_a_prompt or bytes_in_a_rotated or Q8-Q4"
 PASSED, FAILED, SKIPPED, LATE = "passed", "FAILED", "skipped", "OUT OF TIME"
 
@@ -199,7 +201,9 @@ class Agenda:
 
     def _tests(self) -> Iterator[Job]:
         workers, sanitizer = max(1, min(6, int(self._free // 2))), shutil.which("compute-sanitizer")
-        yield Job("tests", [*PYTEST, "-n", str(workers), "-k", "not test_compiling"])
+        yield Job("tests", [*PYTEST, *TESTS, "-n", str(workers), "-k", "not test_compiling"])
+        lacks = "" if find_spec("openai") else "openai"  # which that folder's conftest.py imports
+        yield Job("encoders' tests", [*PYTEST, "tests/api/test_encoder.py"], lacks=lacks)
         for tool in "memcheck", "racecheck":
             flags = "--tool", tool, "--error-exitcode", "1"
             command = sanitizer or "", *flags, *PYTEST, "tests/kernels", "-k", SANITIZED
@@ -227,7 +231,7 @@ class Agenda:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", help=f"a trained model. Default: {TRAINED}, if it is cached")
-    parser.add_argument("--minutes", type=float, default=9.75)
+    parser.add_argument("--minutes", type=float, default=9.5)
     arguments = parser.parse_args()
     is_cached = isinstance(try_to_load_from_cache(TRAINED, "model.safetensors"), str)
     trained = arguments.model or (TRAINED if is_cached else None)
@@ -240,7 +244,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         agenda = Agenda(backend, Path(folder), trained)
         agenda.run(60 * arguments.minutes)
-    print(*agenda.speed_table(), "", *agenda.outcome_table(), sep="\n")
+        print(*agenda.speed_table(), "", *agenda.outcome_table(), sep="\n", flush=True)
     sys.exit(any(job.outcome not in (PASSED, SKIPPED) for job in agenda.jobs))
 
 
