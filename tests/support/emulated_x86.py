@@ -95,3 +95,4 @@ def pytest_configure(config):
     library._compile = _compile_here
     isa.supported_isas = lambda: [language.ISA]
     products.intrinsic = shorts.intrinsic = _intrinsic
+    products.in_turn = lambda builder, *values: list(values)  # its fence would need a 512-bit register
