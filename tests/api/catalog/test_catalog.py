@@ -174,7 +174,8 @@ async def test_a_cancelled_request_does_not_waste_the_load_and_closing_ends_one(
                 await anyio.wait_all_tasks_blocked()
                 tasks.cancel_scope.cancel()
             await until(lambda: "b" in present(catalog))
-    assert not present(catalog) and not catalog._device.claims()
+    assert not present(catalog)
+    await until(lambda: not catalog._device.claims())  # the last is given up on the device's thread
 
 
 @on_one_loop
