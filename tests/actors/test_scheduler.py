@@ -76,7 +76,7 @@ async def test_a_reader_that_stays_away_is_dropped(toy):
         await until(lambda: ended(engine, "stalled"))
         assert is_idle(engine)
         assert len(await stream.receive()) == 5
-        with pytest.raises(EngineError, match=r"stayed behind for 0\.01 seconds"):
+        with pytest.raises(EngineError, match=r"stayed behind for 0\.25 seconds"):
             await anext(stream)
         assert (await engine.complete("a", max_tokens=1)).usage.completion_tokens == 1
 
