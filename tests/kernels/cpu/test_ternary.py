@@ -18,7 +18,7 @@ from shohin.kernels.weights import Blocks, Weight
 from tests.support.networks import LIMITS, random_weight, ternary_weight, tiny_decoder
 
 COLUMNS = 512
-WITH_LOOKUPS = replace(choose_isa(), lookup_tokens=choose_isa().lookup_tokens or 16)
+WITH_LOOKUPS = replace(choose_isa(), lookup_tokens=2 * max(8, choose_isa().register_lanes))
 slow = pytest.mark.slow
 
 
