@@ -1,6 +1,7 @@
 """Count the instructions in the matmuls' loops, on Arm or in the emulated Python that .ci/neon sets up.
 
-    SHOHIN_CPU_ISA=neon NUMBA_OPT=0 python benchmarks/arm_counts.py Q1_0 Q2_0_G128 Q8_0
+    export NUMBA_OPT=0 NUMBA_CPU_FEATURES=+dotprod,+i8mm
+    SHOHIN_CPU_ISA=neon python benchmarks/arm_counts.py Q1_0 Q2_0_G128 Q8_0
 
 A figure is all the instructions of a tile's loop, loads and floats included, for 1,024 products. There is
 one for each height of tile, lowest first.
