@@ -53,6 +53,9 @@ __all__ = [
     "ShohinError",
     "StageTimings",
     "Stream",
+    "SyncEncoder",
+    "SyncEngine",
+    "SyncStream",
     "TokenConstraint",
     "TokenLogprob",
     "ToolCall",
@@ -64,6 +67,7 @@ if TYPE_CHECKING:
     from shohin.api.encoder import Embeddings, Encoder, Ranked, Ranking
     from shohin.api.engine import Device, Engine, Stream
     from shohin.api.images import ImageSession, RenderOutcome, StageTimings
+    from shohin.api.sync import SyncEncoder, SyncEngine, SyncStream
     from shohin.grammar import (
         AllowListConstraint,
         GrammarConstraint,
@@ -94,6 +98,7 @@ else:
     _HOMES = dict.fromkeys(("Device", "Engine", "Stream"), ("api.engine",))
     _HOMES |= dict.fromkeys(("ImageSession", "RenderOutcome", "StageTimings"), ("api.images",))
     _HOMES |= dict.fromkeys(("Embeddings", "Encoder", "Ranked", "Ranking"), ("api.encoder",))
+    _HOMES |= dict.fromkeys(("SyncEncoder", "SyncEngine", "SyncStream"), ("api.sync",))
     _RUNTIME = (
         "kv_policy",
         "request_id",

@@ -1,9 +1,10 @@
 """A model, served to any number of concurrent callers on asyncio or trio."""
 
 import os
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from typing import Any, Self
+from functools import partial
+from typing import Any, Self, overload
 from uuid import UUID
 
 from prometheus_client import CollectorRegistry
@@ -12,9 +13,11 @@ from structlog.contextvars import get_contextvars
 from shohin.actors.device import Device
 from shohin.actors.supervisor import Supervisor, open_supervisor
 from shohin.actors.worker import run_apart
+from shohin.api.ordered import InOrder
 from shohin.api.stream import Stream
 from shohin.chat.calls import CallSplitter
 from shohin.chat.dialect import Dialect
+from shohin.chat.options import ChatOptions
 from shohin.chat.turn import Turn
 from shohin.errors import EngineError, RequestError
 from shohin.kernels.backend import Progress, no_progress
@@ -22,6 +25,7 @@ from shohin.runtime.admission import Prompt
 from shohin.runtime.gap import Gap
 from shohin.runtime.language import Language
 from shohin.runtime.logs import get_log
+from shohin.runtime.options import GenerationOptions
 from shohin.runtime.request_id import TRACE_FIELDS, RequestId, trace_fields
 from shohin.runtime.results import Result, WorkloadStats
 from shohin.runtime.settings import EngineSettings
@@ -30,8 +34,13 @@ from shohin.runtime.typed import OutputType, Value
 
 __all__ = ["Device", "Engine", "Stream"]
 
+Messages = str | Sequence[Mapping[str, Any]]  # a string is one message of the user's
+MapInput = Messages | Sequence[int] | Mapping[str, Any]
+MapInputs = Iterable[MapInput] | AsyncIterable[MapInput]
+
 _log = get_log("shohin.request")
 _NOT_OPEN = "the engine is not open; use it inside `async with`"
+_BESIDE_GENERATION = {"constraints", "request_id", "traceparent", "when_full"}
 
 
 class Engine:
@@ -116,7 +125,7 @@ class Engine:
     def workload_stats(self) -> WorkloadStats:
         return self._opened().metrics.workload()
 
-    async def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Result:
+    async def chat(self, messages: Messages, **options: Any) -> Result:
         """The whole of `stream_chat`."""
         async with self.stream_chat(messages, **options) as stream:
             return await stream.result()
@@ -126,9 +135,7 @@ class Engine:
         async with self.stream_complete(prompt, **options) as stream:
             return await stream.result()
 
-    async def chat_as(
-        self, kind: type[Value], messages: Sequence[Mapping[str, Any]], **options: Any
-    ) -> Value:
+    async def chat_as(self, kind: type[Value], messages: Messages, **options: Any) -> Value:
         """The answer as an instance of a msgspec or pydantic type. Raises OutputError if it is not whole."""
         output = OutputType(kind)
         if options.get("tools"):
@@ -144,9 +151,7 @@ class Engine:
         return output.read(self.language.answer_in(result.choices[0], stream.prompt_tokens), result)
 
     @asynccontextmanager
-    async def stream_chat(
-        self, messages: Sequence[Mapping[str, Any]], **options: Any
-    ) -> AsyncIterator[Stream]:
+    async def stream_chat(self, messages: Messages, **options: Any) -> AsyncIterator[Stream]:
         """Answer a conversation. Entering validates and admits the request, and leaving cancels it.
 
         It also takes the fields of `ChatOptions` by name, such as `tools`.
@@ -155,7 +160,7 @@ class Engine:
         async with self._stream(turn.write, turn.options, turn.call_splitters) as stream:
             yield stream
 
-    def tokenize_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
+    def tokenize_chat(self, messages: Messages, **options: Any) -> list[int]:
         """The prompt that `stream_chat` would make, however long. This blocks, and is safe on any thread."""
         text = self._turn(messages, options).write(self.context_length).text
         return self.language.tokenizer.encode(text, add_bos=True, parse_control=True)
@@ -174,6 +179,26 @@ class Engine:
             raise RequestError("suffix: it and the prompt must both be text", param="suffix")
         return self._stream(Gap(prompt, suffix, files), options)
 
+    @overload
+    def map(
+        self, inputs: MapInputs, **options: Any
+    ) -> AbstractAsyncContextManager[AsyncIterator[Result | Exception]]: ...
+
+    @overload
+    def map(
+        self, inputs: MapInputs, kind: type[Value], **options: Any
+    ) -> AbstractAsyncContextManager[AsyncIterator[Value | Exception]]: ...
+
+    def map(
+        self, inputs: MapInputs, kind: type | None = None, **options: Any
+    ) -> AbstractAsyncContextManager[AsyncIterator[Any]]:
+        """Entering gives an answer for each input, in order. One that fails has its exception in its place.
+
+        An input is what `chat` takes, or a dict of its arguments. With `raw=True` it is for `complete`, and
+        with a `kind` the answers are instances of that. `progress_bar=False` keeps stderr quiet.
+        """
+        return in_order(self, inputs, kind, **options).running(inputs)
+
     @asynccontextmanager
     async def _stream(
         self,
@@ -191,15 +216,45 @@ class Engine:
         async with supervisor.submit(prompt, options, trail) as (request, outbox):
             yield Stream(request_id, request, outbox, splitters(request.options.n) if splitters else ())
 
-    def _turn(self, messages: Sequence[Mapping[str, Any]], options: dict[str, Any]) -> Turn:
+    def _turn(self, messages: Messages, options: dict[str, Any]) -> Turn:
         if self._dialect is None:
             raise EngineError(_NOT_OPEN)
-        return Turn(self._dialect, messages, options)
+        listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        return Turn(self._dialect, listed, options)
 
     def _opened(self) -> Supervisor:
         if self._supervisor is None:
             raise EngineError(_NOT_OPEN)
         return self._supervisor
+
+
+def in_order(
+    engine: Engine,
+    inputs: MapInputs,
+    kind: type | None,
+    *,
+    raw: bool = False,
+    progress_bar: bool = True,
+    **options: Any,
+) -> InOrder[MapInput, Any]:
+    """The work of either engine's `map`. A mistake that would fail every input is raised at once."""
+    if isinstance(inputs, str | bytes | Mapping):
+        raise RequestError("inputs: give a list of them, or any other iterable", param="inputs")
+    others = _BESIDE_GENERATION | {*(("suffix", "files") if raw else ChatOptions.__struct_fields__)}
+    GenerationOptions.parse({name: value for name, value in options.items() if name not in others})
+    ask: Callable[..., Awaitable[Any]] = engine.complete if raw else engine.chat
+    if kind is not None:
+        OutputType(kind)
+        ask = partial(engine.complete_as if raw else engine.chat_as, kind)
+    first = "prompt" if raw else "messages"
+
+    async def answer(given: MapInput) -> Any:
+        own = given if isinstance(given, Mapping) else {first: given}
+        if first not in own:
+            raise RequestError(f"{first}: an input that is a dict must have this key", param=first)
+        return await ask(**{**options, **own})
+
+    return InOrder(answer, engine.settings.max_sequences, lambda: engine.healthy, progress_bar=progress_bar)
 
 
 def _as_request_id(given: RequestId | UUID | str | None) -> RequestId:

@@ -5,7 +5,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -13,6 +13,7 @@ import anyio
 
 from shohin.actors.device import Device, Lease
 from shohin.actors.worker import until_done
+from shohin.api.portal import result_of
 from shohin.errors import EngineError, RequestError, SettingsError
 from shohin.image.outcome import RenderOutcome, StageTimings
 from shohin.image.settings import ImageSettings, RenderOptions
@@ -26,8 +27,6 @@ __all__ = ["ImageSession", "RenderOutcome", "StageTimings"]
 
 Value = TypeVar("Value")
 Job = Callable[[Progress], Value]
-
-_SIGNAL_SECONDS = 0.2  # on Windows, Ctrl-C cannot interrupt a wait
 
 
 class ImageSession:
@@ -136,9 +135,7 @@ class ImageSession:
 
     def _run(self, job: Job[Value], progress: Progress) -> Value:
         with self._submitted(job, progress) as future:
-            while not wait([future], _SIGNAL_SECONDS).done:
-                pass
-            return future.result()
+            return result_of(future)
 
     async def _run_async(self, job: Job[Value], progress: Progress) -> Value:
         with self._submitted(job, progress) as future:

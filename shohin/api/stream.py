@@ -1,11 +1,12 @@
 """The reading end of one request."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 
 from shohin.actors.outbox import Outbox
+from shohin.api.portal import Portal
 from shohin.chat.calls import CallSplitter
 from shohin.runtime.kv_policy import KvCacheLevel
 from shohin.runtime.rates import RequestRates
@@ -15,18 +16,12 @@ from shohin.runtime.sequence import Request
 from shohin.sampling import Sampling
 
 
-class Stream:
-    """An async iterator of deltas. Reading raises EngineError if the request could not be finished."""
+class _RequestView:
+    """What can be known of a request without reading its answer."""
 
-    def __init__(
-        self, request_id: RequestId, request: Request, outbox: Outbox, splitters: Sequence[CallSplitter] = ()
-    ) -> None:
-        """There is a splitter for each choice, if the model may make calls."""
+    def __init__(self, request_id: RequestId, request: Request) -> None:
         self.request_id = request_id
         self._request = request
-        self._outbox = outbox
-        self._splitters = splitters
-        self._ends: dict[int, Delta] = {}  # the last delta of each choice that has been read to its end
 
     @property
     def prompt_tokens(self) -> Sequence[int]:
@@ -55,6 +50,19 @@ class Stream:
     @property
     def metrics(self) -> GenerationMetrics:
         return self._request.metrics
+
+
+class Stream(_RequestView):
+    """An async iterator of deltas. Reading raises EngineError if the request could not be finished."""
+
+    def __init__(
+        self, request_id: RequestId, request: Request, outbox: Outbox, splitters: Sequence[CallSplitter] = ()
+    ) -> None:
+        """There is a splitter for each choice, if the model may make calls."""
+        super().__init__(request_id, request)
+        self._outbox = outbox
+        self._splitters = splitters
+        self._ends: dict[int, Delta] = {}  # the last delta of each choice that has been read to its end
 
     def __aiter__(self) -> Self:
         return self
@@ -89,6 +97,36 @@ class Stream:
             if delta.finish_reason:
                 self._ends[delta.index] = delta
         return deltas
+
+
+class SyncStream(_RequestView):
+    """A `Stream` as a plain iterator."""
+
+    def __init__(self, stream: Stream, portal: Portal[Any]) -> None:
+        super().__init__(stream.request_id, stream._request)
+        self._stream, self._portal = stream, portal
+
+    @property
+    def rates(self) -> RequestRates:
+        return self._portal.read(lambda: self._stream.rates)
+
+    @property
+    def metrics(self) -> GenerationMetrics:
+        return self._portal.read(lambda: self._stream.metrics)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Delta:
+        if (delta := self._portal.call(lambda: anext(self._stream, None))) is None:
+            raise StopIteration
+        return delta
+
+    def receive(self) -> list[Delta]:
+        return self._portal.call(self._stream.receive)
+
+    def result(self) -> Result:
+        return self._portal.call(self._stream.result)
 
 
 def _join(deltas: list[Delta]) -> Delta:

@@ -2,7 +2,6 @@
 
 import json
 import random
-import time
 from statistics import median
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,7 +15,7 @@ from shohin.errors import SettingsError
 from shohin.runtime.settings import EngineSettings
 
 if TYPE_CHECKING:
-    from shohin.api.engine import Engine
+    from shohin.api.sync import SyncEngine
     from shohin.models import Model
 
 # They would skip the work being timed.
@@ -43,37 +42,26 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Measure prefill, decode, and decode's share of the memory bandwidth."""
-    from shohin.api.cli.session import open_engine, run_session
+    from shohin.api.cli.session import open_sync
     from shohin.kernels.resources import Resources
     from shohin.models import load_model
     from shohin.runtime.sizing import choose_backend
 
-    async def measure() -> Speeds:
-        plain = msgspec.structs.replace(settings, prefix_cache=False, speculation="off")
-        async with open_engine(plain) as engine:
-            if (needed := prompt_tokens + decode_tokens + 1) > engine.context_length:
-                raise SettingsError(f"the run needs {needed} tokens; the context has {engine.context_length}")
-            model = load_model(
-                settings.model, tokenizer=settings.tokenizer, quantize=settings.quantize, notify=_said_already
-            )
-            prompt = random.Random(0).choices(range(model.network.vocab_size), k=prompt_tokens)
-            _warm_up, *runs = [await _time(engine, prompt, decode_tokens) for _ in range(1 + repeats)]
-        prefill, decode = map(median, zip(*runs, strict=True))
-        backend = choose_backend(Resources(settings.threads), plain, _said_already, model)
-        bandwidth = backend.bandwidth()
-        sizes, read = (prompt_tokens, decode_tokens), _bytes_per_token(model)
-        return Speeds(
-            model.name,
-            backend.description,
-            *sizes,
-            prefill,
-            decode,
-            read,
-            bandwidth,
-            read * decode / bandwidth,
+    plain = msgspec.structs.replace(settings, prefix_cache=False, speculation="off")
+    with open_sync(plain) as engine:
+        if (needed := prompt_tokens + decode_tokens + 1) > engine.context_length:
+            raise SettingsError(f"the run needs {needed} tokens; the context has {engine.context_length}")
+        model = load_model(
+            settings.model, tokenizer=settings.tokenizer, quantize=settings.quantize, notify=_said_already
         )
-
-    speeds = run_session(measure)
+        prompt = random.Random(0).choices(range(model.network.vocab_size), k=prompt_tokens)
+        _warm_up, *runs = [_time(engine, prompt, decode_tokens) for _ in range(1 + repeats)]
+    prefill, decode = map(median, zip(*runs, strict=True))
+    backend = choose_backend(Resources(settings.threads), plain, _said_already, model)
+    bandwidth = backend.bandwidth()
+    sizes, read = (prompt_tokens, decode_tokens), _bytes_per_token(model)
+    share = read * decode / bandwidth
+    speeds = Speeds(model.name, backend.description, *sizes, prefill, decode, read, bandwidth, share)
     if as_json:
         show(json.dumps(msgspec.structs.asdict(speeds), indent=2) + "\n")
     else:
@@ -84,13 +72,10 @@ def _said_already(line: str) -> None:
     """The engine has given the same notices."""
 
 
-async def _time(engine: "Engine", prompt: list[int], decode_tokens: int) -> tuple[float, float]:
+def _time(engine: "SyncEngine", prompt: list[int], decode_tokens: int) -> tuple[float, float]:
     """Tokens a second, in prefill and in decode."""
-    options = {"max_tokens": 1 + decode_tokens, "temperature": 0, "ignore_eos": True}
-    began = time.perf_counter()
-    async with engine.stream_complete(prompt, **options) as stream:
-        arrivals = [time.perf_counter() async for _ in stream]
-    return len(prompt) / (arrivals[0] - began), decode_tokens / (arrivals[-1] - arrivals[0])
+    metrics = engine.complete(prompt, max_tokens=1 + decode_tokens, temperature=0, ignore_eos=True).metrics
+    return 1000 * len(prompt) / metrics.ttft_ms, metrics.tokens_per_second
 
 
 def _bytes_per_token(model: "Model") -> int:
