@@ -13,7 +13,7 @@ from shohin.actors.worker import until_done
 from shohin.errors import EngineError
 from shohin.kernels.backend import Progress
 from shohin.kernels.weights import Floats
-from shohin.models.encoders.network import Input
+from shohin.models.architectures.encoding import Input
 from shohin.retrieval.backlog import Backlog, Job
 from shohin.retrieval.runner import Runner
 from shohin.retrieval.settings import EncoderSettings

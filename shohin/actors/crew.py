@@ -8,9 +8,9 @@ from shohin.actors.post import Post, Thread
 from shohin.actors.target import Target
 from shohin.kernels.backend import Backend, Progress
 from shohin.models import Model
+from shohin.runtime.plan import Clock
 from shohin.runtime.settings import EngineSettings
 from shohin.runtime.sizing import Capacity
-from shohin.runtime.speculation.costs import Clock
 from shohin.runtime.speculation.draft_model import DraftModel
 from shohin.runtime.speculation.speculator import Speculator
 

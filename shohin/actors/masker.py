@@ -13,8 +13,7 @@ from concurrent.futures import Future
 from shohin.actors.messages import Drawn, Masked, Masks, Planned, Send, Stepped
 from shohin.actors.worker import Worker
 from shohin.runtime.guide import Guide
-from shohin.runtime.plan import Deferred, Plan, Ruling, Terms
-from shohin.runtime.speculation.costs import Clock
+from shohin.runtime.plan import Clock, Deferred, Plan, Ruling, Terms
 
 _IN_LINE_SHARE = 0.5  # of a step's time
 _CROSSING_SECONDS = 0.00025  # a mask that takes less is always made in line

@@ -8,15 +8,15 @@ import anyio
 
 from shohin.actors.batcher import Batcher
 from shohin.actors.device import Device
-from shohin.errors import EngineError, OverloadedError, RequestError, SettingsError
+from shohin.errors import EngineError, OverloadedError, RequestError
 from shohin.kernels.backend import Progress, no_progress
 from shohin.kernels.weights import Floats
-from shohin.models.encoders.model import Task
-from shohin.models.encoders.network import Input
+from shohin.models.architectures.encoding import Input
+from shohin.models.encoder import Task
 from shohin.retrieval.results import Embeddings, Ranked, Ranking, to_ranks, to_vectors
 from shohin.retrieval.runner import Runner
 from shohin.retrieval.settings import EmbedOptions, EncoderSettings, RerankOptions
-from shohin.runtime.fields import Fields, parse_fields
+from shohin.runtime.fields import Fields, bad_request, bad_setting, parse_fields
 from shohin.runtime.logs import log_notice
 
 __all__ = ["Embeddings", "Encoder", "Ranked", "Ranking"]
@@ -48,7 +48,7 @@ class Encoder:
         **settings: Any,
     ) -> None:
         values = {"model": os.fspath(model) if isinstance(model, os.PathLike) else model, **settings}
-        self.settings = parse_fields(EncoderSettings, values, lambda message, _: SettingsError(message))
+        self.settings = parse_fields(EncoderSettings, values, bad_setting)
         self._device = Device.for_model(device, self.settings.threads)
         self._progress, self._notify = progress, notify or log_notice
         self._batcher: Batcher | None = None
@@ -140,4 +140,4 @@ def _read(reading: Iterator[Input]) -> list[Input]:
 
 
 def _parse(kind: type[Fields], values: Mapping[str, object]) -> Fields:
-    return parse_fields(kind, values, lambda message, name: RequestError(message, param=name))
+    return parse_fields(kind, values, bad_request)

@@ -14,11 +14,11 @@ import anyio
 from shohin.actors.device import Device, Lease
 from shohin.actors.worker import until_done
 from shohin.api.portal import result_of
-from shohin.errors import EngineError, RequestError, SettingsError
+from shohin.errors import EngineError, RequestError
 from shohin.image.outcome import RenderOutcome, StageTimings
 from shohin.image.settings import ImageSettings, RenderOptions
 from shohin.kernels.backend import Progress, no_progress
-from shohin.runtime.fields import parse_fields
+from shohin.runtime.fields import bad_setting, parse_fields
 
 if TYPE_CHECKING:
     from shohin.image.pipeline import Pipeline
@@ -50,7 +50,7 @@ class ImageSession:
             name: os.fspath(value) if isinstance(value, os.PathLike) else value
             for name, value in {"model": model, **settings}.items()
         }
-        self.settings = parse_fields(ImageSettings, values, lambda message, _: SettingsError(message))
+        self.settings = parse_fields(ImageSettings, values, bad_setting)
         self._progress = progress
         self._notify = notify
         self._pipeline: Pipeline | None = None

@@ -15,7 +15,7 @@ from shohin.api.engine import Engine, MapInput, Messages, in_order
 from shohin.api.portal import Portal
 from shohin.api.stream import Stream, SyncStream
 from shohin.errors import EngineError
-from shohin.models.encoders.model import Task
+from shohin.models.encoder import Task
 from shohin.runtime.language import Language
 from shohin.runtime.results import Result, WorkloadStats
 from shohin.runtime.typed import Value

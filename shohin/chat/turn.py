@@ -19,7 +19,7 @@ from shohin.errors import RequestError
 from shohin.grammar.language import from_schema
 from shohin.runtime.admission import ChatPrompt
 from shohin.runtime.constraining import as_constraints, shapes_output
-from shohin.runtime.fields import parse_fields
+from shohin.runtime.fields import bad_request, parse_fields
 from shohin.runtime.options import GenerationOptions
 
 # The generation options that a chat has to reconcile with its tools.
@@ -38,9 +38,7 @@ class Turn:
         self._dialect, self._messages = dialect, messages
         self.options = dict(values)  # what is left for the engine
         own = {name: self.options.pop(name, None) for name in ChatOptions.__struct_fields__}
-        self._asked = asked = parse_fields(
-            ChatOptions, own, lambda text, name: RequestError(text, param=name)
-        )
+        self._asked = asked = parse_fields(ChatOptions, own, bad_request)
         shape = GenerationOptions.parse({name: values.get(name) for name in _SHAPING})
         constraints = as_constraints(values.get("constraints"))
         self._is_exact = shapes_output(shape, constraints)

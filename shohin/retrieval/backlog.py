@@ -7,7 +7,7 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 
 from shohin.kernels.weights import Floats
-from shohin.models.encoders.network import Input
+from shohin.models.architectures.encoding import Input
 
 
 class Job:

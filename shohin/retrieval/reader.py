@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import numpy as np
 
 from shohin.errors import RequestError
-from shohin.models.encoders.model import EncoderModel
-from shohin.models.encoders.network import Input
+from shohin.models.architectures.encoding import Input
+from shohin.models.encoder import EncoderModel
 from shohin.retrieval.settings import EmbedOptions, RerankOptions
 
 _USUAL_PROMPTS = {"query": "", "document": ""}  # so that a program need not know whether a model has them

@@ -9,9 +9,9 @@ from shohin.errors import BackendError, SettingsError
 from shohin.kernels.backend import Backend, Progress
 from shohin.kernels.resources import Resources
 from shohin.kernels.weights import Floats
+from shohin.models.architectures.encoding import Input, Pack
 from shohin.models.checkpoint import Notify
-from shohin.models.encoders.model import EncoderModel, load_encoder
-from shohin.models.encoders.network import Input, Pack
+from shohin.models.encoder import EncoderModel, load_encoder
 from shohin.retrieval.reader import Reader
 from shohin.retrieval.settings import EncoderSettings
 

@@ -7,8 +7,7 @@ from typing import TypeVar
 from shohin.errors import EngineError, RequestError, ShohinError
 from shohin.grammar import Matcher
 from shohin.grammar.vocabulary import Mask
-from shohin.runtime.plan import Ruling, Terms, Verdict
-from shohin.runtime.speculation.costs import Clock
+from shohin.runtime.plan import Clock, Ruling, Terms, Verdict
 
 Value = TypeVar("Value")
 

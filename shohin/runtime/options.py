@@ -5,8 +5,7 @@ from typing import Annotated, Any, Self
 
 from msgspec import Meta
 
-from shohin.errors import RequestError
-from shohin.runtime.fields import parse_fields
+from shohin.runtime.fields import bad_request, parse_fields
 from shohin.sampling import SamplingOptions
 
 StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
@@ -75,7 +74,7 @@ class GenerationOptions(SamplingOptions, frozen=True, kw_only=True):
         """
         if isinstance(stop := values.get("stop"), str):
             values = {**values, "stop": (stop,)}
-        return parse_fields(cls, values, lambda message, name: RequestError(message, param=name))
+        return parse_fields(cls, values, bad_request)
 
     @property
     def describes_output(self) -> bool:

@@ -16,7 +16,9 @@ from shohin.runtime.allocator import Move
 from shohin.runtime.logs import Log
 from shohin.runtime.results import TokenLogprob
 from shohin.runtime.sampling import Draws
-from shohin.runtime.speculation.lookup import NgramIndex
+
+Clock = Callable[[], float]  # seconds; it decides what is drafted, so tests bring their own
+NgramIndex = dict[tuple[int, ...], int]  # the position after each n-gram's latest occurrence
 
 Source = Literal["grammar", "lookup", "model"]
 Verdict = Literal["complete", "cut short"]  # on an answer that is over; steering counts as cutting short

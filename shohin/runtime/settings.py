@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from shohin.errors import SettingsError
-from shohin.runtime.fields import parse_fields
+from shohin.runtime.fields import bad_setting, parse_fields
 
 LONGEST_DRAFT = 15  # with the token before them, they fill whole tiles
 
@@ -58,7 +58,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         Meta(description="The size of the KV cache, such as 512MiB. Default: from the free memory."),
     ] = None
     kv_precision: Annotated[
-        Literal["auto", "f16", "q8", "q4"],
+        Literal["auto", "fp16", "f16", "q8", "q4"],  # llama.cpp spells it f16
         Meta(description="How far a full KV cache may compress itself; auto follows the pressure on it."),
     ] = "auto"
     prefix_cache: Annotated[bool, Meta(description="Reuse the KV of prompts that begin alike.")] = True
@@ -101,7 +101,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     @classmethod
     def parse(cls, values: Mapping[str, object]) -> Self:
         """Check `values`, where None means the default, and raise SettingsError for a bad one."""
-        settings = parse_fields(cls, values, lambda message, _: SettingsError(message))
+        settings = parse_fields(cls, values, bad_setting)
         _ = settings.kv_bytes, settings.kv_disk_bytes
         if settings.kv_disk and not settings.prefix_cache:
             raise SettingsError("kv_disk: it keeps the prefix cache, so prefix_cache must be on")

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from shohin.errors import ModelError
+from shohin.models.encoder import load_encoder
 from shohin.models.encoders.detection import is_encoder
-from shohin.models.encoders.model import load_encoder
 from tests.support.encoders import write_encoder
 from tests.support.model_files import write_tiny_folder, write_tiny_model
 

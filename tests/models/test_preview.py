@@ -8,7 +8,7 @@ import pytest
 from shohin.errors import ModelError
 from shohin.kernels.backend import no_progress
 from shohin.models import load_model
-from shohin.models.encoders.model import load_encoder
+from shohin.models.encoder import load_encoder
 from shohin.models.hub.remote import HubError
 from shohin.models.sources import find_model
 from tests.support.encoders import write_encoder

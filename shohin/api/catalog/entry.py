@@ -10,7 +10,7 @@ import msgspec
 
 from shohin.actors.worker import run_apart
 from shohin.api.catalog.facts import Facts, encoder_facts, language_facts
-from shohin.api.catalog.lineup import Offer, parse_settings
+from shohin.api.catalog.lineup import Offer
 from shohin.api.encoder import Encoder
 from shohin.api.engine import Device, Engine
 from shohin.api.images import ImageSession
@@ -21,6 +21,7 @@ from shohin.models.hub.offline import cached_only
 from shohin.models.model import find_default
 from shohin.models.sources import find_model, find_tokenizer, model_name
 from shohin.retrieval.settings import EncoderSettings
+from shohin.runtime.fields import parse_settings
 from shohin.runtime.logs import get_log
 from shohin.runtime.settings import EngineSettings
 

@@ -1,6 +1,6 @@
 """From a server's settings to the models that it offers. Nothing here opens a file."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 import msgspec
@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from shohin.errors import RequestError, SettingsError
 from shohin.image.settings import ImageSettings, RenderOptions
 from shohin.retrieval.settings import EncoderSettings
-from shohin.runtime.fields import Fields, did_you_mean, parse_fields
+from shohin.runtime.fields import check_known, parse_settings
 from shohin.runtime.options import PER_REQUEST, GenerationOptions
 from shohin.runtime.settings import EngineSettings
 
@@ -62,7 +62,7 @@ class Lineup(msgspec.Struct, frozen=True):
     @classmethod
     def parse(cls, values: Mapping[str, object]) -> Self:
         """`values` are any of `SETTING_NAMES`. Raises SettingsError for a bad one."""
-        _check_known(values, SETTING_NAMES)
+        check_known(values, SETTING_NAMES)
         chosen = parse_settings(ModelSettings, values)
         table = {name: _respelt(name, row) for name, row in (chosen.models or {}).items()}
         images = []
@@ -121,7 +121,7 @@ def _offer(shared: Mapping[str, object], name: str | None, row: Values, *, is_im
         place = f"models.{name}: "
         for key in row.keys() & _FOR_ALL:
             raise SettingsError(f"{key} is for all models, so it goes at the top")
-        _check_known(row, {*known, "aliases"})
+        check_known(row, {*known, "aliases"})
         aliases = parse_settings(_Aliases, row).aliases
         names = (name, *([aliases] if isinstance(aliases, str) else aliases)) if name else ()
         return Offer(*checked(row), names, is_image)
@@ -137,17 +137,6 @@ def _respelt(name: str, row: Values) -> Values:
         if isinstance(value, dict) and key.lower().replace("-", "_") not in SETTING_NAMES:
             raise SettingsError(f'a name with a dot needs quotes, as in [models."{name}.{key}"]')
     return values
-
-
-def parse_settings(kind: type[Fields], values: Mapping[str, object]) -> Fields:
-    own = {name: values.get(name) for name in kind.__struct_fields__}
-    return parse_fields(kind, own, lambda message, _: SettingsError(message))
-
-
-def _check_known(values: Mapping[str, object], known: Collection[str]) -> None:
-    for name in values:
-        if name not in known:
-            raise SettingsError(f"unknown setting {name!r}{did_you_mean(name, known)}")
 
 
 def _check_distinct(names: list[str]) -> None:

@@ -23,8 +23,8 @@ def info(
     from shohin.api.cli.progress import show_progress
     from shohin.kernels.resources import Resources
     from shohin.models import load_model
+    from shohin.models.encoder import load_encoder
     from shohin.models.encoders.detection import is_encoder
-    from shohin.models.encoders.model import load_encoder
     from shohin.models.sources import find_model
     from shohin.runtime.sizing import choose_backend
 

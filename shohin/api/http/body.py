@@ -14,7 +14,7 @@ from werkzeug.exceptions import RequestTimeout
 
 from shohin.api.http.errors import HttpError
 from shohin.errors import RequestError
-from shohin.runtime.fields import parse_fields
+from shohin.runtime.fields import bad_request, parse_fields
 
 MAX_NESTING = 64
 # Routes read these on the event loop, where millions would stall every stream.
@@ -51,7 +51,7 @@ def parse(shape: type[Shape], fields: Fields) -> Shape:
     for name in _required(shape):
         if name not in fields:
             raise RequestError(f"{name}: this field is required", param=name)
-    return parse_fields(shape, fields, lambda message, name: RequestError(message, param=name))
+    return parse_fields(shape, fields, bad_request)
 
 
 @cache

@@ -113,4 +113,8 @@ class Sieve:
 def _check_harmless(name: str, value: object, harmless: tuple[object, ...]) -> None:
     if value not in harmless:
         taken = f"takes only {' or '.join(map(repr, harmless))}" if harmless else "does not support it"
-        raise RequestError(f"{name}: this route {taken}", param=name, code="unsupported_parameter")
+        raise unsupported(name, taken)
+
+
+def unsupported(name: str, reason: str) -> RequestError:
+    return RequestError(f"{name}: this route {reason}", param=name, code="unsupported_parameter")

@@ -1,6 +1,6 @@
 """The `args` of a Serve config, as settings."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -9,7 +9,7 @@ from shohin.api.catalog.lineup import SETTING_NAMES, Lineup
 from shohin.api.http.settings import ServerSettings
 from shohin.api.ray.settings import check_replicable
 from shohin.errors import SettingsError
-from shohin.runtime.fields import did_you_mean, parse_fields
+from shohin.runtime.fields import check_known, parse_settings
 
 KEY_VARIABLE = "SHOHIN_API_KEY"
 
@@ -37,17 +37,8 @@ def parse_arguments(args: Mapping[str, Any]) -> Arguments:
     for name in given.keys() & _SET_ELSEWHERE.keys():
         raise SettingsError(f"{name} does not belong in args: {_SET_ELSEWHERE[name]}")
     known = {*SETTING_NAMES, *ServerSettings.__struct_fields__, *_Access.__struct_fields__}
-    for name in given.keys() - known:
-        raise SettingsError(f"unknown setting {name!r}{did_you_mean(name, known)}")
-
-    def among(names: Collection[str]) -> dict[str, Any]:
-        return {name: value for name, value in given.items() if name in names}
-
-    def refusal(message: str, _name: str | None) -> SettingsError:
-        return SettingsError(message)
-
-    lineup = Lineup.parse(among(SETTING_NAMES))
+    check_known(given, known)
+    lineup = Lineup.parse({name: value for name, value in given.items() if name in SETTING_NAMES})
     check_replicable(lineup)
-    server = parse_fields(ServerSettings, among(ServerSettings.__struct_fields__), refusal)
-    access = parse_fields(_Access, among(_Access.__struct_fields__), refusal)
+    server, access = parse_settings(ServerSettings, given), parse_settings(_Access, given)
     return Arguments(lineup, server, access.require_api_key)

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from shohin.errors import RequestError
+from shohin.runtime.fields import explain
 
 MAX_TOOLS_BYTES = 1_000_000
 
@@ -103,7 +104,6 @@ def convert(value: object, shape: type[Shape] | Any, param: str, place: str | No
     try:
         converted: Shape = msgspec.convert(value, shape)
     except msgspec.ValidationError as error:
-        problem, _, path = str(error).replace("`", "").partition(" - at $")
-        message = f"{place or param}{path}: {problem[0].lower()}{problem[1:200]}"
-        raise RequestError(message, param=param) from None
+        path, problem = explain(error)
+        raise RequestError(f"{place or param}{path}: {problem}", param=param) from None
     return converted

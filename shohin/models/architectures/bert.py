@@ -10,7 +10,7 @@ from shohin.errors import ModelError
 from shohin.kernels.eager import EagerOps, Gelu, Heads, Tensor
 from shohin.kernels.layers import Linear
 from shohin.kernels.weights import Floats
-from shohin.models.encoders.network import Pack, Table
+from shohin.models.architectures.encoding import Pack, Table
 from shohin.models.inventory import Inventory
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from shohin.kernels.eager import EagerOps, Tensor
 from shohin.kernels.weights import Floats
+from shohin.models.architectures.encoding import Pack, Table
 from shohin.models.decoder import Block, Decoder
-from shohin.models.encoders.network import Pack, Table
 from shohin.models.uncached import UncachedBlocks
 
 

@@ -1,9 +1,6 @@
 """How long a model's step takes, by the tokens in it. Kernels work in tiles, so this is far from linear."""
 
 from bisect import bisect
-from collections.abc import Callable
-
-Clock = Callable[[], float]  # seconds; it decides what is drafted, so tests bring their own
 
 _SCALE_STEP = 0.3
 _SHAPE_STEP = 0.2

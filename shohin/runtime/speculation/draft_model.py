@@ -12,8 +12,9 @@ from shohin.kernels.kv import PENDING_TOKENS
 from shohin.kernels.weights import Floats
 from shohin.runtime.checkpoints import open_pool
 from shohin.runtime.pages import PageTable
+from shohin.runtime.plan import Clock
 from shohin.runtime.sizing import Capacity
-from shohin.runtime.speculation.costs import Clock, StepCosts
+from shohin.runtime.speculation.costs import StepCosts
 
 _NEGLIGIBLE = 7.0  # a logit this far below another adds nothing to their sum
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from itertools import count
 
+from shohin.runtime.plan import NgramIndex
 from shohin.runtime.speculation.odds import Odds
 
-NgramIndex = dict[tuple[int, ...], int]  # the position after each n-gram's latest occurrence
 Match = tuple[int, int]  # the position of the token to copy, and how many tokens before it agree
 
 NO_MATCH: Match = (0, 0)

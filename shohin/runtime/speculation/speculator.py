@@ -4,10 +4,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from shohin.runtime.guide import Guide
-from shohin.runtime.plan import Gain, Newcomer, Plan, Proposal
+from shohin.runtime.plan import Clock, Gain, Newcomer, Plan, Proposal
 from shohin.runtime.settings import LONGEST_DRAFT
 from shohin.runtime.sizing import DRAFT_TOKENS
-from shohin.runtime.speculation.costs import Clock
 from shohin.runtime.speculation.draft import SURE, Draft
 from shohin.runtime.speculation.draft_model import Answer, DraftModel
 from shohin.runtime.speculation.gate import Gate

@@ -10,6 +10,7 @@ from shohin.api.http.body import Fields
 from shohin.api.http.dialogue import check_counts
 from shohin.api.http.errors import as_http_error
 from shohin.api.http.exchange import current_exchange
+from shohin.api.http.foreign import unsupported
 from shohin.api.http.items import ItemGeneration
 from shohin.api.http.responses.input import Transcript
 from shohin.api.http.responses.output import Deletion, Response
@@ -18,7 +19,6 @@ from shohin.api.http.responses.tools import Tools
 from shohin.api.http.responses.writer import ResponseWriter
 from shohin.api.http.service import Service
 from shohin.api.http.shaping import apply_effort, apply_format
-from shohin.errors import RequestError
 from shohin.runtime.results import Choice, Delta
 
 _ECHOED = (
@@ -58,8 +58,7 @@ class ResponseGeneration(ItemGeneration[ResponseRequest]):
 
     def translate(self) -> None:
         if "message.output_text.logprobs" in self.request.include:
-            message = "include: this route gives no log-probabilities"
-            raise RequestError(message, param="include", code="unsupported_parameter")
+            raise unsupported("include", "gives no log-probabilities")
         self.spellings["messages"] = "input"
         self.set_option("max_tokens", self.request.max_output_tokens, "max_output_tokens")
         apply_format(self, self.request.text.format, "text")

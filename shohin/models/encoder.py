@@ -14,11 +14,11 @@ from shohin.kernels.formats import FORMATS
 from shohin.kernels.weights import dequantize
 from shohin.models.architectures import assemble
 from shohin.models.architectures.bert import Bert, BertConfig
+from shohin.models.architectures.encoding import EncoderNetwork
 from shohin.models.architectures.qwen3_encoder import Qwen3Encoder
 from shohin.models.checkpoint import Checkpoint, Config, Notify, Tensor
 from shohin.models.encoders.contents import Contents, read_contents
 from shohin.models.encoders.head import Dense, Head, Pooling, Recipe
-from shohin.models.encoders.network import EncoderNetwork
 from shohin.models.encoders.vocabulary import Frame
 from shohin.models.files import reading
 from shohin.models.inventory import Inventory
