@@ -64,6 +64,8 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    __version__: str
+
     from shohin.api.encoder import Embeddings, Encoder, Ranked, Ranking
     from shohin.api.engine import Device, Engine, Stream
     from shohin.api.images import ImageSession, RenderOutcome, StageTimings
@@ -113,10 +115,12 @@ else:
 
     def __getattr__(name):
         # Importing one layer should not bring in the others, and the command must start at once.
+        if name == "__version__":
+            return import_module("importlib.metadata").version("shohin")
         if name not in __all__:
             raise AttributeError(f"module 'shohin' has no attribute {name!r}")
         homes = (import_module(f"shohin.{home}") for home in _HOMES.get(name, _OTHER_HOMES))
         return next(getattr(home, name) for home in homes if hasattr(home, name))
 
     def __dir__():
-        return [*globals(), *__all__]
+        return [*globals(), *__all__, "__version__"]

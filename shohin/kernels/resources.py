@@ -17,6 +17,7 @@ class Resources(Turns):
         self._backends: dict[str, Backend] = {}
         self._budgets: Counter[bool] = Counter()  # the most that has been free, by `in_main_memory`
         self._claims: dict[object, Counter[bool]] = {}
+        self._in_use: dict[object, Backend] = {}  # by claimant
 
     def backend(self, name: str, notify: Callable[[str], None], networks: Iterable[Network] = ()) -> Backend:
         """The one of this name, which must run all of `networks`. If "auto" cannot, it takes the CPU."""
@@ -48,12 +49,18 @@ class Resources(Turns):
         """Call it before any of that memory is taken. It is for the claimant to check that there is room."""
         self.unclaimed(backend)
         self._claims.setdefault(claimant, Counter())[backend.in_main_memory] += size
+        self._in_use[claimant] = backend
 
     def claims(self) -> dict[object, Counter[bool]]:
         """Each claimant's bytes, by `in_main_memory`. Any thread may ask."""
         return self._claims.copy()
 
+    def backends_in_use(self) -> list[Backend]:
+        """Those that hold a model. Any thread may ask."""
+        return list(dict.fromkeys(self._in_use.copy().values()))
+
     def release(self, claimant: object) -> None:
+        self._in_use.pop(claimant, None)
         self._claims.pop(claimant, None)
         if not self._claims:
             self._budgets.clear()  # other programs may have come or gone

@@ -11,7 +11,9 @@ import msgspec
 import pytest
 from msgspec import inspect
 
+from shohin.api.cli.chat_turns import SETTABLE
 from shohin.api.cli.config import FROM_FILE, KINDS, read_config, resolve
+from shohin.api.cli.transcript import load_transcript
 from tests.stored.make_files import ask_with_disk, behaviour_of
 
 HERE = Path(__file__).parent
@@ -34,6 +36,13 @@ def test_a_converted_model_behaves_as_it_did(path):
 def test_pages_and_a_checkpoint_on_disk_are_found(path, tmp_path):
     shutil.copytree(path, tmp_path / f"shohin-kv-{os.geteuid()}")
     assert ask_with_disk(tmp_path) == (ask_with_disk(tmp_path / "empty")[0], 64)
+
+
+@each_stored("chat.json")
+def test_a_saved_chat_is_loaded_whole(path):
+    stored, loaded = json.loads(path.read_text(encoding="utf-8")), load_transcript(path)
+    assert msgspec.to_builtins(loaded) == {key: stored[key] for key in ("model", "settings", "messages")}
+    assert loaded.settings.keys() <= SETTABLE.keys()
 
 
 @each_stored("*.toml")

@@ -18,7 +18,7 @@ from shohin.api.catalog.room import Room
 from shohin.api.engine import Device, Engine
 from shohin.api.progress import ProgressLines
 from shohin.errors import EngineError, OverloadedError, ShohinError
-from shohin.kernels.backend import Progress
+from shohin.kernels.backend import Backend, Progress
 from shohin.models.hub.offline import cached_only
 from shohin.runtime.logs import get_log
 
@@ -52,6 +52,10 @@ class Catalog:
     @property
     def healthy(self) -> bool:
         return all(engine.healthy for engine in self.loaded(Engine).values())
+
+    @property
+    def backends_in_use(self) -> list[Backend]:
+        return self._device.backends_in_use()
 
     def loaded(self, kind: type[Kind]) -> dict[Entry, Kind]:
         models = {entry: entry.present.model for entry in self.entries if entry.present}

@@ -6,9 +6,8 @@ import sys
 from contextlib import suppress
 from types import FrameType
 
+from shohin.api.cli.interrupts import INTERRUPTED
 from shohin.errors import ShohinError
-
-INTERRUPTED = 128 + signal.SIGINT
 
 
 def main() -> None:

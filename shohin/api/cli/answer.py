@@ -1,30 +1,55 @@
 """Showing an answer as it arrives."""
 
-from shohin.api.cli.terminal import say, show, show_aside
-from shohin.api.engine import Engine, Stream
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+
+from shohin.api.cli.terminal import say, show
+from shohin.api.escapes import in_lines
+from shohin.api.sync import SyncEngine, SyncStream
 from shohin.errors import ShohinError
 from shohin.runtime.results import Delta
+
+Write = Callable[[str], None]
 
 
 class CutAnswerError(ShohinError):
     """A constrained answer was cut. It may even be valid, so the program that reads it must be told."""
 
 
-async def show_answer(stream: Stream, said: list[Delta]) -> None:
+@contextmanager
+def writing_plainly() -> Iterator[Write]:
+    """Yields the function that takes each piece of the text. The last line is ended."""
+    try:
+        yield show
+    finally:
+        show("\n")
+
+
+def show_answer(stream: SyncStream, write: Write, said: list[Delta]) -> None:
     """Thinking goes to stderr, so that a pipe gets only the answer. What was shown is added to `said`."""
-    thinking = False
-    async for delta in stream:
-        if delta.reasoning:
-            thinking = True
-            show_aside(delta.reasoning)
-        if thinking and (delta.text or delta.finish_reason):
-            thinking = False
-            show_aside("\n\n")
-        said.append(delta)
-        show(delta.text)
+    aside, is_thinking = Console(stderr=True), False
+    while deltas := stream.receive():
+        said += deltas
+        text = "".join(delta.text for delta in deltas)
+        if thought := "".join(delta.reasoning for delta in deltas):
+            is_thinking = True
+            aside.out(in_lines(thought), style="dim", end="", highlight=False)
+        if is_thinking and (text or deltas[-1].finish_reason):
+            is_thinking = False
+            aside.line(2)
+        write(text)
 
 
-def report_cut(engine: Engine, stream: Stream, last: Delta) -> None:
+def report_speed(stream: SyncStream) -> None:
+    usage, metrics = stream.usage, stream.metrics
+    prompt = f"{usage.prompt_tokens:,} tokens, {metrics.ttft_ms / 1000:.2f} s to the first of the answer"
+    answer = f"{usage.completion_tokens:,} tokens, {metrics.tokens_per_second:.1f} a second"
+    say(f"Prompt: {prompt}. Answer: {answer}.")
+
+
+def report_cut(engine: SyncEngine, stream: SyncStream, last: Delta) -> None:
     """Say why an answer did not end by itself, or raise that if it was constrained."""
     if last.finish_reason != "length":
         return

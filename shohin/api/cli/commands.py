@@ -1,9 +1,11 @@
 """The subcommands. Each has a file, and imports what is slow only when it runs."""
 
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
+import shohin
 from shohin.api.cli import (
     bench,
     chat,
@@ -18,20 +20,43 @@ from shohin.api.cli import (
     tune,
     validate,
 )
+from shohin.api.cli.counterparts import EPILOG, ModelCommand
 from shohin.api.cli.flags import with_settings_flags
+from shohin.api.cli.terminal import show
 
 app = typer.Typer(
     help="Run and serve language and image models.",
     no_args_is_help=True,
-    add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-_COMMANDS: list[Callable[..., None]] = [serve.serve, run.run, chat.chat, info.info, bench.bench]
-_COMMANDS += [image.image, image.repl, convert.convert, validate.validate, perplexity.perplexity]
-for command in _COMMANDS:
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        show(f"shohin {shohin.__version__}\n")
+        raise typer.Exit
+
+
+@app.callback()
+def _main(
+    version: Annotated[
+        bool, typer.Option("--version", "-V", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+_model_command = app.command(cls=ModelCommand, epilog=EPILOG)
+_model_command(with_settings_flags(run.run))
+_MODEL_FIRST: list[Callable[..., None]] = [chat.chat, serve.serve, info.info, bench.bench]
+for command in _MODEL_FIRST:
+    _model_command(with_settings_flags(command, model_argument=True))
+_OTHERS: list[Callable[..., None]] = [image.image, image.repl, convert.convert, validate.validate]
+for command in _OTHERS:
     app.command()(with_settings_flags(command))
+_model_command(with_settings_flags(perplexity.perplexity))
 app.command()(stores.pull)
 app.command("list")(stores.list_models)
 app.command("rm")(stores.remove)

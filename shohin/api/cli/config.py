@@ -11,12 +11,13 @@ import msgspec
 from msgspec import inspect
 
 from shohin.api.catalog.lineup import ModelSettings
+from shohin.api.cli.chat_settings import ChatSettings
 from shohin.api.cli.display import DisplaySettings
 from shohin.api.http.settings import ServerSettings
 from shohin.api.ray.settings import ReplicaSettings
 from shohin.errors import SettingsError
 from shohin.image.settings import ImageSettings, RenderOptions
-from shohin.runtime.fields import did_you_mean
+from shohin.runtime.fields import check_known, explain
 from shohin.runtime.options import PER_REQUEST, GenerationOptions
 from shohin.runtime.settings import EngineSettings
 
@@ -27,7 +28,7 @@ FROM_FILE = frozenset({"grammar", "json_schema"})
 MAX_TEXT_BYTES = 8 << 20
 
 KINDS = (
-    *(ImageSettings, RenderOptions, DisplaySettings, GenerationOptions),
+    *(ImageSettings, RenderOptions, DisplaySettings, GenerationOptions, ChatSettings),
     *(EngineSettings, ModelSettings, ServerSettings, ReplicaSettings),
 )
 _KEYS = {name for kind in KINDS for name in kind.__struct_fields__} - PER_REQUEST
@@ -65,11 +66,10 @@ def read_config(path: str) -> dict[str, Any]:
         name = key.lower().replace("-", "_")
         if name in values:
             raise SettingsError(f"{path}: {name} is set twice")
-        if name not in _KEYS:
-            hint = did_you_mean(name, _KEYS)
-            hint = "; settings go at the top, under no [heading]" if isinstance(value, dict) else hint
-            raise SettingsError(f"{path}: unknown key {key!r}{hint}")
+        if name not in _KEYS and isinstance(value, dict):
+            raise SettingsError(f"{path}: unknown table {key!r}; settings go at the top, under no [heading]")
         values[name] = value
+    check_known(values, _KEYS, lambda message, _: SettingsError(f"{path}: {message}"), "key")
     return values
 
 
@@ -87,7 +87,7 @@ def resolve(
         }
         for source, value in sources.items():
             if value is not None:
-                values[name] = _convert(kind, field, value, source)
+                values[name] = convert_field(kind, field, value, source)
                 break
     return kind(**values)
 
@@ -105,7 +105,8 @@ def plain_type(kind: inspect.Type) -> inspect.Type:
     return kind
 
 
-def _convert(kind: type[msgspec.Struct], field: inspect.Field, value: Any, source: str) -> Any:
+def convert_field(kind: type[msgspec.Struct], field: inspect.Field, value: Any, source: str) -> Any:
+    """The value of one field, from what a person gave at `source`."""
     if field.name in FROM_FILE and isinstance(value, str):
         return read_text(value)
     plain = plain_type(field.type)
@@ -113,10 +114,10 @@ def _convert(kind: type[msgspec.Struct], field: inspect.Field, value: Any, sourc
         value = _from_text(plain, value) if isinstance(value, str) else value
         return getattr(msgspec.convert({field.name: value}, kind, strict=False, str_keys=True), field.name)
     except (ValueError, RecursionError) as error:
-        problem = str(error).partition(" - at ")[0].replace("`", "").replace(" | null", "")
+        problem = explain(error).problem
         if isinstance(plain, inspect.LiteralType):
             problem = "choose from " + ", ".join(map(str, plain.values))
-        raise SettingsError(f"{source}: {problem[0].lower()}{problem[1:]}") from None
+        raise SettingsError(f"{source}: {problem}") from None
 
 
 def _from_text(plain: inspect.Type, text: str) -> Any:

@@ -38,20 +38,25 @@ _METAVARS = {types.IntType: "N", types.FloatType: "X", types.DictType: "JSON"}
 _CONFIG_HELP = "A TOML file of settings. SHOHIN_* variables outrank it, and flags outrank both."
 
 
-def with_settings_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace each parameter whose type is a Struct by a flag for each of its fields, and add --config."""
+def with_settings_flags(command: Callable[..., None], *, model_argument: bool = False) -> Callable[..., None]:
+    """Replace each parameter whose type is a Struct by a flag for each of its fields, and add --config.
+
+    With `model_argument`, the model may also be given with no flag before it.
+    """
     groups: dict[str, tuple[type[msgspec.Struct], list[types.Field]]] = {}
     own: list[inspect.Parameter] = []
     for parameter in inspect.signature(command).parameters.values():
         hint = parameter.annotation
         kind, *marks = get_args(hint) if get_origin(hint) is Annotated else (hint,)
         if isinstance(kind, type) and issubclass(kind, msgspec.Struct):
-            groups[parameter.name] = kind, _fields(kind, marks)
+            groups[parameter.name] = kind, fields_of(kind, *marks)
         else:
             own.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
 
     @wraps(command)
-    def invoke(config: str | None, **flags: Any) -> None:
+    def invoke(config: str | None, bare_model: str | None = None, **flags: Any) -> None:
+        if bare_model is not None:
+            flags["model"] = [bare_model, *(flags["model"] or ())]
         for name, hint in _ONLY_ONCE.items():
             if isinstance(given := flags.get(name), list):
                 if len(set(given)) > 1:
@@ -64,12 +69,14 @@ def with_settings_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     config = _parameter("config", str, typer.Option("--config", metavar="FILE", help=_CONFIG_HELP))
     parameters = [*own, *(_flag(field) for _, fields in groups.values() for field in fields), config]
+    if model_argument:
+        parameters.append(_parameter("bare_model", str, typer.Argument(metavar="MODEL", help="As --model.")))
     invoke.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     invoke.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return invoke
 
 
-def _fields(kind: type[msgspec.Struct], marks: list[Omit]) -> list[types.Field]:
+def fields_of(kind: type[msgspec.Struct], *marks: Omit) -> list[types.Field]:
     described = types.type_info(kind)
     assert isinstance(described, types.StructType)
     return [field for field in described.fields if not any(field.name in mark.names for mark in marks)]
@@ -87,9 +94,12 @@ def _flag(field: types.Field) -> inspect.Parameter:
         text += " May be repeated."
     elif field.default is not None:
         text += f" Default: {field.default}."
-    choices = "|".join(map(str, plain.values)) if isinstance(plain, types.LiteralType) else None
-    metavar = "FILE" if field.name in FROM_FILE else choices or _METAVARS.get(type(plain), "TEXT")
-    option = typer.Option(name, *_SHORT_FLAGS.get(field.name, ()), metavar=metavar, help=text)
+    choices = [str(value) for value in plain.values] if isinstance(plain, types.LiteralType) else []
+    metavar = "FILE" if field.name in FROM_FILE else "|".join(choices) or _METAVARS.get(type(plain), "TEXT")
+    names = name, *_SHORT_FLAGS.get(field.name, ())
+    option = typer.Option(
+        *names, metavar=metavar, help=text, autocompletion=(lambda: choices) if choices else None
+    )
     return _parameter(field.name, list[str] if repeatable or field.name in _ONLY_ONCE else str, option)
 
 

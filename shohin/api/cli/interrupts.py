@@ -4,6 +4,8 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+INTERRUPTED = 128 + signal.SIGINT  # the exit status
+
 _ENDINGS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
@@ -14,6 +16,16 @@ def uninterrupted() -> AbstractContextManager[None]:
 def interruptible() -> AbstractContextManager[None]:
     """The first Ctrl-C raises KeyboardInterrupt. Those that follow leave its handling alone."""
     return _handling(_interrupt_once, signal.SIGINT)
+
+
+@contextmanager
+def postponed() -> Iterator[None]:
+    """A Ctrl-C within the block strikes at its end."""
+    pressed = []
+    with _handling(lambda *_: pressed.append(True), signal.SIGINT):
+        yield
+    if pressed:
+        signal.raise_signal(signal.SIGINT)
 
 
 def ended_in_order() -> AbstractContextManager[None]:

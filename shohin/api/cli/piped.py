@@ -1,6 +1,5 @@
 """The text that is piped to `shohin run`."""
 
-import asyncio
 import errno
 import os
 import sys
@@ -25,14 +24,13 @@ class PipedText:
     def whole(self) -> str:
         return decode_text(self._raw.result(), "stdin")
 
-    async def unless_silent(self) -> str:
+    def unless_silent(self) -> str:
         """Scripts often inherit a pipe that nobody writes to or closes."""
         if not self._heard.wait(_GRACE_SECONDS):
             say("Nothing has come from stdin, so the prompt goes without it; -p - waits for it.")
             return ""
         if not wait([self._raw], _GRACE_SECONDS).done:
             say("Waiting for the rest of stdin.")
-            await asyncio.wrap_future(self._raw)
         return self.whole()
 
     def _read(self) -> None:

@@ -1,79 +1,103 @@
 """`shohin run`."""
 
+import os
+import re
 import sys
-from typing import Annotated, get_args
+from typing import Annotated
 
 import msgspec
 import typer
 
+from shohin.api.cli.chat import chat
+from shohin.api.cli.chat_settings import ChatSettings
+from shohin.api.cli.config import flag_name
 from shohin.api.cli.flags import SoloOptions, SoloSettings
-from shohin.api.cli.terminal import show
-from shohin.chat.reasoning import Effort
+from shohin.api.cli.terminal import say
 from shohin.errors import SettingsError
-from shohin.runtime.results import Delta
 
+_WORDS_HELP = "As --model and --prompt. One alone is the model if it looks like a model's name."
 _PROMPT_HELP = (
     "What to say to the model, after any text that is piped in. With - or none, it waits for stdin."
 )
-
-System = Annotated[str | None, typer.Option("--system", metavar="TEXT", help="A system message.")]
-
-
-def _known_effort(text: str) -> str:
-    if text.lower() not in get_args(Effort):
-        raise typer.BadParameter("choose from " + ", ".join(get_args(Effort)))
-    return text.lower()
-
-
-_EFFORT_HELP = "How hard a thinking model thinks: " + ", ".join(get_args(Effort)) + ". Default: its own."
-ReasoningEffort = Annotated[
-    str | None, typer.Option("--reasoning-effort", metavar="LEVEL", parser=_known_effort, help=_EFFORT_HELP)
-]
+_NAME = re.compile(r"[\w.~/\\:@%-]+(\?\w+=\w+)?", re.ASCII)
+_MARK_OF_A_MODEL = re.compile(r"[/\\:.]\w|[a-z]-?\d|^(ternary-)?bonsai", re.IGNORECASE)
 
 
 def run(
+    context: typer.Context,
+    manner: ChatSettings,
     settings: SoloSettings,
     options: SoloOptions,
+    words: Annotated[list[str] | None, typer.Argument(metavar="MODEL PROMPT", help=_WORDS_HELP)] = None,
     prompt: Annotated[str | None, typer.Option("--prompt", "-p", metavar="TEXT", help=_PROMPT_HELP)] = None,
-    system: System = None,
-    reasoning_effort: ReasoningEffort = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt, with no chat template.")] = False,
 ) -> None:
-    """Print a model's answer to one prompt."""
-    at_terminal = sys.stdin is not None and sys.stdin.isatty()
-    if prompt is None and at_terminal:
-        raise typer.BadParameter("give it, or pipe some text in", param_hint="--prompt")
-    for flag, value in ("--system", system), ("--reasoning-effort", reasoning_effort):
-        if raw and value is not None:
-            raise SettingsError(f"{flag} needs the chat template, which --raw leaves out")
+    """Print a model's answer to one prompt.
 
-    from shohin.api.cli.answer import report_cut, show_answer
+    At a terminal and with no prompt, it starts a chat.
+    """
+    words = words or []
+    if words and not context.params["model"] and _starts_with_model(words, has_prompt=prompt is not None):
+        settings, words = msgspec.structs.replace(settings, model=words[0]), words[1:]
+    if words and prompt is not None:
+        raise typer.BadParameter("there is a prompt without it too", param_hint="--prompt")
+    prompt = " ".join(words) if words else prompt
+    for name in ("system", "reasoning_effort"):
+        if raw and context.params[name] is not None:  # one from the config file is just not used
+            raise SettingsError(f"{flag_name(name)} needs the chat template, which --raw leaves out")
+    if prompt is not None or not _at_terminal():
+        _answer(manner, settings, options, prompt, raw=raw)
+    elif raw:
+        raise typer.BadParameter("give it, or pipe some text in", param_hint="--prompt")
+    else:
+        chat(manner, settings, options)
+
+
+def _starts_with_model(words: list[str], *, has_prompt: bool) -> bool:
+    """A misspelt model must not become a prompt for the default one, so a name's shape is enough."""
+    from shohin.models.stores import ollama
+
+    first = words[0]
+    if has_prompt or os.path.lexists(first) or first.lower().endswith(".gguf"):
+        return True
+    if _NAME.fullmatch(first) and (_MARK_OF_A_MODEL.search(first) or ollama.find(first)):
+        return True
+    if words[1:]:
+        raise SettingsError(f"no model here is named {first!r}; if it begins the prompt, put that in quotes")
+    if first.isascii() and first.isalpha():
+        say(f"No model here is named {first!r}, so that is the prompt.")
+    return False
+
+
+def _at_terminal() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def _answer(
+    manner: ChatSettings, settings: SoloSettings, options: SoloOptions, prompt: str | None, *, raw: bool
+) -> None:
+    from shohin.api.cli.answer import report_cut, report_speed, show_answer, writing_plainly
     from shohin.api.cli.piped import PipedText
-    from shohin.api.cli.session import open_solo, run_session
+    from shohin.api.cli.session import open_sync
+    from shohin.api.cli.transcript import ChatMessage, for_engine
+    from shohin.runtime.results import Delta
 
     if prompt in (None, "-"):
         question, piped = PipedText().whole(), None
     else:
-        question, piped = prompt or "", None if at_terminal else PipedText()
+        question, piped = prompt or "", None if _at_terminal() else PipedText()
     values = msgspec.structs.asdict(options)
-
-    async def answer() -> None:
-        async with open_solo(settings) as engine:
-            before = await piped.unless_silent() if piped else ""
-            if raw:
-                opening = engine.stream_complete(before + question, **values)
-            else:
-                text = f"{before.rstrip()}\n\n{question}" if before.strip() else question
-                messages = [*opening_messages(system), {"role": "user", "content": text}]
-                opening = engine.stream_chat(messages, reasoning_effort=reasoning_effort, **values)
-            said: list[Delta] = []
-            async with opening as stream:
-                await show_answer(stream, said)
-            show("\n")
-            report_cut(engine, stream, said[-1])
-
-    run_session(answer)
-
-
-def opening_messages(system: str | None) -> list[dict[str, str]]:
-    return [] if system is None else [{"role": "system", "content": system}]
+    with open_sync(settings, solo=True) as engine:
+        before = piped.unless_silent() if piped else ""
+        if raw:
+            opening = engine.stream_complete(before + question, **values)
+        else:
+            text = f"{before.rstrip()}\n\n{question}" if before.strip() else question
+            messages = for_engine(manner.system, [ChatMessage("user", text)])
+            opening = engine.stream_chat(messages, reasoning_effort=manner.reasoning_effort, **values)
+        said: list[Delta] = []
+        with opening as stream, writing_plainly() as write:
+            show_answer(stream, write, said)
+        if manner.verbose:
+            report_speed(stream)
+        report_cut(engine, stream, said[-1])

@@ -57,6 +57,7 @@ def serve(
 
 
 async def _serve(lineup: Lineup, settings: ServerSettings, dropped: "Counter") -> None:
+    from shohin.api.cli.greeting import greet, local_facts
     from shohin.api.cli.session import loading
     from shohin.api.cli.signals import on_signals
     from shohin.api.http.server import Server, log
@@ -70,14 +71,15 @@ async def _serve(lineup: Lineup, settings: ServerSettings, dropped: "Counter") -
     server = Server(settings, lineup)
     server.service.meters.process.register(dropped)
     with on_signals(server.stop, signal.SIGINT, signal.SIGTERM):
-        await server.run(starting())
+        await server.run(starting(), lambda: greet(server.url, settings, local_facts(server.catalog)))
 
 
 async def _serve_replicas(scale: ReplicaSettings, lineup: Lineup, settings: ServerSettings) -> None:
+    from shohin.api.cli.greeting import greet, replica_facts
     from shohin.api.cli.signals import on_signals
     from shohin.api.ray.server import GatewayServer
 
     server = GatewayServer(scale, lineup, settings)
     with server.ray(), on_signals(server.stop, signal.SIGINT, signal.SIGTERM):
         collector.take_over()
-        await server.run()
+        await server.run(lambda: greet(server.url, settings, replica_facts(scale, lineup)))

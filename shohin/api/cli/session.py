@@ -15,8 +15,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from shohin.api.cli import INTERRUPTED
-from shohin.api.cli.interrupts import ended_in_order
+from shohin.api.cli.interrupts import INTERRUPTED, ended_in_order
 from shohin.api.cli.progress import show_progress
 from shohin.api.cli.signals import on_signals
 from shohin.api.cli.stderr import drain_stderr

@@ -12,11 +12,10 @@ from typing import Any, Literal
 
 import msgspec
 
-from shohin.api.cli import INTERRUPTED
 from shohin.api.cli.destination import Destination
 from shohin.api.cli.detection import detect_graphics, measure_window
 from shohin.api.cli.graphics import Graphics, Protocol
-from shohin.api.cli.interrupts import interruptible, uninterrupted
+from shohin.api.cli.interrupts import INTERRUPTED, interruptible, uninterrupted
 from shohin.api.cli.progress import show_progress
 from shohin.api.cli.terminal import say, show
 from shohin.api.images import ImageSession, RenderOutcome

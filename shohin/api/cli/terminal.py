@@ -21,11 +21,6 @@ def show(text: str) -> None:
     sys.stdout.flush()
 
 
-def show_aside(text: str) -> None:
-    """Write a model's text to stderr, made harmless for a terminal."""
-    print(in_lines(text), end="", file=sys.stderr, flush=True)
-
-
 def show_table(rows: Mapping[str, object]) -> None:
     show_columns([(name, str(value)) for name, value in rows.items()])
 

@@ -89,7 +89,11 @@ class Server(BaseServer):
         super().stop()
         self._starting.cancel()
 
-    async def run(self, starting: AbstractContextManager[Progress] = _IN_SILENCE) -> None:
+    async def run(
+        self,
+        starting: AbstractContextManager[Progress] = _IN_SILENCE,
+        on_ready: Callable[[], None] = lambda: None,
+    ) -> None:
         """Serve until `stop`. Raise if no model can be loaded, or an engine dies."""
 
         async def life() -> None:
@@ -97,17 +101,18 @@ class Server(BaseServer):
                 with self._starting, starting as progress:
                     await self.catalog.start(progress)
                 if not self._starting.cancelled_caught:
-                    await self._serve()
+                    await self._serve(on_ready)
 
         await self.answer_during(life)
 
-    async def _serve(self) -> None:
+    async def _serve(self, on_ready: Callable[[], None]) -> None:
         catalog, first = self.catalog, self.catalog.entries[0]
         self.service.open(catalog)
         others = (
             {"other_models": [entry.name for entry in catalog.entries[1:]]} if catalog.entries[1:] else {}
         )
         log.info("ready", url=self.url, model=first.name, context_length=first.context_length, **others)
+        on_ready()
         while catalog.healthy and not await self.stops_within(_HEALTH_POLL_SECONDS):
             self.service.tidy_if_idle()
         if catalog.healthy:

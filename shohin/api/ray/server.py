@@ -1,6 +1,6 @@
 """The life of `shohin serve --replicas`: listen, reach Ray, place the replicas, serve, drain, remove them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -52,21 +52,21 @@ class GatewayServer(BaseServer):
         with open_ray(self._address, max(cores, wanted)):
             yield
 
-    async def run(self) -> None:
+    async def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
         """Serve until `stop`. Raise if the replicas cannot start, or are removed."""
-        await self.answer_during(self._live)
+        await self.answer_during(lambda: self._live(on_ready))
 
-    async def _live(self) -> None:
+    async def _live(self, on_ready: Callable[[], None]) -> None:
         from shohin.api.ray.deployment import Deployment  # only now that Ray's environment is set
 
         deployment = Deployment(self._count, self._lineup, self._gateway.settings)
         try:
-            await self._serve(deployment)
+            await self._serve(deployment, on_ready)
         finally:
             if self._address:  # a private Ray takes its replicas with it
                 await run_sync(deployment.remove)
 
-    async def _serve(self, deployment: "Deployment") -> None:
+    async def _serve(self, deployment: "Deployment", on_ready: Callable[[], None]) -> None:
         fleet = await run_sync(lambda: deployment.start(may_grow=self._address is not None))
         while not await run_sync(deployment.is_up):
             if await self.stops_within(_POLL_SECONDS):
@@ -74,6 +74,7 @@ class GatewayServer(BaseServer):
         watching = await self._gateway.connect(fleet)
         try:
             log.info("ready", url=self.url, replicas=self._count)
+            on_ready()
             while not await self.stops_within(_POLL_SECONDS):
                 if self._gateway.status != "ok":
                     await run_sync(deployment.is_up)  # which raises if no replica is going to come back

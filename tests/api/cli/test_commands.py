@@ -7,57 +7,12 @@ import sys
 
 import pytest
 
-from shohin.api.cli import main
 from shohin.api.cli.progress import show_progress
-from shohin.api.engine import Engine
 from shohin.models import Model, load_model
 from tests.support.encoders import write_encoder
 from tests.support.hybrid_files import write_hybrid_folder
 from tests.support.messages import PARTICULAR_TEMPLATE
 from tests.support.model_files import CHATML, write_tiny_model
-
-
-@pytest.fixture
-def shohin(monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr("shohin.api.cli.session.configure_logging", lambda: None)
-    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it
-
-    def run(*arguments, stdin=b""):
-        """`stdin` is its bytes, or a descriptor."""
-        monkeypatch.setattr(sys, "argv", ["shohin", *map(str, arguments)])
-        if isinstance(stdin, bytes):
-            (tmp_path / "stdin").write_bytes(stdin)
-            stdin = os.open(tmp_path / "stdin", os.O_RDONLY)
-        with os.fdopen(stdin) as file, pytest.raises(SystemExit) as ended:
-            monkeypatch.setattr(sys, "stdin", file)
-            main()
-        return ended.value.code, *capsys.readouterr()
-
-    return run
-
-
-@pytest.fixture
-def saying(tiny_model):
-    """The flags that make the model say one character, twice."""
-
-    def flags(character):
-        [token] = load_model(tiny_model).tokenizer.encode(character)
-        return ["--logit-bias", json.dumps({token: 100}), "--max-tokens", 2]
-
-    return flags
-
-
-@pytest.fixture
-def conversations(monkeypatch):
-    """The (role, content) pairs of each conversation that reaches the engine."""
-    seen, stream_chat = [], Engine.stream_chat
-
-    def record(engine, messages, **options):
-        seen.append([(message["role"], message["content"]) for message in messages])
-        return stream_chat(engine, messages, **options)
-
-    monkeypatch.setattr(Engine, "stream_chat", record)
-    return seen
 
 
 def test_run_reads_stdin_and_prints_only_the_answer(shohin, on_tiny_model, saying, conversations):
@@ -158,11 +113,14 @@ def test_a_bad_constraint_file_is_one_line(shohin, on_tiny_model, tmp_path):
         assert (status, out) == (1, "") and complaint in err.splitlines()[-1]
 
 
-def test_thinking_stays_out_of_the_answer(shohin, saying, tmp_path):
+def test_thinking_stays_out_of_the_answer(shohin, saying, tmp_path, monkeypatch):
     model = write_tiny_model(tmp_path / "thinker.gguf", template=CHATML + "<think>")
     flags = ["-m", model, "--backend", "reference", *saying("z"), "--max-tokens", 9, "--thinking-budget", 3]
     status, out, err = shohin("run", "-p", "a", *flags, "--choice", "yes")
     assert (status, out) == (0, "yes\n") and err.endswith("zzz\n\n")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert "\x1b[2mz" in shohin("run", "-p", "a", *flags, "--choice", "yes")[2]  # dimmed
 
 
 def test_a_template_of_ones_own_gets_the_effort(shohin, on_tiny_model, saying, tmp_path):
@@ -172,7 +130,7 @@ def test_a_template_of_ones_own_gets_the_effort(shohin, on_tiny_model, saying, t
     flags = [*on_tiny_model, *saying("z"), "--chat-template", tmp_path / "own.jinja", "--reasoning-effort"]
     assert shohin("run", "-p", "a", *flags, "None")[:2] == (0, "zz\n")
     assert shohin("run", "-p", "a", *flags, "high")[:2] == (0, "\n")
-    assert shohin("run", "-p", "a", *flags, "great")[0] == 2
+    assert shohin("run", "-p", "a", *flags, "great")[0] == 1
     assert shohin("chat", *flags, "high", stdin=b"a\nb\n")[0] == 0
 
 
@@ -182,20 +140,6 @@ def test_escapes_are_spelt_out_only_on_a_terminal(
 ):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
     assert shohin("run", "-p", "a", *on_tiny_model, *saying("\x1b"))[1] == expected
-
-
-def test_chat_remembers_clears_and_outlives_a_refusal(shohin, on_tiny_model, saying, conversations):
-    typed = b"one\r\n\r\n" + b"long " * 200 + b"\ntwo\n/CLEAR\nthree\n/exit\nfour\n"
-    status, out, err = shohin("chat", *on_tiny_model, *saying("z"), "--context-length", 200, stdin=typed)
-    assert (status, out) == (1, "zz\n\n" * 3)
-    assert "maximum context length" in err and err.endswith("shohin: error: 1 of the lines failed\n")
-    assert conversations[2:] == [[("user", "one"), ("assistant", "zz"), ("user", "two")], [("user", "three")]]
-
-
-@pytest.mark.parametrize(("flags", "is_hinted"), [(["--context-length", 8], True), (["--regex", "("], False)])
-def test_chat_suggests_clearing_only_where_that_could_help(shohin, on_tiny_model, flags, is_hinted):
-    status, _, err = shohin("chat", *on_tiny_model, *flags, stdin=b"one\n")
-    assert (status, "/clear forgets" in err) == (1, is_hinted)
 
 
 def test_info_as_json(shohin, on_tiny_model, tiny_model):
@@ -252,8 +196,9 @@ def test_progress_is_a_few_plain_lines_off_a_terminal():
     lines = []
     with show_progress(lines.append) as report:
         report("Loading", 0, 100)
-        report("Compiling", 1, 4)
-    assert lines == ["Loading", "Compiling: 25%"]
+        for done in (1, 2, 4, 4, 1, 4):
+            report("Compiling", done, 4)
+    assert lines == ["Loading", *["Compiling: 25%", "Compiling: 100%"] * 2]
 
 
 def test_progress_bars_keep_a_file_name_as_text(monkeypatch, capsys):

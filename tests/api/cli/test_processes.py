@@ -165,3 +165,18 @@ def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(on_tiny_model, tiny_model, mo
         os.write(keyboard, b"\x04")
         assert process.wait(PATIENCE) == 0
     os.close(keyboard)
+
+
+def test_a_server_greets_a_terminal(tiny_model):
+    keyboard, terminal = os.openpty()
+    command = [*SHOHIN, "serve", tiny_model, "--backend", "reference", "--port", "0", "-c", "2048"]
+    with started(*command, stderr=terminal):
+        os.close(terminal)
+        screen = b""
+        while b"Ctrl-C" not in screen:
+            screen += os.read(keyboard, 4096)
+        rows = dict(re.findall(r"^  (\w+) +(.+?)\r$", screen.decode(), re.MULTILINE))
+        assert (rows["Model"], rows["Context"]) == ("tiny", "2,048 tokens") and rows["Device"]
+        for url in rows["Page"], rows["API"].split()[0] + "/models":
+            assert httpx.get(url, trust_env=False).status_code == 200
+    os.close(keyboard)
