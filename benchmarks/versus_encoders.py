@@ -4,12 +4,11 @@ It needs `pip install sentence-transformers onnx onnxruntime`. The passages are 
 """
 
 import argparse
-import asyncio
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import ExitStack
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -73,9 +72,9 @@ def by_onnx(path: Path, model: SentenceTransformer, batch: int) -> Embed:
     return embed
 
 
-def by_shohin(runner: asyncio.Runner, stack: AsyncExitStack, name: str, quantize: str | None) -> Embed:
-    encoder = runner.run(stack.enter_async_context(shohin.Encoder(name, backend="cpu", quantize=quantize)))
-    return lambda texts: runner.run(encoder.embed(texts, truncate=True)).vectors
+def by_shohin(stack: ExitStack, name: str, quantize: str | None) -> Embed:
+    encoder = stack.enter_context(shohin.SyncEncoder(name, backend="cpu", quantize=quantize))
+    return lambda texts: encoder.embed(texts, truncate=True).vectors
 
 
 def compare(rivals: dict[str, Embed], texts: list[str], rounds: int) -> None:
@@ -107,21 +106,20 @@ def main() -> None:
     parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=RIVALS)
     parser.add_argument("--batch", type=int, default=8, help="of the peers")
     parser.add_argument("--exports", type=Path, help="a folder that keeps the ONNX files between runs")
-    arguments, stack = parser.parse_args(), AsyncExitStack()
+    arguments = parser.parse_args()
     model, texts = SentenceTransformer(arguments.model), passages(arguments.passages)
     lengths = [len(ids) for ids in model.tokenizer(texts, truncation=True)["input_ids"]]
     print(f"{sum(lengths):,} tokens, from {min(lengths)} to {max(lengths)} in a passage")
-    with tempfile.TemporaryDirectory() as scratch, asyncio.Runner() as runner:
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         folder, rivals = arguments.exports or Path(scratch), {}
         for name in arguments.rivals:
             if name.startswith("onnx"):
                 rivals[name] = by_onnx(onnx_file(arguments.onnx, name, folder), model, arguments.batch)
             elif name.startswith("shohin"):
-                rivals[name] = by_shohin(runner, stack, arguments.model, name.partition("-")[2] or None)
+                rivals[name] = by_shohin(stack, arguments.model, name.partition("-")[2] or None)
             else:
                 rivals[name] = lambda texts: model.encode(texts, batch_size=arguments.batch)
         compare(rivals, texts, arguments.rounds)
-        runner.run(stack.aclose())
 
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ from collections.abc import (
     AsyncIterator,
     Awaitable,
     Callable,
+    Generator,
     Iterable,
-    Iterator,
     Sized,
 )
 from concurrent.futures import Future
@@ -50,7 +50,9 @@ class InOrder(Generic[Input, Output]):
         self._most_pending = _AHEAD * places
         self._pending: deque[Future[Output | Exception]] = deque()
 
-    def blocking(self, portal: Portal[Any], inputs: Iterable[Input]) -> Iterator[Output | Exception]:
+    def blocking(
+        self, portal: Portal[Any], inputs: Iterable[Input]
+    ) -> Generator[Output | Exception, None, None]:
         """The inputs are read on the caller's thread. Closing the generator cancels what is under way."""
         failure = None
         with portal.tasks() as start, self._bar(inputs) as bar:

@@ -10,8 +10,10 @@ import anyio
 import msgspec
 import pytest
 from msgspec import inspect
+from typer.testing import CliRunner
 
 from shohin.api.cli.chat_turns import SETTABLE
+from shohin.api.cli.commands import app
 from shohin.api.cli.config import FROM_FILE, KINDS, read_config, resolve
 from shohin.api.cli.transcript import load_transcript
 from tests.stored.make_files import ask_with_disk, behaviour_of
@@ -43,6 +45,17 @@ def test_a_saved_chat_is_loaded_whole(path):
     stored, loaded = json.loads(path.read_text(encoding="utf-8")), load_transcript(path)
     assert msgspec.to_builtins(loaded) == {key: stored[key] for key in ("model", "settings", "messages")}
     assert loaded.settings.keys() <= SETTABLE.keys()
+
+
+@each_stored("batch")
+def test_a_batch_that_was_begun_is_taken_up(path, tmp_path, monkeypatch):
+    monkeypatch.setattr("shohin.api.cli.session.configure_logging", lambda: None)
+    output = Path(shutil.copy(path / "out.jsonl", tmp_path))
+    files = path / "in.jsonl", "-o", output, "-m", HERE / "0.1.0" / "q8_0.gguf"
+    flags = "--backend", "reference", "--raw", "--max-tokens", 2, "--seed", 1, "--stop", "x"
+    CliRunner().invoke(app, ["batch", *map(str, (*files, *flags))])
+    assert output.read_bytes().startswith((path / "out.jsonl").read_bytes())
+    assert [json.loads(line)["line"] for line in output.read_bytes().splitlines()] == [1, 2, 3, 4]
 
 
 @each_stored("*.toml")

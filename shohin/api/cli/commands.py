@@ -7,6 +7,7 @@ import typer
 
 import shohin
 from shohin.api.cli import (
+    batch,
     bench,
     chat,
     convert,
@@ -53,6 +54,7 @@ _model_command(with_settings_flags(run.run))
 _MODEL_FIRST: list[Callable[..., None]] = [chat.chat, serve.serve, info.info, bench.bench]
 for command in _MODEL_FIRST:
     _model_command(with_settings_flags(command, model_argument=True))
+_model_command(with_settings_flags(batch.batch))
 _OTHERS: list[Callable[..., None]] = [image.image, image.repl, convert.convert, validate.validate]
 for command in _OTHERS:
     app.command()(with_settings_flags(command))

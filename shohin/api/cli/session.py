@@ -1,17 +1,10 @@
 """What the commands that run a model share."""
 
-import asyncio
 import os
 import signal
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from contextlib import (
-    AbstractAsyncContextManager,
-    AsyncExitStack,
-    ExitStack,
-    asynccontextmanager,
-    contextmanager,
-)
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import msgspec
 
@@ -20,20 +13,10 @@ from shohin.api.cli.progress import show_progress
 from shohin.api.cli.signals import on_signals
 from shohin.api.cli.stderr import drain_stderr
 from shohin.api.cli.terminal import say
-from shohin.api.engine import Engine
 from shohin.api.logs import configure_logging
 from shohin.api.sync import SyncEngine
 from shohin.kernels.backend import Progress
 from shohin.runtime.settings import EngineSettings
-
-Outcome = TypeVar("Outcome")
-
-
-def run_session(session: Callable[[], Coroutine[Any, Any, Outcome]]) -> Outcome:
-    configure_logging()
-    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # asyncio takes over from no other
-    return asyncio.run(session())
 
 
 @contextmanager
@@ -71,17 +54,3 @@ def open_sync(settings: EngineSettings, *, solo: bool = False) -> Iterator[SyncE
         engine = SyncEngine(progress=progress, notify=say, **values).open()
     with engine:
         yield engine
-
-
-@asynccontextmanager
-async def open_engine(settings: EngineSettings) -> AsyncIterator[Engine]:
-    values: dict[str, Any] = msgspec.structs.asdict(settings)
-    async with AsyncExitStack() as stack:
-        with loading() as progress:
-            engine = await stack.enter_async_context(Engine(progress=progress, notify=say, **values))
-        yield engine
-
-
-def open_solo(settings: EngineSettings) -> AbstractAsyncContextManager[Engine]:
-    """For one answer at a time, which starts sooner."""
-    return open_engine(msgspec.structs.replace(settings, max_sequences=1))

@@ -41,10 +41,10 @@ async def read_fields(max_bytes: int) -> Fields:
     """The body's JSON object, without its nulls. The content type is not looked at."""
     body = await _receive(max_bytes)
     if len(body) < _INLINE_BYTES:
-        return _decode(body)
+        return decode_fields(body)
     if _decoding.get(None) is None:
         _decoding.set(anyio.CapacityLimiter(1))
-    return await anyio.to_thread.run_sync(_decode, body, limiter=_decoding.get())
+    return await anyio.to_thread.run_sync(decode_fields, body, limiter=_decoding.get())
 
 
 def parse(shape: type[Shape], fields: Fields) -> Shape:
@@ -81,7 +81,7 @@ def _load(body: bytes) -> Any:
         return msgspec.json.decode(_TEXT_OR_HALF.sub(lambda found: found[1] or rb"\ufffd", body))
 
 
-def _check_counts(body: bytes) -> None:
+def _check_counts(body: bytes, name: str) -> None:
     """By its punctuation, since decoding is one call that holds the GIL for as long as there are values."""
     text = np.frombuffer(body.replace(rb"\\", b"").replace(rb"\"", b""), np.uint8)
     marks = text[~np.logical_xor.accumulate(text == ord('"'))] | 0x20  # which turns brackets into braces
@@ -92,20 +92,21 @@ def _check_counts(body: bytes) -> None:
         (marks == ord(","), MAX_VALUES, "values"),
     ):
         if np.count_nonzero(found) > most:
-            raise RequestError(f"the body has more than {most:,} {what}")
+            raise RequestError(f"{name} has more than {most:,} {what}")
     depths = np.where(opens[opens | (marks == ord("}"))], 1, -1).cumsum()
     if depths.max(initial=0) > MAX_NESTING:
-        raise RequestError(f"the body is nested more than {MAX_NESTING} levels deep")
+        raise RequestError(f"{name} is nested more than {MAX_NESTING} levels deep")
 
 
-def _decode(body: bytes) -> Fields:
-    _check_counts(body)
+def decode_fields(body: bytes, name: str = "the body") -> Fields:
+    """A JSON object, without its nulls. Errors call it `name`."""
+    _check_counts(body, name)
     try:
         fields = _load(body.removeprefix(codecs.BOM_UTF8))
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from None
+        raise RequestError(f"{name} is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
-        raise RequestError("the body must be a JSON object")
+        raise RequestError(f"{name} must be a JSON object")
     if len(fields) > MAX_FIELDS:
-        raise RequestError(f"the body has more than {MAX_FIELDS:,} fields")
+        raise RequestError(f"{name} has more than {MAX_FIELDS:,} fields")
     return {name: value for name, value in fields.items() if value is not None}

@@ -120,7 +120,7 @@ def test_large_bodies_are_decoded_one_at_a_time(server, monkeypatch):
         return {"tokens": []}
 
     alone = threading.Lock()
-    monkeypatch.setattr("shohin.api.http.body._decode", decode)
+    monkeypatch.setattr("shohin.api.http.body.decode_fields", decode)
     with ThreadPoolExecutor(8) as pool:
         replies = pool.map(lambda _: server.http.post("/detokenize", content=bytes(70_000)), range(8))
         assert [reply.status_code for reply in replies] == [200] * 8

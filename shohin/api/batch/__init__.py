@@ -1,0 +1,1 @@
+"""A file of requests, answered into another that can be taken up again."""
