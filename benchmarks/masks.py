@@ -12,7 +12,7 @@ import numpy as np
 from shohin.chat.tools.formats import HERMES, XML
 from shohin.chat.tools.grammar import tool_language
 from shohin.chat.tools.toolbox import Toolbox
-from shohin.grammar import ARITHMETIC, JSON, Compiler, Spec, Vocabulary
+from shohin.grammar import ARITHMETIC, JSON, Compiler, GrammarVocabulary, Spec
 from shohin.models import load_model
 
 ROUNDS = 20
@@ -105,7 +105,7 @@ def main():
     model = load_model(parser.parse_args().model)
     tokenizer = model.tokenizer
     start = time.process_time()
-    vocabulary = Vocabulary(
+    vocabulary = GrammarVocabulary(
         tokenizer.token_bytes, tokenizer.control_tokens, model.stop_tokens, tokenizer.encode
     )
     compiler = Compiler(vocabulary)

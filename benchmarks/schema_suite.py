@@ -13,10 +13,12 @@ from pathlib import Path
 import llguidance
 
 from shohin.errors import RequestError
-from shohin.grammar import Compiler, Spec, Vocabulary
+from shohin.grammar import Compiler, GrammarVocabulary, Spec
 
 END = 256
-VOCABULARY = Vocabulary([bytes([byte]) for byte in range(256)] + [b""], [], [END], lambda text: text.encode())
+VOCABULARY = GrammarVocabulary(
+    [bytes([byte]) for byte in range(256)] + [b""], [], [END], lambda text: text.encode()
+)
 COMPILER = Compiler(VOCABULARY)
 COLUMNS = ("schemas compiled", "valid instances accepted", "invalid instances accepted")
 

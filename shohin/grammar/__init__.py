@@ -12,7 +12,7 @@ from shohin.grammar.constraints import (
 from shohin.grammar.matcher import Matcher, Reasoning
 from shohin.grammar.ready import A_N_B_N, ARITHMETIC, CSV_ROW, JSON
 from shohin.grammar.recognizer import Recognizer
-from shohin.grammar.vocabulary import Vocabulary
+from shohin.grammar.vocabulary import GrammarVocabulary
 
 __all__ = [
     "ARITHMETIC",
@@ -23,6 +23,7 @@ __all__ = [
     "Compiler",
     "Constraint",
     "GrammarConstraint",
+    "GrammarVocabulary",
     "LengthConstraint",
     "Matcher",
     "Reasoning",
@@ -30,5 +31,4 @@ __all__ = [
     "SequenceConstraint",
     "Spec",
     "TokenConstraint",
-    "Vocabulary",
 ]

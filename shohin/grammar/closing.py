@@ -15,7 +15,7 @@ from shohin.grammar.expressions import Rule, lowest_byte
 from shohin.grammar.parser import Parser, State
 from shohin.grammar.shortest import spell
 from shohin.grammar.slack import find_slack
-from shohin.grammar.vocabulary import Mask, Vocabulary
+from shohin.grammar.vocabulary import GrammarVocabulary, Mask
 
 NEVER = 2**30  # the cost of an ending that does not exist or that the vocabulary cannot spell
 
@@ -42,7 +42,7 @@ class Closer(ABC, Generic[_Place]):
     slack: float  # no cost exceeds this plus the `weights` of the tokens so far
     weights: _Costs
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: GrammarVocabulary) -> None:
         self._vocabulary = vocabulary
         self._lock = threading.Lock()
         self._peaks: dict[_Place, int] = {}
@@ -79,7 +79,7 @@ class Closer(ABC, Generic[_Place]):
 class ChoiceCloser(Closer[bytes]):
     """A place is the text so far, and its ending is the rest of whichever choice takes the fewest tokens."""
 
-    def __init__(self, choices: Iterable[str], vocabulary: Vocabulary) -> None:
+    def __init__(self, choices: Iterable[str], vocabulary: GrammarVocabulary) -> None:
         super().__init__(vocabulary)
         self._choices = sorted({choice.encode() for choice in choices})
         with budget(_MAX_STEPS):
@@ -104,7 +104,7 @@ class ChoiceCloser(Closer[bytes]):
 class GrammarCloser(Closer[State]):
     """A place is a state of the parser, and its ending is the shortest in bytes."""
 
-    def __init__(self, start: Rule, vocabulary: Vocabulary) -> None:
+    def __init__(self, start: Rule, vocabulary: GrammarVocabulary) -> None:
         super().__init__(vocabulary)
         self._parser = Parser(start)
         self._costs: dict[State, int] = {}
@@ -177,7 +177,7 @@ class _Walk:
         self._table = np.full((16, 256), _UNKNOWN, np.int32)
         self._work = 0
 
-    def through(self, tokens: NDArray[np.intp], vocabulary: Vocabulary) -> NDArray[np.int32]:
+    def through(self, tokens: NDArray[np.intp], vocabulary: GrammarVocabulary) -> NDArray[np.int32]:
         """The index of the state after each token, found for all of them at once, a byte at a time."""
         data, offsets = vocabulary.flat
         lengths = offsets[tokens + 1] - offsets[tokens]
@@ -220,7 +220,7 @@ class _Walk:
             self._table[index, bits.view(np.bool_)] = self._indices[following]
 
 
-def _suffix_costs(text: bytes, vocabulary: Vocabulary, known: _Suffixes) -> list[int]:
+def _suffix_costs(text: bytes, vocabulary: GrammarVocabulary, known: _Suffixes) -> list[int]:
     """For each offset, the fewest tokens that spell the rest. Endings share most of their suffixes."""
     spend(len(text) // 8)
     costs = [0] * (len(text) + 1)

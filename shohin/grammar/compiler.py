@@ -17,10 +17,17 @@ from shohin.grammar.constraints import (
     TokenConstraint,
 )
 from shohin.grammar.cursor import Cursor
-from shohin.grammar.language import Language, Source, from_choice, from_grammar, from_regex, from_schema
-from shohin.grammar.matcher import Matcher, Plan, Reasoning
+from shohin.grammar.language import (
+    CompiledLanguage,
+    Source,
+    from_choice,
+    from_grammar,
+    from_regex,
+    from_schema,
+)
+from shohin.grammar.matcher import Matcher, Reasoning, Rulebook
 from shohin.grammar.tags import Tag
-from shohin.grammar.vocabulary import Vocabulary
+from shohin.grammar.vocabulary import GrammarVocabulary
 
 _MAX_RESERVED_FOR_ANSWER = 1024
 
@@ -40,12 +47,12 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
 class Compiler:
     """Thread-safe. Compiling blocks, though never for the sake of another thread's different grammar."""
 
-    def __init__(self, vocabulary: Vocabulary, *, cache_size: int = 32) -> None:
+    def __init__(self, vocabulary: GrammarVocabulary, *, cache_size: int = 32) -> None:
         self.vocabulary = vocabulary
         tags = vocabulary.think_open, vocabulary.think_close
         self._opening, self._closing = (None if tag is None else Tag(tag, vocabulary) for tag in tags)
         self._cache_size = cache_size
-        self._cache: OrderedDict[Hashable, Future[Language]] = OrderedDict()
+        self._cache: OrderedDict[Hashable, Future[CompiledLanguage]] = OrderedDict()
         self._lock = threading.Lock()
 
     def matcher(
@@ -103,7 +110,7 @@ class Compiler:
             constraints.append(AllowListConstraint(allowed))
             if close_on_length and max(map(len, allowed)) > room:
                 fitting = AllowListConstraint(each for each in allowed if len(each) <= room)
-        plan = Plan(
+        rules = Rulebook(
             vocabulary=self.vocabulary,
             start=start,
             constraints=constraints,
@@ -119,7 +126,7 @@ class Compiler:
             closing=self._closing,
             last_thought=last_thought,
         )
-        return Matcher(plan)
+        return Matcher(rules)
 
     def _token_constraints(
         self, spec: Spec, start: Cursor | None, stop_tokens: frozenset[int], min_answer: int
@@ -157,9 +164,9 @@ class Compiler:
             problem = f"a token id is outside the vocabulary of {self.vocabulary.size}"
             raise RequestError(f"constraints: {problem}", param="constraints")
 
-    def _language(self, source: Source) -> Language:
+    def _language(self, source: Source) -> CompiledLanguage:
         key = source.param, source.key
-        fresh: Future[Language] = Future()
+        fresh: Future[CompiledLanguage] = Future()
         with self._lock:
             future = self._cache.setdefault(key, fresh)
             self._cache.move_to_end(key)
@@ -167,7 +174,7 @@ class Compiler:
                 self._cache.popitem(last=False)
         if future is fresh:
             try:
-                future.set_result(Language(source, self.vocabulary))
+                future.set_result(CompiledLanguage(source, self.vocabulary))
             except BaseException as error:
                 # Refusals are not kept, or bad requests could push out the grammars in use.
                 with self._lock:

@@ -6,8 +6,8 @@ from typing import TypeVar
 import llguidance
 import numpy as np
 
-from shohin.grammar.language import Language, blaming
-from shohin.grammar.vocabulary import Mask, Vocabulary
+from shohin.grammar.language import CompiledLanguage, blaming
+from shohin.grammar.vocabulary import GrammarVocabulary, Mask
 from shohin.kernels.batch import mask_words
 
 _LONGEST_FORCED = 8192  # bytes; llguidance finds all of a forced text in one call, which holds the GIL
@@ -17,7 +17,9 @@ _T = TypeVar("_T")
 class Cursor:
     """llguidance says what may come next. Our own parser runs only once the budget could get tight."""
 
-    def __init__(self, language: Language, vocabulary: Vocabulary, parser: llguidance.LLMatcher) -> None:
+    def __init__(
+        self, language: CompiledLanguage, vocabulary: GrammarVocabulary, parser: llguidance.LLMatcher
+    ) -> None:
         self._language = language
         self._vocabulary = vocabulary
         self._closer = language.closer

@@ -20,7 +20,7 @@ from shohin.grammar.regex import PatternError, full_match
 from shohin.grammar.schema.document import MAX_SCHEMA_CHARACTERS
 from shohin.grammar.schema.writer import json_value
 from shohin.grammar.shortest import settle
-from shohin.grammar.vocabulary import Vocabulary
+from shohin.grammar.vocabulary import GrammarVocabulary
 
 COMPILE_STEPS = 500_000
 MAX_CHOICES, MAX_CHOICE_CHARACTERS = 25_000, 1_000_000
@@ -101,10 +101,10 @@ def seal(source: Source) -> Sealed:
         return Sealed(start, name_of(safe.call), definitions(safe))
 
 
-class Language:
+class CompiledLanguage:
     """Compiled for one vocabulary, and shared by all the sequences that use it."""
 
-    def __init__(self, source: Source, vocabulary: Vocabulary) -> None:
+    def __init__(self, source: Source, vocabulary: GrammarVocabulary) -> None:
         self.param = source.param
         self.closer: Closer[Any]
         with blaming(self.param):

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from shohin.grammar.vocabulary import Mask, Vocabulary
+from shohin.grammar.vocabulary import GrammarVocabulary, Mask
 
 _MARK = b"\xff"  # which no text has
 
@@ -13,7 +13,7 @@ class Tag:
     `begun` is the part of it with which the text so far ends.
     """
 
-    def __init__(self, tag: int | str, vocabulary: Vocabulary) -> None:
+    def __init__(self, tag: int | str, vocabulary: GrammarVocabulary) -> None:
         self._vocabulary = vocabulary
         if isinstance(tag, int):
             self.text, self._pieces = _MARK, {tag: _MARK}

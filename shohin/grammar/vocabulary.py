@@ -15,7 +15,7 @@ Mask = NDArray[np.uint32]
 _FEW = 4
 
 
-class Vocabulary:
+class GrammarVocabulary:
     """Control, stop and thinking tokens are never part of constrained text.
 
     `encode` turns plain text into tokens, adding none of its own. It only shapes the tokens proposed for

@@ -8,11 +8,11 @@ from shohin.grammar import (
     AllowListConstraint,
     Compiler,
     Constraint,
+    GrammarVocabulary,
     LengthConstraint,
     Matcher,
     Spec,
     TokenConstraint,
-    Vocabulary,
 )
 from shohin.runtime.language import Language
 from shohin.runtime.options import GenerationOptions
@@ -24,7 +24,7 @@ class Constrainer:
     def __init__(self, language: Language, *, is_shared: bool) -> None:
         """Indexing the vocabulary holds the GIL, so it is done now if it could later stall a stream."""
         self._language, tokenizer = language, language.tokenizer
-        vocabulary = Vocabulary(
+        vocabulary = GrammarVocabulary(
             tokenizer.token_bytes,
             tokenizer.control_tokens,
             language.stop_tokens,

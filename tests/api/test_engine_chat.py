@@ -8,7 +8,7 @@ from shohin import Engine, ModelError, RequestError
 from shohin.kernels.reference import ReferenceBackend
 from tests.support.messages import PARTICULAR_TEMPLATE, chat, result, said
 from tests.support.model_files import CHATML, IM_END, TAGS, write_tiny_model
-from tests.support.server import Device
+from tests.support.server import ScriptedDevice
 from tests.support.tools import HERMES_TEMPLATE, SMALL, closed, tagged
 
 pytestmark = pytest.mark.anyio
@@ -29,7 +29,7 @@ def anyio_backend():
 @pytest.fixture
 def scripted(tmp_path, monkeypatch):
     """Gives an engine with this template, and `engine.will_say`."""
-    device = Device()
+    device = ScriptedDevice()
     monkeypatch.setattr(ReferenceBackend, "load", device.load)
 
     def make(template, **settings):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from shohin.errors import RequestError
-from shohin.grammar import Compiler, Vocabulary
+from shohin.grammar import Compiler, GrammarVocabulary
 
 WORDS = [
     *[
@@ -65,7 +65,9 @@ def decode(tokens):
     return b"".join(TEXTS[token] for token in tokens if token < STOP).decode()
 
 
-VOCABULARY = Vocabulary(TEXTS, [STOP, OTHER_STOP, CONTROL], [STOP, OTHER_STOP], encode, THINK, END_THINK)
+VOCABULARY = GrammarVocabulary(
+    TEXTS, [STOP, OTHER_STOP, CONTROL], [STOP, OTHER_STOP], encode, THINK, END_THINK
+)
 COMPILER = Compiler(VOCABULARY)
 
 

@@ -12,16 +12,16 @@ from shohin.grammar import (
     AllowListConstraint,
     Compiler,
     GrammarConstraint,
+    GrammarVocabulary,
     LengthConstraint,
     SequenceConstraint,
     Spec,
-    Vocabulary,
     closing,
     compiler,
     language,
 )
 from shohin.grammar.expressions import concat, literal, repeat
-from shohin.grammar.language import Language, Source, from_grammar, from_schema
+from shohin.grammar.language import CompiledLanguage, Source, from_grammar, from_schema
 from shohin.grammar.regex import full_match
 from shohin.grammar.schema.writer import json_value
 from shohin.kernels.batch import mask_words
@@ -63,7 +63,7 @@ def test_nothing_to_enforce_needs_no_matcher():
 @pytest.mark.parametrize("size", [256, 257, 287, 288])
 def test_masks_fit_the_vocabulary(size):
     texts = [b"", *TEXTS[1:size]]
-    matcher = Compiler(Vocabulary(texts, [], [0], encode)).matcher(Spec(regex="a*"), max_tokens=9)
+    matcher = Compiler(GrammarVocabulary(texts, [], [0], encode)).matcher(Spec(regex="a*"), max_tokens=9)
     assert matcher.mask().shape == (mask_words(size),) and matcher.mask().dtype == np.uint32
     assert allowed(matcher) == [token for token, text in enumerate(texts) if not text.strip(b"a")]
 
@@ -131,7 +131,7 @@ def test_an_ample_budget_changes_nothing_and_runs_no_second_parser(monkeypatch):
 
 @pytest.mark.parametrize("source", [*map(from_schema, SCHEMAS), from_grammar(JSON), from_grammar(ARITHMETIC)])
 def test_slack_is_never_less_than_an_ending_needs(source):
-    closer = Language(source, VOCABULARY).closer
+    closer = CompiledLanguage(source, VOCABULARY).closer
     for seed in range(4):
         state, slack = closer.start, closer.slack - closer.weights.max()
         for token in generate(Spec(constraints=[source]), 60, seed, close_on_length=False)[0]:
@@ -290,7 +290,7 @@ def test_thinking_may_open_only_first_and_only_with_room():
 
 
 SPELT = Compiler(
-    Vocabulary([*TEXTS[:THINK], *PIECES], [CONTROL], [STOP, OTHER_STOP], encode, "<think>", "</think>")
+    GrammarVocabulary([*TEXTS[:THINK], *PIECES], [CONTROL], [STOP, OTHER_STOP], encode, "<think>", "</think>")
 )
 
 
@@ -401,7 +401,9 @@ def test_two_descriptions_of_the_text_are_refused():
 
 def test_threads_share_a_bounded_cache(monkeypatch):
     compiled = []
-    monkeypatch.setattr(compiler, "Language", lambda *each: compiled.append(each[0].key) or Language(*each))
+    monkeypatch.setattr(
+        compiler, "CompiledLanguage", lambda *each: compiled.append(each[0].key) or CompiledLanguage(*each)
+    )
     shared = Compiler(VOCABULARY, cache_size=2)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: shared.matcher(Spec(regex="a"), max_tokens=5), range(16)))

@@ -5,7 +5,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from shohin.grammar import ARITHMETIC, JSON, Compiler, Spec, Vocabulary
+from shohin.grammar import ARITHMETIC, JSON, Compiler, GrammarVocabulary, Spec
 from shohin.models import load_model
 from tests.grammar.test_schema import SCHEMAS
 
@@ -28,7 +28,9 @@ def compiler():
     model = load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     tokenizer = model.tokenizer
     return Compiler(
-        Vocabulary(tokenizer.token_bytes, tokenizer.control_tokens, model.stop_tokens, tokenizer.encode)
+        GrammarVocabulary(
+            tokenizer.token_bytes, tokenizer.control_tokens, model.stop_tokens, tokenizer.encode
+        )
     )
 
 
@@ -36,7 +38,7 @@ def compiler():
 def test_random_output_is_valid_at_every_budget(compiler, spec, check):
     vocabulary, rng = compiler.vocabulary, np.random.default_rng(0)
     preference = np.array([4.0 * bool(re.search(rb'["\[\]{},\\]', text)) for text in vocabulary.texts])
-    smallest = max(1, compiler.matcher(spec, max_tokens=1000)._plan.start._closer.fewest_tokens)
+    smallest = max(1, compiler.matcher(spec, max_tokens=1000)._rules.start._closer.fewest_tokens)
     for budget in [*range(smallest, smallest + 16), smallest + 60]:
         matcher, output = compiler.matcher(spec, max_tokens=budget), []
         while len(output) < budget and not matcher.is_complete:

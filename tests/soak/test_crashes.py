@@ -29,7 +29,7 @@ FATAL = {
 }
 CONFINED = {
     "intake's thread": ("shohin.models.tokenizer.Tokenizer.encode", PLAIN),
-    "constrained intake's thread": ("shohin.grammar.compiler.Language", CONSTRAINED),
+    "constrained intake's thread": ("shohin.grammar.compiler.CompiledLanguage", CONSTRAINED),
     "masker, in a matcher": ("shohin.runtime.guide.Guide._advance", CONSTRAINED),
 }
 

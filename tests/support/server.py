@@ -48,7 +48,7 @@ def events_in(text):
     return [line if line == "[DONE]" else json.loads(line) for line in lines]
 
 
-class Device:
+class ScriptedDevice:
     """Stands between the engine and the reference executor."""
 
     def __init__(self):
@@ -182,7 +182,7 @@ def live_server(model_path, loop="asyncio", *, loaded=True, defaults=None, **set
     asked = {"model": str(model_path), "backend": "reference", "kv_memory": "16MiB"}
     lineup = Lineup.parse(asked | (defaults or {}) | settings)
     own = ServerSettings(port=0, loop=loop, **own)
-    device = Device()
+    device = ScriptedDevice()
     device.allow(0)
     with anyio.from_thread.start_blocking_portal(loop) as portal:
         server = portal.call(Server, own, lineup)
