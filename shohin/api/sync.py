@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, Generic, Self, TypeVar, cast, overload
@@ -52,8 +52,8 @@ class _Blocking(Generic[Inner]):
         """End any open request, and release the model. Dropping the object does so too, as does exiting."""
         with self._changing:
             portal, self._portal, self._is_closed = self._portal, None, True
-            if portal is not None:
-                portal.close()
+        if portal is not None:  # outside the lock, which a caller's constraint may want as its step ends
+            portal.close()
 
     @property
     def model_name(self) -> str:
@@ -132,14 +132,18 @@ class SyncEngine(_Blocking[Engine]):
         return self._stream(lambda engine: engine.stream_complete(prompt, **options))
 
     @overload
-    def map(self, inputs: Iterable[MapInput], **options: Any) -> Iterator[Result | Exception]: ...
+    def map(
+        self, inputs: Iterable[MapInput], **options: Any
+    ) -> Generator[Result | Exception, None, None]: ...
 
     @overload
     def map(
         self, inputs: Iterable[MapInput], kind: type[Value], **options: Any
-    ) -> Iterator[Value | Exception]: ...
+    ) -> Generator[Value | Exception, None, None]: ...
 
-    def map(self, inputs: Iterable[MapInput], kind: type | None = None, **options: Any) -> Iterator[Any]:
+    def map(
+        self, inputs: Iterable[MapInput], kind: type | None = None, **options: Any
+    ) -> Generator[Any, None, None]:
         """As `Engine.map`, but a generator. Closing or dropping it cancels what is under way."""
         portal = self._opened()
         yield from in_order(portal.held, inputs, kind, **options).blocking(portal, inputs)
