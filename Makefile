@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PAGE := shohin/api/http/ui
 
-.PHONY: serve test test-slow test-cuda test-mlx test-ray soak lint
+.PHONY: serve test test-slow test-cuda test-mlx test-ray soak lint lint-page vendor
 
 serve: .venv/.runtime
 	$(BIN)/shohin serve $(ARGS)
@@ -32,6 +33,15 @@ lint: .venv/.extras
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The page's types, and that its libraries are the pinned ones.
+lint-page: .venv/.page
+	.venv/page/node_modules/.bin/tsc --project $(PAGE)
+	$(PAGE)/vendor.sh .venv/page/node_modules .venv/page/vendor
+	diff --recursive --brief .venv/page/vendor $(PAGE)/static/vendor
+
+vendor: .venv/.page
+	$(PAGE)/vendor.sh .venv/page/node_modules $(PAGE)/static/vendor
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -52,4 +62,10 @@ $(BIN)/python:
 	mkdir -p .venv/npm
 	cp $< .venv/npm
 	npm install --prefix .venv/npm --silent --no-package-lock --no-audit --no-fund
+	touch $@
+
+.venv/.page: $(PAGE)/package.json
+	mkdir -p .venv/page
+	cp $< .venv/page
+	npm install --prefix .venv/page --silent --no-package-lock --no-audit --no-fund --ignore-scripts
 	touch $@

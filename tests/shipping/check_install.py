@@ -78,8 +78,9 @@ def test_the_first_start_needs_only_a_hub(first_answer, home):
 def test_later_starts_serve_the_model_and_the_page_offline(first_answer, home, loop, variables):
     with serving(SHOHIN, "serve", "--loop", loop, **as_user(home, **variables)) as url:
         assert answer_from(url) == first_answer
-        for file in (PACKAGE / "api/http/ui/static").iterdir():
-            path = "/ui" if file.name == "index.html" else f"/ui/{file.name}"
+        static = PACKAGE / "api/http/ui/static"
+        for file in set(static.rglob("*.*")) - set(static.rglob("*.d.ts")):
+            path = f"/ui/{file.relative_to(static)}".removesuffix("/index.html")
             assert httpx.get(url + path).content == file.read_bytes()
 
 

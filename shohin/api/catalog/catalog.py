@@ -211,7 +211,7 @@ class Catalog:
         stay.claimed = sum(own, Counter())
         stay.last_used = anyio.current_time()
         entry.present, entry.last_claimed = stay, stay.claimed.total()
-        entry.context_length = getattr(stay.model, "context_length", None)
+        entry.learn_from_model()
         entry.loads["loaded"] += 1
         log.info("model loaded", bytes=entry.last_claimed)
         stay.arrived.set()

@@ -9,7 +9,7 @@ import anyio
 import msgspec
 
 from shohin.actors.worker import run_apart
-from shohin.api.catalog.facts import Facts, encoder_facts, language_facts
+from shohin.api.catalog.facts import Ability, Facts, abilities_of, encoder_facts, language_facts
 from shohin.api.catalog.lineup import Offer
 from shohin.api.encoder import Encoder
 from shohin.api.engine import Device, Engine
@@ -24,6 +24,7 @@ from shohin.retrieval.settings import EncoderSettings
 from shohin.runtime.fields import parse_settings
 from shohin.runtime.logs import get_log
 from shohin.runtime.settings import EngineSettings
+from shohin.sampling import Profiles
 
 Loaded = Engine | Encoder | ImageSession
 
@@ -74,7 +75,10 @@ class Entry:
         self.path: Path | None = None
         self.modified = 0.0  # the time of its files' last change
         self.facts: Facts | None = None  # the image model has none
+        # These three come from its facts or its loading, since a server's only model is not examined first.
         self.context_length: int | None = None
+        self.abilities: frozenset[Ability] = frozenset()
+        self.profiles = Profiles()
         self.last_claimed = 0
         self.loads: Counter[str] = Counter()  # by outcome
         self.stay = Stay()  # the one that a request joins
@@ -122,6 +126,15 @@ class Entry:
                 self.facts = await encoder_facts(parse_settings(EncoderSettings, self.own_settings), device)
         if self.facts:
             self.context_length = self.context_length or self.facts.context_length
+            self.abilities, self.profiles = self.facts.abilities, self.facts.profiles
+
+    def learn_from_model(self) -> None:
+        model = self.present.model if self.present else None
+        self.context_length = getattr(model, "context_length", None)
+        if isinstance(model, Engine):
+            self.abilities, self.profiles = abilities_of(model.language), model.language.profiles
+        elif isinstance(model, Encoder):
+            self.abilities = frozenset([model.task])
 
     def turn_away(self, stay: Stay) -> None:
         """End that stay once it is idle. Later requests wait for the next."""

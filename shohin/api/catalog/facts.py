@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
@@ -18,10 +18,11 @@ from shohin.runtime.language import Language
 from shohin.runtime.logs import get_log
 from shohin.runtime.settings import EngineSettings
 from shohin.runtime.sizing import Capacity, choose_capacity
+from shohin.sampling import Profiles
 
 log = get_log(__name__)
 
-Ability = Literal["complete", "chat", "think", "fill", "embed", "rerank"]
+Ability = Literal["complete", "chat", "think", "fill", "see", "embed", "rerank"]
 
 _USEFUL_CONTEXT = 8192  # other models are unloaded sooner than leave less room than this for KV
 _THREAD = "shohin-catalog"
@@ -41,6 +42,17 @@ class Facts:
     least_bytes: int  # it cannot load in less
     wanted_bytes: int
     template: str = ""
+    profiles: Profiles = field(default_factory=Profiles)
+
+
+def abilities_of(language: Language) -> frozenset[Ability]:
+    can: dict[Ability, object] = {
+        "complete": True,
+        "chat": language.template,
+        "think": language.think_close is not None,
+        "fill": markers_of(language),
+    }
+    return frozenset(ability for ability, has in can.items() if has)
 
 
 async def language_facts(settings: EngineSettings, device: Device) -> Facts:
@@ -56,12 +68,6 @@ async def language_facts(settings: EngineSettings, device: Device) -> Facts:
     context = settings.context_length or min(capacity.context, _USEFUL_CONTEXT)
     kv_bytes = settings.kv_bytes or sum(each.network.kv_shape.sequence_bytes(context) for each in models)
     language, described = Language.of(model), model.describe()
-    can: dict[Ability, object] = {
-        "complete": True,
-        "chat": model.template,
-        "think": language.think_close is not None,
-        "fill": markers_of(language),
-    }
     return Facts(
         architecture=described["architecture"],
         parameters=described["parameters"],
@@ -69,12 +75,13 @@ async def language_facts(settings: EngineSettings, device: Device) -> Facts:
         weight_bytes=model.weight_bytes,
         width=described["hidden_size"],
         context_length=capacity.context,
-        abilities=frozenset(ability for ability, has in can.items() if has),
+        abilities=abilities_of(language),
         backend=backend,
         least_bytes=sum(capacity.footprint)
         + (kv_bytes if settings.kv_memory or settings.context_length else 0),
         wanted_bytes=sum(capacity.footprint) + kv_bytes,
         template=model.template.source if model.template else "",
+        profiles=model.profiles,
     )
 
 

@@ -53,6 +53,7 @@ async def _answer_probes_first(
     app: AsgiApp, service: Service, scope: Message, receive: Receive, send: Send
 ) -> None:
     """A health check that no page sent needs no guard, and Quart would be most of its cost."""
+    scope = ui.lead_browser_to_page(scope)
     route = _PROBES.get(scope["path"]) if scope.get("method") == "GET" else None
     if route is None or any(name in _FOR_QUART for name, _ in scope["headers"]):
         await app(scope, receive, send)

@@ -1,13 +1,8 @@
 """The table of routes, from which both the application and its OpenAPI description are made."""
 
-import time
-
 import msgspec
 
-from shohin.api.catalog.entry import Entry
-from shohin.api.encoder import Encoder
-from shohin.api.engine import Engine
-from shohin.api.http import images, reports, retrieval, tokens
+from shohin.api.http import cards, images, reports, retrieval, tokens
 from shohin.api.http.body import Fields
 from shohin.api.http.chat import ChatChoice, ChatGeneration, ChatRequest
 from shohin.api.http.choices import Reply
@@ -27,29 +22,13 @@ from shohin.api.http.responses.request import ResponseRequest
 from shohin.api.http.route import OPENAI_ERRORS, Route
 from shohin.api.http.service import Service, Status
 from shohin.api.http.store import home_of
-from shohin.api.images import ImageSession
 from shohin.runtime.results import WorkloadStats
 
-_KINDS: dict[type | None, str] = {Engine: "language", Encoder: "encoder", ImageSession: "image"}
 _STORED = "/v1/responses/<string:response_id>"
 
 
 class Health(msgspec.Struct):
     status: Status
-
-
-class ModelCard(msgspec.Struct):
-    id: str
-    max_model_len: int | None  # the image model has none
-    kind: str | None  # None if its files are missing
-    created: int = int(time.time())
-    object: str = "model"
-    owned_by: str = "shohin"
-
-
-class ModelList(msgspec.Struct):
-    data: list[ModelCard]
-    object: str = "list"
 
 
 async def chat(service: Service, fields: Fields) -> msgspec.Struct | bytes:
@@ -62,18 +41,6 @@ async def complete(service: Service, fields: Fields) -> msgspec.Struct | bytes:
 
 async def infill(service: Service, fields: Fields) -> msgspec.Struct | bytes:
     return await InfillGeneration(fields, service).respond()
-
-
-async def models(service: Service, _: Fields) -> ModelList:
-    return ModelList([_card(entry) for entry in service.catalog.entries])
-
-
-async def model(service: Service, fields: Fields) -> ModelCard:
-    return _card(service.find(None, fields["name"]))
-
-
-def _card(entry: Entry) -> ModelCard:
-    return ModelCard(entry.name, entry.context_length, _KINDS.get(entry.kind))
 
 
 async def readiness(service: Service, _: Fields) -> tuple[Health, int]:
@@ -153,8 +120,8 @@ ROUTES = (
         "/v1/embeddings", "Embed texts", retrieval.embed, retrieval.EmbeddingReply, retrieval.EmbeddingRequest
     ),
     Route("/v1/rerank", "Rank documents", retrieval.rerank, retrieval.RerankReply, retrieval.RerankRequest),
-    Route("/v1/models", "List the models", models, ModelList),
-    Route("/v1/models/<path:name>", "Describe a model", model, ModelCard),
+    Route("/v1/models", "List the models", cards.list_all, cards.ModelList),
+    Route("/v1/models/<path:name>", "Describe a model", cards.describe, cards.ModelCard),
     Route("/tokenize", "Text to ids", tokens.tokenize, tokens.TokenizeReply, tokens.TokenizeRequest),
     Route("/detokenize", "Ids to text", tokens.detokenize, tokens.DetokenizeReply, tokens.DetokenizeRequest),
     Route("/tokenizer_info", "Special tokens and the chat template", tokens.describe, tokens.TokenizerInfo),

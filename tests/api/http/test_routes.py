@@ -6,6 +6,7 @@ import sys
 from contextlib import closing
 from http.client import HTTPConnection
 from importlib.metadata import version
+from unittest import mock
 from uuid import UUID
 
 import jsonschema
@@ -13,6 +14,7 @@ import openai
 import pytest
 
 from shohin.api.http.routes import ROUTES
+from shohin.sampling import Profiles
 from tests.support.server import CHAT, COMPLETIONS, HELLO, RESPONSES, eventually
 
 PAGE = "https://app.example"
@@ -23,6 +25,17 @@ def test_models(server):
     [card] = server.client.models.list()
     assert (card.id, card.max_model_len) == (server.model.name, 256)
     assert server.client.models.retrieve("owner/any-name") == card
+
+
+def test_a_card_has_the_models_abilities_and_defaults(agent, start):
+    [card] = agent.client.models.list()
+    assert (card.abilities, card.max_tokens) == (["chat", "complete", "think"], None)
+    with mock.patch(
+        "shohin.models.contents.choose_profiles", lambda *_: Profiles({"top_k": 9}, {"top_k": 5})
+    ):
+        [card] = start(max_tokens=7, temperature=0.25).client.models.list()
+    assert (card.max_tokens, card.sampling["temperature"], card.sampling["top_p"]) == (7, 0.25, 1)
+    assert (card.thinking_sampling["top_k"], card.sampling["top_k"]) == (9, 5)
 
 
 def test_tokenize_counts_as_completions_do_and_detokenize_undoes_it(server):

@@ -1,76 +1,57 @@
-// Starts the chat, and watches the server for as long as the tab is in view.
+// Joins the chat view to this server.
 
-import { get, useKey } from "./api.js";
-import { startChat } from "./chat.js";
-import { interrupt, sample } from "./dashboard.js";
-import { byId, setText } from "./dom.js";
+import { Chat } from "./chat/chat.js";
+import { byId } from "./chat/dom.js";
+import { Shelf } from "./chat/shelf.js";
+import { Store } from "./chat/store.js";
+import { showPanel, startPanels, uncover } from "./panels.js";
+import { answer } from "./server/answers.js";
+import { chosenCard, imageCard, watchModels } from "./server/models.js";
+import { watchServer } from "./server/status.js";
+import { startStudio } from "./server/studio.js";
 
-const POLL_MS = 1000;
-const STATUS_NAMES = {
-  ok: "Ready",
-  loading: "Loading",
-  draining: "Stopping",
-  failed: "Failed",
-  invalid_api_key: "Needs a key",
-  offline: "Offline",
-};
+const element = (/** @type {string} */ id) => byId(id, HTMLElement);
 
-const nextEvent = (target, type) =>
-  new Promise((resolve) => target.addEventListener(type, resolve, { once: true }));
+const store = new Store();
+const chat = new Chat(store, answer);
+chat.tools.append(element("tools"));
+element("main").append(chat.element);
+element("chats").append(new Shelf(store, chat).element);
 
-/** Offers the language models, and keeps the one that was chosen if it is still there. */
-async function listModels() {
-  const [picker, { data }] = [byId("model"), await (await get("v1/models")).json()];
-  const options = data
-    .filter(({ kind }) => kind === "language")
-    .map(({ id }) => new Option(id, id, false, id === picker.value));
-  picker.replaceChildren(...options);
-  picker.disabled = options.length < 2;
+/** @param {boolean} pictures */
+function showView(pictures) {
+  chat.element.hidden = pictures;
+  element("pictures").hidden = !pictures;
+  element("show-pictures").ariaPressed = String(pictures);
 }
 
-/** Gives the server's status, or the reason why it would not say. */
-async function poll(wasReady) {
-  try {
-    if (!wasReady) await listModels();
-    return await sample();
-  } catch (error) {
-    interrupt();
-    return error.code in STATUS_NAMES ? error.code : "offline";
-  }
-}
-
-/** The key is kept in memory only. */
-async function askForKey(afterRefusal) {
-  const [form, field] = [byId("unlock"), byId("key")];
-  setText(byId("key-hint"), afterRefusal ? "The server refused that key." : "This server needs its API key.");
-  form.hidden = false;
-  field.focus();
-  await nextEvent(form, "submit");
-  useKey(field.value.trim());
-  form.reset();
-  form.hidden = true;
-  byId("message").focus();
-}
-
-async function watch() {
-  let [status, keyGiven] = [null, false];
-  while (true) {
-    while (document.hidden) {
-      interrupt();
-      await nextEvent(document, "visibilitychange");
-    }
-    status = await poll(status === "ok");
-    byId("status").dataset.status = status;
-    setText(byId("status"), STATUS_NAMES[status]);
-    if (status === "invalid_api_key") {
-      await askForKey(keyGiven);
-      keyGiven = true;
-    } else {
-      await new Promise((resolve) => setTimeout(resolve, POLL_MS));
-    }
-  }
-}
-
+watchModels(() => {
+  const card = chosenCard();
+  chat.setModel({
+    contextLength: card?.max_model_len ?? null,
+    sees: card?.abilities.includes("see") ?? false,
+  });
+  element("show-pictures").hidden = !imageCard();
+  if (!imageCard()) showView(false);
+});
+element("show-pictures").addEventListener("click", () => {
+  uncover();
+  showView(!chat.element.hidden);
+});
+element("in-force").addEventListener("click", () => {
+  showPanel("settings", true);
+  element("options").querySelector("input")?.scrollIntoView({ block: "center" });
+  element("settings").focus({ preventScroll: true });
+});
+element("chats").addEventListener("click", ({ target }) => {
+  if (!(target instanceof HTMLAnchorElement)) return;
+  uncover();
+  showView(false);
+  chat.focus();
+});
 document.addEventListener("submit", (event) => event.preventDefault()); // no form here leaves the page
-startChat();
-watch();
+
+startPanels();
+startStudio();
+chat.focus();
+watchServer(() => chat.focus());
