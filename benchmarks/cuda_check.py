@@ -40,6 +40,8 @@ ROOT = Path(__file__).parent.parent
 TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHECKING_SHARE = 0.45  # of the time
 PYTEST = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "cuda and not (mlx or ray)"
+# Collecting the others takes time, and clients and libraries that a machine without a network may lack.
+TESTS = "tests/kernels", "tests/image", "tests/models/test_hybrids.py", "tests/actors/test_disk.py"
 SANITIZED = "as_wide or picture_may_share or same_bits_in_a_prompt or bytes_in_a_rotated or Q8-Q4"
 PASSED, FAILED, SKIPPED, LATE = "passed", "FAILED", "skipped", "OUT OF TIME"
 
@@ -55,6 +57,7 @@ class Subject(NamedTuple):
 
 SMALL, MIDDLING, LARGE = Subject("1.7b", "q1_0", 1.5), Subject("8b", "q1_0", 2.5), Subject("27b", "q1_0", 5)
 SUBJECTS = SMALL, MIDDLING, LARGE, Subject("27b", "ptq1_0", 7), Subject("8b", "q2_0", 3.5)
+HYBRID = Subject("2b", "ptq1_0", 2.5)  # small enough to compare with the CPU
 
 
 @dataclass(eq=False)
@@ -133,7 +136,7 @@ class Agenda:
         self._folder, self._free = folder, backend.free_memory() / 2**30
         possible = possible_products(backend.device)
         choices, rivals = [Arithmetic(each) for each in possible], rivals_of(possible[0], possible)
-        self._files = {each: self._file(each) for each in SUBJECTS}
+        self._files = {each: self._file(each) for each in (*SUBJECTS, HYBRID)}
         pack, picture = self._image()
         self._writers = [*self._files.values(), pack]
         self._checks = [*self._tests(), *self._answers(trained, choices)]
@@ -198,17 +201,25 @@ class Agenda:
 
     def _tests(self) -> Iterator[Job]:
         workers, sanitizer = max(1, min(6, int(self._free // 2))), shutil.which("compute-sanitizer")
-        yield Job("tests", [*PYTEST, "-n", str(workers), "-k", "not test_compiling"])
+        yield Job("tests", [*PYTEST, *TESTS, "-n", str(workers), "-k", "not test_compiling"])
+        lacks = "" if find_spec("openai") else "openai"  # which that folder's conftest.py imports
+        yield Job("encoders' tests", [*PYTEST, "tests/api/test_encoder.py"], lacks=lacks)
         for tool in "memcheck", "racecheck":
             flags = "--tool", tool, "--error-exitcode", "1"
             command = sanitizer or "", *flags, *PYTEST, "tests/kernels", "-k", SANITIZED
             yield Job(tool, command, lacks="" if sanitizer else "compute-sanitizer")
 
     def _answers(self, trained: str | None, choices: Sequence[Arithmetic]) -> Iterator[Job]:
-        name, after = (trained, None) if trained else ("random weights", self._files[SMALL])
-        command = script("cuda_answers.py", trained or self._path(SMALL))
+        """Random weights run too, since a trained model's may be floats, which always take f16."""
+        for subject, each in (HYBRID, choices[0]), *product([SMALL], choices):
+            file, command = self._files[subject], script("cuda_answers.py", self._path(subject))
+            yield Job(f"answers of {subject}, {each.products}", command, variables_of(each), file.lacks, file)
+        command, lacks = (
+            script("cuda_answers.py", trained or ""),
+            "" if trained else f"--model, or {TRAINED} cached",
+        )
         for each in choices:
-            yield Job(f"answers of {name}, {each.products}", command, variables_of(each), after=after)
+            yield Job(f"answers of a trained model, {each.products}", command, variables_of(each), lacks)
 
     def _speed(self, subject: Subject, arithmetic: Arithmetic) -> Job:
         file, command = self._files[subject], script("cuda_speed.py", self._path(subject))
@@ -220,7 +231,7 @@ class Agenda:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", help=f"a trained model. Default: {TRAINED}, if it is cached")
-    parser.add_argument("--minutes", type=float, default=9.75)
+    parser.add_argument("--minutes", type=float, default=9.5)
     arguments = parser.parse_args()
     is_cached = isinstance(try_to_load_from_cache(TRAINED, "model.safetensors"), str)
     trained = arguments.model or (TRAINED if is_cached else None)
@@ -233,7 +244,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         agenda = Agenda(backend, Path(folder), trained)
         agenda.run(60 * arguments.minutes)
-    print(*agenda.speed_table(), "", *agenda.outcome_table(), sep="\n")
+        print(*agenda.speed_table(), "", *agenda.outcome_table(), sep="\n", flush=True)
     sys.exit(any(job.outcome not in (PASSED, SKIPPED) for job in agenda.jobs))
 
 

@@ -63,6 +63,10 @@ class _Blocking(Generic[Inner]):
     def context_length(self) -> int:
         return self._opened().held.context_length
 
+    @property
+    def metrics_registry(self) -> CollectorRegistry:
+        return self._opened().held.metrics_registry
+
     def _call(self, method: Callable[..., Awaitable[Value]], /, *arguments: Any, **options: Any) -> Value:
         portal = self._opened()
         return portal.call(partial(method, portal.held, *arguments, **options))
@@ -97,10 +101,6 @@ class SyncEngine(_Blocking[Engine]):
     def language(self) -> Language:
         """The tokenizer and template, for the command line. Not a stable interface."""
         return self._opened().held.language
-
-    @property
-    def metrics_registry(self) -> CollectorRegistry:
-        return self._opened().held.metrics_registry
 
     def workload_stats(self) -> WorkloadStats:
         portal = self._opened()

@@ -5,7 +5,9 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+from shohin.settings import BackendName, Count, MetricsPrefix, Threads
+
+Pooling = Literal["mean", "first", "last", "max", "rank"]
 Truncate = Annotated[bool, Meta(description="Cut an input that is too long, and do not refuse it.")]
 Dimensions = Annotated[Count | None, Meta(description="Keep only this many, from the first.")]
 Normalize = Annotated[bool | None, Meta(description="Scale to length 1. Default: as the model's files say.")]
@@ -20,17 +22,14 @@ class EncoderSettings(msgspec.Struct, frozen=True, kw_only=True):
     """What `Encoder(...)` takes by name."""
 
     model: Annotated[str, Meta(description="A GGUF file, a folder, or owner/repo[@revision][:quant].")]
-    backend: Annotated[str, Meta(description="The back end that runs the model.")] = "auto"
-    threads: Annotated[
-        Annotated[int, Meta(ge=1, le=1024)] | None,
-        Meta(description="CPU threads for the kernels. Default: the cores that this process may use."),
-    ] = None
+    backend: BackendName = "auto"
+    threads: Threads = None
     quantize: Annotated[
         Annotated[str, Meta(pattern=r"^[qQ]8_0\Z")] | None,
         Meta(description="Quantize weights of 16 bits or more at load, to q8_0."),
     ] = None
     pooling: Annotated[
-        Literal["mean", "first", "last", "max", "rank"] | None,
+        Pooling | None,
         Meta(description="How tokens become a vector, or with rank a score. Default: as the files say."),
     ] = None
     context_length: Annotated[
@@ -39,6 +38,7 @@ class EncoderSettings(msgspec.Struct, frozen=True, kw_only=True):
     max_queued_requests: Annotated[
         Count, Meta(description="Requests that may be under way at once; further ones wait or are refused.")
     ] = 256
+    metrics_prefix: MetricsPrefix = "shohin"
 
 
 class _Options(msgspec.Struct, frozen=True, kw_only=True):

@@ -10,9 +10,11 @@ from shohin.kernels.backend import no_progress
 from shohin.models import load_model
 from shohin.models.encoder import load_encoder
 from shohin.models.hub.remote import HubError
+from shohin.models.selection import is_weights
 from shohin.models.sources import find_model
 from tests.support.encoders import write_encoder
 from tests.support.hub import installed_hub
+from tests.support.hybrid_files import write_tiny_hybrid
 from tests.support.model_files import write_tiny_folder, write_tiny_model
 
 
@@ -76,6 +78,15 @@ def test_a_truncated_file_is_refused(hub):
     assert "truncated" in refusal(hub, "m.gguf")
 
 
+def test_a_tokenizer_is_judged_even_if_the_checkpoint_has_wanted_a_weight(hub):
+    write_tiny_hybrid(hub / "a/b/m.gguf", metadata={"tokenizer.ggml.pre": "newer"})
+    (write_tiny_folder(hub / "a/c") / "tokenizer.json").write_text('{"model": {"type": "Unigram"}}')
+    for name, cause in ("a/b", "'newer', is unknown"), ("a/c", "a/c/tokenizer.json"):
+        with pytest.raises(ModelError, match=cause):
+            find_model(name, no_progress, pytest.fail)
+    assert not [path for path in hub.root.parent.glob("cache/*/snapshots/*/*") if is_weights(path.name)]
+
+
 def test_another_tokenizer_excuses_the_files_own(hub, tmp_path):
     write_tiny_model(hub / "a/b/m.gguf", layers=1, metadata={"tokenizer.ggml.pre": "newer"})
     assert load_model("a/b", tokenizer=write_tiny_folder(tmp_path / "other", layers=1)).path.name == "m.gguf"
@@ -89,6 +100,16 @@ def test_an_encoder_passes_and_comes_with_its_stages(hub, name):
         load_model(repo)
     fetched, expected = load_encoder(find_model(repo, no_progress, pytest.fail)), load_encoder(original)
     assert fetched.describe() | {"name": "", "path": ""} == expected.describe() | {"name": "", "path": ""}
+
+
+@pytest.mark.filterwarnings("ignore:.*symlinks")
+def test_a_user_need_not_be_allowed_to_make_links(hub, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError
+
+    monkeypatch.setattr("os.symlink", refuse)
+    write_tiny_folder(hub / "a/b", layers=1)
+    assert load_model("a/b").name == "a/b"
 
 
 def test_a_mirror_need_not_honour_ranges(hub):

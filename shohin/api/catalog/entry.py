@@ -2,6 +2,8 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from shohin.kernels.backend import Progress, no_progress
 from shohin.models.encoders.detection import is_encoder
 from shohin.models.hub.offline import cached_only
 from shohin.models.model import find_default
-from shohin.models.sources import find_model, find_tokenizer, model_name
+from shohin.models.sources import any_model_check, find_model, find_tokenizer, model_name
 from shohin.retrieval.settings import EncoderSettings
 from shohin.runtime.fields import parse_settings
 from shohin.runtime.logs import get_log
@@ -43,7 +45,7 @@ class Stay:
     def __init__(self) -> None:
         self.model: Loaded | None = None
         self.failure: Exception | None = None
-        self.arrived = anyio.Event()  # one of those two has been set
+        self.arrived = anyio.Event()  # one of those two has been set, or it was called off
         self.gone = anyio.Event()
         self.claimed: Counter[bool] = Counter()  # bytes, by whether they are in main memory
         self.users = 0  # those that wait for it count too
@@ -51,10 +53,32 @@ class Stay:
         self.keep_alive = math.inf  # seconds for which it may be idle
         self.is_leaving = False
         self._changed = anyio.Event()
+        self._wanted = anyio.CancelScope()
 
     @property
     def seconds_left(self) -> float:
         return self.keep_alive - (0 if self.users else anyio.current_time() - self.last_used)
+
+    @contextmanager
+    def joined(self, keep_alive: float | None) -> Iterator[None]:
+        self.users += 1
+        if keep_alive is not None:
+            self.keep_alive = keep_alive
+        try:
+            yield
+        finally:
+            self.users -= 1
+            self.last_used = anyio.current_time()
+            if not self.users:
+                self._wanted.cancel()
+                self.wake()
+
+    def while_wanted(self) -> anyio.CancelScope:
+        """A scope that is cancelled once it has no users."""
+        self._wanted = anyio.CancelScope()
+        if not self.users:
+            self._wanted.cancel()
+        return self._wanted
 
     def wake(self) -> None:
         """Call it after a change that could end a `wait`."""
@@ -142,15 +166,21 @@ class Entry:
             stay.is_leaving, self.stay = True, Stay()
             stay.wake()
 
+    def recall(self, stay: Stay) -> None:
+        """Undo `turn_away`, unless the model has begun to unload."""
+        if stay.model:
+            self.stay.arrived.set()
+            stay.is_leaving, self.stay = False, stay
+
     def _fetch(self, progress: Progress) -> None:
         settings = self.settings
+        tokenizer = find_tokenizer(settings["tokenizer"], progress, log.info)
         if settings["model"] is None:
             found = find_default(settings["quantize"], progress, log.info)
             settings["model"], settings["quantize"], path = found
         else:
-            path = find_model(settings["model"], progress, log.info)
-        if settings["tokenizer"] is not None:
-            find_tokenizer(settings["tokenizer"], progress, log.info)
+            check = any_model_check(tokenizer, settings["pooling"])
+            path = find_model(settings["model"], progress, log.info, check)
         if settings["draft"] is not None and settings["speculation"] != "off":
             find_model(settings["draft"], progress, log.info)
         self.path, self.modified = path, path.stat().st_mtime

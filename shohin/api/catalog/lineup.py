@@ -7,9 +7,10 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import asdict
 
+from shohin.api.spellings import fields_of, read_value
 from shohin.errors import RequestError, SettingsError
 from shohin.image.settings import ImageSettings, RenderOptions
-from shohin.retrieval.settings import EncoderSettings
+from shohin.retrieval.settings import EncoderSettings, Pooling
 from shohin.runtime.fields import check_known, parse_settings
 from shohin.runtime.options import PER_REQUEST, GenerationOptions
 from shohin.runtime.settings import EngineSettings
@@ -33,8 +34,7 @@ class ModelSettings(msgspec.Struct, frozen=True, kw_only=True):
         Meta(description="Models by name, each with its own model, aliases and settings."),
     ] = None
     pooling: Annotated[
-        str | None,
-        Meta(description="Serve the model as an encoder that pools so: mean, first, last, max or rank."),
+        Pooling | None, Meta(description="Serve the model as an encoder that pools so, or with rank scores.")
     ] = None
     image_model: Annotated[
         Name | None,
@@ -45,7 +45,7 @@ class ModelSettings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class _Aliases(msgspec.Struct):
-    aliases: Name | tuple[Name, ...] = ()
+    aliases: tuple[Name, ...] = ()
 
 
 class Offer(msgspec.Struct, frozen=True):
@@ -76,7 +76,9 @@ class Lineup(msgspec.Struct, frozen=True):
             if source != first:
                 offers.append(_offer({**shared, "model": source}, *_take_row(table, source)))
         offers += [_offer({**shared, "model": name}, name, row) for name, row in table.items()]
-        _check_distinct([name for offer in offers + images for name in offer.names])
+        _check_distinct(
+            [name for each in offers + images for name in each.names or [each.settings["model"]] if name]
+        )
         return cls(parse_settings(EngineSettings, offers[0].settings), (*offers, *images))
 
     @property
@@ -113,7 +115,8 @@ def _offer(shared: Mapping[str, object], name: str | None, row: Values, *, is_im
             return asdict(image), asdict(picture)
         options = {key: values.get(key) for key in GenerationOptions.__struct_fields__} | {"max_tokens": None}
         engine = EngineSettings.parse({key: values.get(key) for key in EngineSettings.__struct_fields__})
-        return asdict(engine) | {"pooling": values.get("pooling")}, asdict(GenerationOptions.parse(options))
+        pooling = parse_settings(ModelSettings, values).pooling
+        return asdict(engine) | {"pooling": pooling}, asdict(GenerationOptions.parse(options))
 
     place = ""
     try:
@@ -122,11 +125,18 @@ def _offer(shared: Mapping[str, object], name: str | None, row: Values, *, is_im
         for key in row.keys() & _FOR_ALL:
             raise SettingsError(f"{key} is for all models, so it goes at the top")
         check_known(row, {*known, "aliases"})
-        aliases = parse_settings(_Aliases, row).aliases
-        names = (name, *([aliases] if isinstance(aliases, str) else aliases)) if name else ()
+        row = {key: _read(key, value) for key, value in row.items()}
+        names = (name, *parse_settings(_Aliases, row).aliases) if name else ()
         return Offer(*checked(row), names, is_image)
     except (SettingsError, RequestError) as error:
         raise SettingsError(f"{place}{error}") from None
+
+
+def _read(key: str, value: object) -> object:
+    """A row's value, read as at the top of the file. Where two kinds have the key, the first is meant."""
+    kinds = EngineSettings, ModelSettings, GenerationOptions, ImageSettings, RenderOptions, _Aliases
+    kind, field = next((kind, field) for kind in kinds for field in fields_of(kind) if field.name == key)
+    return None if value is None else read_value(kind, field, value, key)
 
 
 def _respelt(name: str, row: Values) -> Values:
@@ -143,4 +153,4 @@ def _check_distinct(names: list[str]) -> None:
     plain = [plain_name(name) for name in names]
     for name in names:
         if plain.count(plain_name(name)) > 1:
-            raise SettingsError(f"models: the name {name!r} is given twice")
+            raise SettingsError(f"the name {name!r} is given twice; letter case and :latest do not count")

@@ -12,11 +12,11 @@ from typing import NamedTuple
 from msgspec import inspect
 
 from shohin.api.cli.chat_turns import SETTABLE, Chat
-from shohin.api.cli.config import convert_field, flag_name
+from shohin.api.cli.config import flag_name, read_option
 from shohin.api.cli.counterparts import RENAMED
-from shohin.api.cli.flags import fields_of
 from shohin.api.cli.terminal import say
 from shohin.api.cli.transcript import ChatMessage, load_transcript, save_transcript
+from shohin.api.spellings import fields_of
 from shohin.errors import RequestError
 from shohin.runtime.fields import check_known, did_you_mean
 from shohin.runtime.settings import EngineSettings
@@ -73,7 +73,7 @@ class ChatCommands:
         if text.lower() == "default" or (flag in RENAMED and text in RENAMED[flag].defaults):
             self._chat.change(name, None)
         elif text:
-            self._chat.change(name, convert_field(SETTABLE[name], _field(name), _unquoted(text), name))
+            self._chat.change(name, read_option(SETTABLE[name], _field(name), _unquoted(text), name))
         self._show(name)
 
     def retry(self, _: str) -> None:

@@ -15,6 +15,7 @@ from shohin.api.cli import (
     image,
     info,
     perplexity,
+    pull,
     run,
     serve,
     stores,
@@ -59,7 +60,7 @@ _OTHERS: list[Callable[..., None]] = [image.image, image.repl, convert.convert, 
 for command in _OTHERS:
     app.command()(with_settings_flags(command))
 _model_command(with_settings_flags(perplexity.perplexity))
-app.command()(stores.pull)
+app.command()(with_settings_flags(pull.pull))
 app.command("list")(stores.list_models)
 app.command("rm")(stores.remove)
 app.command()(doctor.doctor)

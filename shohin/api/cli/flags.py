@@ -11,7 +11,8 @@ import msgspec
 import typer
 from msgspec import inspect as types
 
-from shohin.api.cli.config import FROM_FILE, flag_name, plain_type, read_config, resolve
+from shohin.api.cli.config import FROM_FILE, flag_name, read_config, resolve
+from shohin.api.spellings import fields_of, plain_type
 from shohin.errors import SettingsError
 from shohin.runtime.options import PER_REQUEST, GenerationOptions
 from shohin.runtime.settings import EngineSettings
@@ -49,7 +50,7 @@ def with_settings_flags(command: Callable[..., None], *, model_argument: bool = 
         hint = parameter.annotation
         kind, *marks = get_args(hint) if get_origin(hint) is Annotated else (hint,)
         if isinstance(kind, type) and issubclass(kind, msgspec.Struct):
-            groups[parameter.name] = kind, fields_of(kind, *marks)
+            groups[parameter.name] = kind, _fields(kind, marks)
         else:
             own.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
 
@@ -76,10 +77,8 @@ def with_settings_flags(command: Callable[..., None], *, model_argument: bool = 
     return invoke
 
 
-def fields_of(kind: type[msgspec.Struct], *marks: Omit) -> list[types.Field]:
-    described = types.type_info(kind)
-    assert isinstance(described, types.StructType)
-    return [field for field in described.fields if not any(field.name in mark.names for mark in marks)]
+def _fields(kind: type[msgspec.Struct], marks: list[Omit]) -> list[types.Field]:
+    return [field for field in fields_of(kind) if not any(field.name in mark.names for mark in marks)]
 
 
 def _flag(field: types.Field) -> inspect.Parameter:

@@ -32,11 +32,6 @@ def as_given(weight: Weight) -> Weight:
     return weight
 
 
-def check(network: Network) -> None:
-    if len({node.layer.heads for node in trace(network) if isinstance(node.layer, Attention)}) != 1:
-        raise BackendError("the CUDA back end needs the same number of heads in every layer")
-
-
 class Blueprint:
     """There are two sides of results, since a step may be queued before the last one's are read."""
 
@@ -63,8 +58,10 @@ class Blueprint:
             for node in nodes
         }
         self.matrices = all_matrices(self.traces[True])
-        heads = next(node.layer.heads for node in self.traces[True] if isinstance(node.layer, Attention))
-        self.geometry = Geometry(heads // self.kv.heads, self.kv.slot_pages)
+        heads = {node.layer.heads for node in self.traces[True] if isinstance(node.layer, Attention)}
+        if len(heads) != 1:
+            raise BackendError("the CUDA back end needs the same number of heads in every layer")
+        self.geometry = Geometry(heads.pop() // self.kv.heads, self.kv.slot_pages)
         self.most_segments = tiling.segments(pages_for(limits.context))
         self.side_draws = limits.draws, min(limits.draws, limits.spans)
         self.embedded = self.forms[self.traces[True][0]].buffers["values"]
@@ -91,10 +88,8 @@ class Blueprint:
 
         split_teams = ATTENTION_BLOCKS * self.device.multiprocessors // 2
         key_heads = max(node.layer.key_heads if isinstance(node.layer, DeltaNet) else 0 for node in nodes)
-        yield (
-            "partials",
-            4 * split_teams * self.most_segments * tiling.SHORT_PIECE_ROWS * (self.kv.head_size + 2),
-        )
+        partial_rows = split_teams * self.most_segments * tiling.SHORT_PIECE_ROWS
+        yield "partials", 4 * partial_rows * (self.kv.head_size + 2)
         yield "arrivals", 4 * max(split_teams, limits.spans * key_heads)
 
         chunks = limits.draws * ceil_div(self.vocab_size, tiling.CHUNK)

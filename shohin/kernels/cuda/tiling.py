@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from shohin.kernels.cuda.arithmetic import Order, Products
 from shohin.kernels.cuda.kernels import Kernel, ceil_div
-from shohin.kernels.cuda.tiles import TILE_ROWS, TileFormat
+from shohin.kernels.cuda.tiles import TILE_COLUMNS, TILE_ROWS, TileFormat
 from shohin.kernels.kv import PENDING_TOKENS, KvPrecision, KvShape
 from shohin.kernels.layers import Attention, DeltaNet
 from shohin.kernels.rotation import Rotation
@@ -16,6 +16,8 @@ SHORT_PIECE_ROWS, LONG_PIECE_ROWS = 8, 64
 CHUNK = 256  # logits that sampling sums up together
 
 _CHAINS = 8  # of a product whose order is fixed
+# Activations to a scale. A tensor core sums across a whole tile at once, where dp4a keeps lanes apart.
+_BYTE_GROUPS = {Products.F16: 0, Products.INT8: TILE_COLUMNS, Products.DP4A: 32}
 _STRUCTS = {Products.F16: "HalfProduct", Products.INT8: "ByteProduct", Products.DP4A: "Dp4aProduct"}
 
 
@@ -23,10 +25,11 @@ class Finishing(NamedTuple):
     """What finishing.cuh does to the operands of a matrix."""
 
     rotation: Rotation | None = None
-    in_bytes: bool = False
+    products: Products = Products.F16
 
     def constants(self) -> dict[str, int]:
-        return {"rotation": self.rotation.block if self.rotation else 0, "bytes": int(self.in_bytes)}
+        block = self.rotation.block if self.rotation else 0
+        return {"rotation": block, "byte_group": _BYTE_GROUPS[self.products]}
 
 
 PLAIN = Finishing()
@@ -67,8 +70,9 @@ def tilings(weights: TileFormat, products: Products, order: Order, tokens: int) 
     """The candidates, largest first. Wider codes leave registers for fewer tiles."""
     most = 4 if weights.bits <= 2 else 2 if weights.bits <= 8 else 1
     if products is Products.DP4A:  # it has four times the sums
-        token_tiles, resident_blocks = (1, 2) if tokens <= 8 else (2, 1)
-        return [Tiling(rows, token_tiles, 1, 8, 1, 1, resident_blocks) for rows in (min(most, 2), 1)]
+        if tokens > 8:
+            return [Tiling(min(most, 2), 2, 1, 8, 1, 1, 1), Tiling(1, 2, 1, 8, 1, 1, 1)]
+        return [Tiling(2 if weights.bits <= 2 else 1, 1, 1, 8, 1, 1, 2), Tiling(1, 1, 1, 8, 1, 1, 2)]
     options = _tensor_tilings(most, 2 if weights.bits <= 4 else 1, order, tokens)
     if products is Products.INT8:  # its operands come a tile at a time, and not a quarter
         return [each._replace(ahead=2 if each.depth * each.token_tiles > 1 else 1) for each in options]
@@ -77,7 +81,8 @@ def tilings(weights: TileFormat, products: Products, order: Order, tokens: int) 
 
 def _tensor_tilings(most: int, depth: int, order: Order, tokens: int) -> list[Tiling]:
     if tokens <= 8:
-        return [Tiling(min(most, 2), 1, 1, 8, depth, 4 * depth, 2), Tiling(1, 1, 1, 8, 2, 8, 2)]
+        narrow = Tiling(1, 1, 1, 8, 2, 8 if most > 1 else 4, 2)
+        return [Tiling(min(most, 2), 1, 1, 8, depth, 4 * depth, 2), narrow]
     if tokens <= 16:
         return [Tiling(min(most, 2), 2, 1, 8, depth, 4, 2), Tiling(1, 2, 1, 8, depth, 4, 2)]
     if order is Order.FIXED:

@@ -110,7 +110,7 @@ async def test_a_load_waits_for_a_model_in_use_which_newcomers_cannot_keep(memor
         await use(catalog, name)
         served.append(name)
 
-    async with started("a.gguf", "b.gguf", max_queued_requests=2) as catalog:
+    async with started("a.gguf", models={"b": {"model": "b.gguf", "max_queued_requests": 2}}) as catalog:
         a, b = catalog.entries
         async with anyio.create_task_group() as tasks, borrow(catalog, "a") as engine:
             tasks.start_soon(ask, "b")
@@ -123,6 +123,49 @@ async def test_a_load_waits_for_a_model_in_use_which_newcomers_cannot_keep(memor
         assert served == ["b", "b", "a"] and (a.loads, b.loads) == ({"loaded": 2}, {"loaded": 1})
 
 
+async def test_a_load_whose_requests_left_before_its_turn_unloads_nothing(memory):
+    memory(20 * MIB)
+    async with started("a.gguf", "b.gguf", "c.gguf") as catalog:
+        a, b, c = catalog.entries
+        async with anyio.create_task_group() as tasks, borrow(catalog, "a"):
+            tasks.start_soon(use, catalog, "b")
+            await until(lambda: a.present.is_leaving)
+            abandoned = c.stay
+            with anyio.move_on_after(0.01):
+                await use(catalog, "c")
+        await abandoned.arrived.wait()
+        assert present(catalog) == ["b"] and not c.loads
+        assert await use(catalog, "c") and b.loads == {"loaded": 1}
+
+
+async def test_a_model_in_use_answers_again_once_nobody_waits_for_its_memory(memory):
+    memory(20 * MIB)
+    async with started("a.gguf", "b.gguf") as catalog, borrow(catalog, "a"):
+        a, b = catalog.entries
+        with anyio.fail_after(30):
+            async with anyio.create_task_group() as patient, anyio.create_task_group() as impatient:
+                impatient.start_soon(use, catalog, "b")
+                await until(lambda: a.present.is_leaving)
+                patient.start_soon(use, catalog, "a")
+                await until(lambda: a.stay.users)
+                impatient.cancel_scope.cancel()
+        assert present(catalog) == ["a"] and (a.loads, b.loads) == ({"loaded": 1}, {})
+
+
+async def test_closing_tells_those_who_wait_for_a_model_to_come_back():
+    async def wait_in_vain():
+        with pytest.raises(EngineError, match="shutting down"):
+            await use(catalog, "a")
+
+    with anyio.fail_after(30):
+        async with anyio.create_task_group() as tasks, started() as catalog:
+            [entry] = catalog.entries
+            entry.present.users += 1
+            entry.turn_away(entry.present)
+            tasks.start_soon(wait_in_vain)
+            await until(lambda: entry.stay.users)
+
+
 async def test_a_cancelled_request_does_not_waste_the_load_and_closing_ends_one():
     async with started("a.gguf", "b.gguf", "c.gguf") as catalog:
         for entry in catalog.entries[1:]:
@@ -131,7 +174,8 @@ async def test_a_cancelled_request_does_not_waste_the_load_and_closing_ends_one(
                 await anyio.wait_all_tasks_blocked()
                 tasks.cancel_scope.cancel()
             await until(lambda: "b" in present(catalog))
-    assert not present(catalog) and not catalog._device.claims()
+    assert not present(catalog)
+    await until(lambda: not catalog._device.claims())  # the last is given up on the device's thread
 
 
 @on_one_loop
@@ -184,7 +228,8 @@ async def test_a_model_that_fails_harms_no_other_and_may_be_mended(memory, tmp_p
 async def test_a_model_that_was_cut_short_at_the_start_gets_room_once_it_is_whole(memory, tmp_path):
     memory(20 * MIB)
     (tmp_path / "b.gguf").write_bytes((tmp_path / "a.gguf").read_bytes()[:-999])
-    async with started("a.gguf", "b.gguf") as catalog:
+    async with started("b.gguf", "a.gguf") as catalog:
+        assert catalog.find(Engine, "").name == "a"
         shutil.copy("a.gguf", "b.gguf")
         assert await use(catalog, "b") and present(catalog) == ["b"]
 
@@ -202,8 +247,33 @@ async def test_an_encoder_shares_the_budget_or_serves_alone(memory, tmp_path):
     async with started("a.gguf", source) as catalog:
         with pytest.raises(RequestError, match=r"language models here: a$"):
             catalog.find(Engine, "bert")
+        with pytest.raises(RequestError, match="has no reranker"):
+            catalog.find(Encoder, "", "rerank")
         async with catalog.borrow(Encoder, catalog.find(Encoder, "")) as lent:
             assert len((await lent.embed("a")).vectors) == 1 and present(catalog) == ["bert"]
+
+
+@on_one_loop
+async def test_the_start_judges_a_tokenizer_before_the_download(tmp_path):
+    with installed_hub(tmp_path) as hub:
+        (hub / "owner/repo").mkdir(parents=True)
+        write_tiny_model(hub / "owner/repo/m.gguf", layers=1, metadata={"tokenizer.ggml.pre": "newer"})
+        with pytest.raises(ModelError, match=r"^owner/repo/m\.gguf: its pre-tokenizer"):
+            async with started("owner/repo"):
+                pass
+        async with started("owner/repo", tokenizer="a.gguf") as catalog:
+            assert await use(catalog, "owner/repo")
+
+
+@on_one_loop
+async def test_pooling_lets_a_qwen3_with_no_head_be_downloaded(tmp_path):
+    with installed_hub(tmp_path) as hub:
+        (write_encoder("qwen3", hub / "owner") / "modules.json").unlink()
+        with pytest.raises(ModelError):
+            async with started("owner/qwen3"):
+                pass
+        async with started("owner/qwen3", pooling="last") as catalog:
+            assert catalog.find(Encoder, "any").present
 
 
 @on_one_loop

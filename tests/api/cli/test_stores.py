@@ -11,8 +11,12 @@ from typer.testing import CliRunner
 
 from shohin.api.cli.commands import app
 from shohin.errors import ModelError
+from shohin.image.model import read_image_model
+from shohin.image.settings import ImageSettings
+from shohin.kernels.backend import no_progress
 from shohin.models import load_model
 from tests.support.hub import installed_hub
+from tests.support.image_packs import TEXT_ENCODER, write_tiny_pack
 from tests.support.model_files import write_tiny_folder, write_tiny_model
 
 TINY = {"layers": 1, "hidden": 32, "inner": 32, "heads": 1, "kv_heads": 1}
@@ -86,6 +90,11 @@ def test_what_is_pulled_is_listed_and_opens_without_the_hub(hub, weights):
     assert row[:3] + row[4:] == ["a/b:Q8_0", f"{len(weights) / 1000:.1f}", "kB", "Hugging", "Face"]
 
 
+@pytest.mark.parametrize("command", ["pull", "rm"])
+def test_the_usage_line_says_once_that_a_model_may_be_repeated(command):
+    assert shohin(command, "--help").stdout.splitlines()[0].count("...") == 1
+
+
 def test_a_quantization_that_two_files_share_is_not_a_name(hub):
     shutil.copy(hub / "a/b/m-Q8_0.gguf", hub / "a/b/m-UD-Q8_0.gguf")
     shohin("pull", "a/b:m-Q8_0.gguf")
@@ -109,6 +118,38 @@ def test_pull_refuses_what_would_not_load(hub):
     with pytest.raises(ModelError, match="not a hub id"):
         shohin("pull", "llama3.2:1b")
     assert listed() == {} and "config.json" in shohin("rm", "-y", "a/gemma").stdout
+
+
+def test_pull_refuses_an_unknown_tokenizer_unless_another_is_named(hub):
+    write_tiny_model(hub / "a/b/m-F16.gguf", metadata={"tokenizer.ggml.pre": "newer"}, **TINY)
+    write_tiny_folder(hub / "a/words", **TINY)
+    with pytest.raises(ModelError, match="'newer', is unknown"):
+        shohin("pull", "a/b:F16")
+    assert listed() == {}
+    shohin("pull", "a/b:F16", "--tokenizer", "a/words")
+    hub.go_down()
+    assert load_model("a/b:F16", tokenizer="a/words", notify=pytest.fail)
+
+
+@pytest.mark.parametrize("tokenizer_folder", [TEXT_ENCODER, "tokenizer"])
+def test_an_image_model_is_pulled_listed_and_removed(hub, tmp_path, tokenizer_folder):
+    write_tiny_pack(pack := hub / "a/image")
+    (pack / tokenizer_folder).mkdir(exist_ok=True)
+    (pack / TEXT_ENCODER / "tokenizer.json").replace(pack / tokenizer_folder / "tokenizer.json")
+    shohin("pull", "a/image")
+    hub.go_down()
+    assert list(listed()) == ["a/image"]
+    assert read_image_model(ImageSettings(model="a/image"), no_progress, pytest.fail)
+    shohin("rm", "-y", "a/image")
+    assert not list(tmp_path.glob("cache/models--*"))
+
+
+def test_an_image_model_of_another_kind_is_refused_before_its_download(hub):
+    write_tiny_pack(hub / "a/image")
+    (hub / "a/image" / TEXT_ENCODER / "config.json").write_text('{"model_type": "t5"}')
+    with pytest.raises(ModelError, match="'t5' is not supported"):
+        shohin("pull", "a/image")
+    assert listed() == {}
 
 
 @pytest.mark.parametrize("answer", ["n\n", "\n", ""])
@@ -160,12 +201,26 @@ def test_rm_leaves_what_other_programs_need(hub, tmp_path):
     assert listed() == {} and unfinished.exists() and (snapshot / "config.json").exists()
 
 
+def test_what_a_killed_download_left_is_pointed_out(hub, tmp_path):
+    shohin("pull", "a/b")
+    (unfinished := tmp_path / "cache/models--a--b/blobs/0.1234abcd.incomplete").write_bytes(bytes(200_000))
+    for result in shohin("list"), shohin("rm", "-y", "a/b"):
+        assert f"takes 0.2 MB; unless it is still running, delete {unfinished}\n" in result.stderr
+
+
 def test_rm_does_not_follow_a_link_out_of_the_cache(hub):
     shohin("pull", "a/b")
     link = Path(listed()["a/b:Q4_0"]["path"]).with_name("m-Q8_0.gguf")
     link.symlink_to(own := hub / "a/b/m-Q8_0.gguf")
     shohin("rm", "-y", "a/b:Q8_0")
     assert own.exists() and not link.is_symlink()
+
+
+def test_rm_of_an_alias_leaves_the_file_that_it_stands_for(hub):
+    shohin("pull", "a/b")
+    Path(listed()["a/b:Q4_0"]["path"]).with_name("alias.gguf").symlink_to("m-Q4_0.gguf")
+    assert "Freed 0 bytes" in shohin("rm", "-y", "a/b:alias.gguf").stderr
+    assert list(listed()) == ["a/b:Q4_0"]
 
 
 @pytest.mark.parametrize(

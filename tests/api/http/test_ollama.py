@@ -129,6 +129,7 @@ def test_a_context_carries_the_conversation_and_raw_has_no_template(agent):
         (CHAT, {"messages": HELLO, "format": "xml"}, "format"),
         (CHAT, {"messages": HELLO, "think": "hard"}, "think"),
         (CHAT, {"keep_alive": "soon"}, "not a duration"),
+        ("/api/embed", {"input": [""] * 16385}, "input: expected array of length <= 16384"),
         (GENERATE, {"prompt": "a" * 300}, "context length"),
         (GENERATE, {"prompt": "a", "template": "{{ .Prompt }}"}, "template"),
         (GENERATE, {"prompt": "a", "context": [1, 2, 3]}, "not one that this server gave"),
@@ -160,8 +161,13 @@ def test_embedding_on_both_routes(served_model, tmp_path):
             post("/api/embeddings", prompt=TEXTS[0])["embedding"], wanted[0], atol=2e-5
         )
         assert post(input=[])["embeddings"] == post("/api/embeddings")["embedding"] == []
+        assert "set truncate" in post("/api/embeddings", prompt=TEXTS[-1])["error"]
+        cut = post("/api/embeddings", prompt=TEXTS[-1], truncate=True)["embedding"]
+        np.testing.assert_allclose(cut, wanted[-1], atol=2e-5)
         assert "100" in post(input=TEXTS[-1], truncate=False)["error"]
-        assert "encoders here" in post(model="tiny", input="a")["error"]
+        for name in ("tiny", "bert-reranker"):
+            assert post(model=name, input="a")["error"].endswith("embedding models here: bert")
+        assert server.metric("model_loaded", model="bert-reranker") == 0
         listed = {
             each["name"]: each["capabilities"] for each in server.http.get("/api/tags").json()["models"]
         }

@@ -3,7 +3,6 @@
 from time import perf_counter
 from typing import Annotated, TypeVar
 
-import anyio
 import msgspec
 from msgspec import Meta
 
@@ -11,16 +10,19 @@ from shohin.api.encoder import Encoder
 from shohin.api.http.body import Fields, parse
 from shohin.api.http.ollama.output import nanoseconds
 from shohin.api.http.ollama.request import ModelRequest, seconds_in
+from shohin.api.http.retrieval import as_json
 from shohin.api.http.service import Service
 from shohin.chat.tools.toolbox import Json
-from shohin.kernels.weights import Floats
+from shohin.retrieval.settings import Truncate
 
 Request = TypeVar("Request", bound=ModelRequest)
+# Its clients send a whole corpus at once, and each text, however short, makes kilobytes of reply.
+Texts = Annotated[list[str], Meta(max_length=16384)]
 
 
 class OllamaEmbedRequest(ModelRequest):
-    input: Annotated[str | list[str], Meta(description="None loads the model.")] = ""
-    truncate: Annotated[bool, Meta(description="Cut an input that is too long, and do not refuse it.")] = True
+    input: Annotated[str | Texts, Meta(description="None loads the model.")] = ""
+    truncate: Truncate = True
     dimensions: Annotated[int, Meta(ge=0, description="Keep only this many; 0 keeps all.")] = 0
 
 
@@ -34,6 +36,7 @@ class OllamaEmbedReply(msgspec.Struct):
 
 class OllamaEmbeddingRequest(ModelRequest):
     prompt: str = ""
+    truncate: Truncate = False
 
 
 class OllamaEmbedding(msgspec.Struct):
@@ -54,7 +57,7 @@ async def embed(service: Service, fields: Fields) -> OllamaEmbedReply:
                 normalize=True,
                 when_full="refuse",
             )
-            vectors, tokens = await _encoded(found.vectors, service.encoding), found.tokens
+            vectors, tokens = await as_json(found.vectors, service), found.tokens
     whole = nanoseconds(perf_counter() - began)
     return OllamaEmbedReply(request.model or entry.name, vectors, whole, loading, tokens)
 
@@ -65,7 +68,8 @@ async def embed_one(service: Service, fields: Fields) -> OllamaEmbedding:
     async with service.borrow(Encoder, entry, seconds_in(request.keep_alive)) as encoder:
         if not request.prompt:
             return OllamaEmbedding([])
-        return OllamaEmbedding((await encoder.embed(request.prompt, when_full="refuse")).vectors[0].tolist())
+        found = await encoder.embed(request.prompt, truncate=request.truncate, when_full="refuse")
+    return OllamaEmbedding(found.vectors[0].tolist())
 
 
 def _parse(shape: type[Request], fields: Fields, service: Service) -> Request:
@@ -74,12 +78,3 @@ def _parse(shape: type[Request], fields: Fields, service: Service) -> Request:
     given = {name: value for name, value in options.items() if value is not None}
     service.sieve.ignore(given)
     return parse(shape, service.sieve.keep(fields, shape.__struct_fields__))
-
-
-async def _encoded(vectors: Floats, turn: anyio.Lock) -> list[msgspec.Raw]:
-    """Thousands take a second, so others get the loop between them."""
-    rows = []
-    for vector in vectors:
-        async with turn:
-            rows.append(msgspec.Raw(msgspec.json.encode(vector.tolist())))
-    return rows
