@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import anyio
 import numpy as np
 import pytest
+from prometheus_client import CollectorRegistry
 
 from shohin import (
     Encoder,
@@ -28,6 +29,7 @@ from shohin import (
 from tests.support.encoders import QUERY, TEXTS, write_encoder
 from tests.support.model_files import write_tiny_model
 from tests.support.server import eventually
+from tests.support.threads import engine_threads
 
 SEEDED = {"seed": 3, "max_tokens": 12, "ignore_eos": True}
 
@@ -35,10 +37,6 @@ SEEDED = {"seed": 3, "max_tokens": 12, "ignore_eos": True}
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("sync") / "tiny.gguf")
-
-
-def our_threads():
-    return {thread for thread in threading.enumerate() if thread.name.startswith("shohin")}
 
 
 def ended(engine, outcome):
@@ -113,10 +111,9 @@ def test_errors_arrive_as_they_are(toy):
 
 
 def test_a_model_that_cannot_load_leaves_no_thread(tmp_path):
-    before = our_threads()
     with pytest.raises(ModelError):
         SyncEngine(tmp_path / "missing.gguf").open()
-    eventually(lambda: our_threads() <= before)
+    eventually(lambda: not engine_threads())
 
 
 def read_a_stream(engine):
@@ -154,17 +151,16 @@ def test_ctrl_c_while_loading_returns_at_once_and_a_later_call_loads_again(toy, 
         return load(*arguments)
 
     monkeypatch.setattr(toy, "load", slowly)
-    before, engine = our_threads(), SyncEngine()
+    engine = SyncEngine()
     with ctrl_c_when(loading.is_set):
         engine.open()
     may_load.set()
-    eventually(lambda: our_threads() <= before)
+    eventually(lambda: not engine_threads())
     assert engine.complete("a", max_tokens=2).usage.completion_tokens == 2
     engine.close()
 
 
 def test_closing_ends_other_threads_requests_and_refuses_later_ones(toy):
-    before = our_threads()
     with SyncEngine() as engine, ThreadPoolExecutor() as pool, engine.stream_complete("b") as stream:
         with toy.held() as allow:
             asked = pool.submit(engine.complete, "a")
@@ -177,17 +173,17 @@ def test_closing_ends_other_threads_requests_and_refuses_later_ones(toy):
         for late in (stream.result, lambda: engine.complete("a")):
             with pytest.raises(EngineError, match="closed"):
                 late()
-    assert toy.closed and not engine.healthy and our_threads() <= before
+    assert toy.closed and not engine.healthy and not engine_threads()
 
 
 def test_without_a_block_the_first_call_loads_and_dropping_it_releases(toy):
-    before, engine = our_threads(), SyncEngine()
+    engine = SyncEngine()
     assert not engine.healthy
     with engine.stream_complete("a", max_tokens=3) as stream:
         del engine
         gc.collect()
         assert len(list(stream)) == 3
-    eventually(lambda: toy.closed and our_threads() <= before)
+    eventually(lambda: toy.closed and not engine_threads())
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it forks")
@@ -222,5 +218,6 @@ def test_the_encoder_gives_the_same_vectors_and_ranks(tmp_path):
     embeddings, ranking = anyio.run(expected)
     with SyncEncoder(embedder, backend="reference") as encoder:
         np.testing.assert_array_equal(encoder.embed(TEXTS, truncate=True).vectors, embeddings.vectors)
+        assert isinstance(encoder.metrics_registry, CollectorRegistry)
     with SyncEncoder(reranker, backend="reference") as encoder:
         assert encoder.rerank(QUERY, TEXTS, truncate=True) == ranking

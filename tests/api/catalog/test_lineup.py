@@ -63,6 +63,7 @@ def test_a_row_for_a_model_that_is_named_at_the_top_is_that_model():
     ("line", "meaning"),
     [
         ("kv_precision = 'Q8'", "q8"),
+        ("kv_precision = 'FP16'", "fp16"),
         ("pooling = ' Mean'", "mean"),
         ("prefix_cache = 'Off'", False),
         ("prefix_cache = 0", False),
