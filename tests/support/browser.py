@@ -26,11 +26,13 @@ BROWSERS = {
 
 
 @contextmanager
-def launched(name):
+def launched(name, downloads):
     if not (path := next(filter(None, map(shutil.which, (name, f"{name}-esr", f"{name}-browser"))), None)):
         pytest.skip(f"{name} is not on PATH")
     with sync_playwright() as playwright:
-        browser = getattr(playwright, name).launch(executable_path=path, **BROWSERS[name])
+        browser = getattr(playwright, name).launch(
+            executable_path=path, downloads_path=downloads, **BROWSERS[name]
+        )
         yield browser
         browser.close()
 

@@ -7,16 +7,24 @@ from tests.support.server import PATIENCE
 expect.set_options(timeout=PATIENCE * 1000)
 
 
+@pytest.fixture(scope="module")
+def downloads(tmp_path_factory):
+    return tmp_path_factory.mktemp("downloads")
+
+
 @pytest.fixture(scope="module", params=BROWSERS)
-def browser(request):
+def browser(request, downloads):
     """Playwright runs an event loop in this thread, so it must not outlive the module."""
-    with launched(request.param) as browser:
+    with launched(request.param, downloads) as browser:
         yield browser
 
 
 @pytest.fixture
-def visit(browser):
+def visit(browser, request):
     """Opens a tab, and checks afterwards that no script failed, broke the policy or called elsewhere."""
+    is_wanted = request.node.get_closest_marker("each_browser") or "firefox" in request.config.option.keyword
+    if browser.browser_type.name == "firefox" and not is_wanted:
+        pytest.skip("Firefox is slow, so it runs this only for -k firefox")
     contexts, faults = [], []
 
     def visit(url, status="Ready", **device):

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,7 @@ CODE = 'if a < b:\n    print("$x$")'
 
 
 class TestAnswers:
+    @pytest.mark.each_browser
     def test_markdown_is_drawn_as_it_streams(self, page, agent):
         table = "|a|b|\n|-|-:|\n|1|2|"
         maths = r"$5 or $6, $x^2$, \(y\), $\nope$" + "\n$$\n\\frac ab\n$$"
@@ -57,6 +59,7 @@ class TestAnswers:
         message_box(page).press("Control+v")
         expect(message_box(page)).to_have_value(CODE)
 
+    @pytest.mark.each_browser
     def test_nothing_that_is_said_is_live(self, page, agent):
         links = "[a](javascript:alert(1)) [b](/admin) [c](data:text/html,x) ![d](http://127.0.0.1:9/d.png)"
         maths = r"$\href{javascript:1}{e}$ $\includegraphics{f}$ $\ref{g}$ $$h\tag1\label{status}$$"
@@ -260,7 +263,8 @@ class TestKeeping:
         button(page, "Undo").click()
         expect(page.locator(".answer")).to_have_text("Needles")
 
-    def test_the_stored_format_comes_back_whole(self, page, tmp_path):
+    @pytest.mark.each_browser
+    def test_the_stored_format_comes_back_whole(self, page, tmp_path, downloads):
         stored = json.loads(STORED.read_bytes())
         looped = json.loads(STORED.read_bytes())
         looped["conversations"][0]["turns"][0]["parent"] = "c"
@@ -276,10 +280,11 @@ class TestKeeping:
             button(page, "Dismiss").click()
         page.get_by_role("link", name="Trees").click()
         expect(page.locator(".answer")).to_have_text(["A pine 🌲", "Yes"])
-        with page.expect_download() as download:
-            button(page, "Export").click()
-        assert json.loads(download.value.path().read_bytes()) == stored
+        earlier = set(downloads.iterdir())
+        button(page, "Export").click()
+        assert eventually(lambda: json_among(set(downloads.iterdir()) - earlier)) == stored
 
+    @pytest.mark.each_browser
     def test_two_tabs_lose_nothing_of_each_others(self, page, visit, agent):
         converse(page, agent, "One", "A")
         other = visit(page.url)
@@ -430,6 +435,14 @@ def test_a_phone_shows_the_constraint_and_has_room_for_fingers(browser, visit, a
 
 def content_of(data_url):
     return base64.b64decode(data_url.partition(",")[2])
+
+
+def json_among(files):
+    """Firefox's driver does not tell when a blob has been saved."""
+    for file in files:
+        with suppress(FileNotFoundError, ValueError):  # it is still on its way
+            return json.loads(file.read_bytes())
+    return None
 
 
 def import_chats(page, folder, content):
