@@ -5,7 +5,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -13,11 +13,12 @@ import anyio
 
 from shohin.actors.device import Device, Lease
 from shohin.actors.worker import until_done
-from shohin.errors import EngineError, RequestError, SettingsError
+from shohin.api.portal import result_of
+from shohin.errors import EngineError, RequestError
 from shohin.image.outcome import RenderOutcome, StageTimings
 from shohin.image.settings import ImageSettings, RenderOptions
 from shohin.kernels.backend import Progress, no_progress
-from shohin.runtime.fields import parse_fields
+from shohin.runtime.fields import bad_setting, parse_fields
 
 if TYPE_CHECKING:
     from shohin.image.pipeline import Pipeline
@@ -26,8 +27,6 @@ __all__ = ["ImageSession", "RenderOutcome", "StageTimings"]
 
 Value = TypeVar("Value")
 Job = Callable[[Progress], Value]
-
-_SIGNAL_SECONDS = 0.2  # on Windows, Ctrl-C cannot interrupt a wait
 
 
 class ImageSession:
@@ -51,7 +50,7 @@ class ImageSession:
             name: os.fspath(value) if isinstance(value, os.PathLike) else value
             for name, value in {"model": model, **settings}.items()
         }
-        self.settings = parse_fields(ImageSettings, values, lambda message, _: SettingsError(message))
+        self.settings = parse_fields(ImageSettings, values, bad_setting)
         self._progress = progress
         self._notify = notify
         self._pipeline: Pipeline | None = None
@@ -136,9 +135,7 @@ class ImageSession:
 
     def _run(self, job: Job[Value], progress: Progress) -> Value:
         with self._submitted(job, progress) as future:
-            while not wait([future], _SIGNAL_SECONDS).done:
-                pass
-            return future.result()
+            return result_of(future)
 
     async def _run_async(self, job: Job[Value], progress: Progress) -> Value:
         with self._submitted(job, progress) as future:

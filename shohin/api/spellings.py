@@ -8,6 +8,7 @@ import msgspec
 from msgspec import inspect
 
 from shohin.errors import SettingsError
+from shohin.runtime.fields import explain
 
 _SWITCHES = {"true": True, "yes": True, "on": True, "1": True}
 _SWITCHES |= {"false": False, "no": False, "off": False, "0": False}
@@ -36,10 +37,10 @@ def read_value(kind: type[msgspec.Struct], field: inspect.Field, value: Any, sou
         value = _from_text(plain, value) if isinstance(value, str) else value
         return getattr(msgspec.convert({field.name: value}, kind, strict=False, str_keys=True), field.name)
     except (ValueError, RecursionError) as error:
-        problem = str(error).partition(" - at ")[0].replace("`", "").replace(" | null", "")
+        problem = explain(error).problem
         if isinstance(plain, inspect.LiteralType):
             problem = "choose from " + ", ".join(map(str, plain.values))
-        raise SettingsError(f"{source}: {problem[0].lower()}{problem[1:]}") from None
+        raise SettingsError(f"{source}: {problem}") from None
 
 
 def _from_text(plain: inspect.Type, text: str) -> Any:

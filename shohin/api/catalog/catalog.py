@@ -18,7 +18,7 @@ from shohin.api.catalog.room import Room
 from shohin.api.engine import Device, Engine
 from shohin.api.progress import ProgressLines
 from shohin.errors import EngineError, OverloadedError, ShohinError
-from shohin.kernels.backend import Progress
+from shohin.kernels.backend import Backend, Progress
 from shohin.models.hub.offline import cached_only
 from shohin.runtime.logs import get_log
 
@@ -51,6 +51,10 @@ class Catalog:
     @property
     def healthy(self) -> bool:
         return all(engine.healthy for engine in self.loaded(Engine).values())
+
+    @property
+    def backends_in_use(self) -> list[Backend]:
+        return self._device.backends_in_use()
 
     def loaded(self, kind: type[Kind]) -> dict[Entry, Kind]:
         models = {entry: entry.present.model for entry in self.entries if entry.present}
@@ -208,7 +212,7 @@ class Catalog:
         stay.claimed = sum(own, Counter())
         stay.last_used = anyio.current_time()
         entry.present, entry.last_claimed = stay, stay.claimed.total()
-        entry.context_length = getattr(stay.model, "context_length", None)
+        entry.learn_from_model()
         entry.loads["loaded"] += 1
         log.info("model loaded", bytes=entry.last_claimed)
         stay.arrived.set()

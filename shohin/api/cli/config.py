@@ -10,13 +10,14 @@ import msgspec
 from msgspec import inspect
 
 from shohin.api.catalog.lineup import ModelSettings
+from shohin.api.cli.chat_settings import ChatSettings
 from shohin.api.cli.display import DisplaySettings
 from shohin.api.http.settings import ServerSettings
 from shohin.api.ray.settings import ReplicaSettings
 from shohin.api.spellings import read_value
 from shohin.errors import SettingsError
 from shohin.image.settings import ImageSettings, RenderOptions
-from shohin.runtime.fields import did_you_mean
+from shohin.runtime.fields import check_known
 from shohin.runtime.options import PER_REQUEST, GenerationOptions
 from shohin.runtime.settings import EngineSettings
 
@@ -27,7 +28,7 @@ FROM_FILE = frozenset({"grammar", "json_schema"})
 MAX_TEXT_BYTES = 8 << 20
 
 KINDS = (
-    *(ImageSettings, RenderOptions, DisplaySettings, GenerationOptions),
+    *(ImageSettings, RenderOptions, DisplaySettings, GenerationOptions, ChatSettings),
     *(EngineSettings, ModelSettings, ServerSettings, ReplicaSettings),
 )
 _KEYS = {name for kind in KINDS for name in kind.__struct_fields__} - PER_REQUEST
@@ -63,11 +64,10 @@ def read_config(path: str) -> dict[str, Any]:
         name = key.lower().replace("-", "_")
         if name in values:
             raise SettingsError(f"{path}: {name} is set twice")
-        if name not in _KEYS:
-            hint = did_you_mean(name, _KEYS)
-            hint = "; settings go at the top, under no [heading]" if isinstance(value, dict) else hint
-            raise SettingsError(f"{path}: unknown key {key!r}{hint}")
+        if name not in _KEYS and isinstance(value, dict):
+            raise SettingsError(f"{path}: unknown table {key!r}; settings go at the top, under no [heading]")
         values[name] = value
+    check_known(values, _KEYS, lambda message, _: SettingsError(f"{path}: {message}"), "key")
     return values
 
 
@@ -85,11 +85,16 @@ def resolve(
         }
         for source, value in sources.items():
             if value is not None:
-                is_path = name in FROM_FILE and isinstance(value, str)
-                values[name] = read_text(value) if is_path else read_value(kind, field, value, source)
+                values[name] = read_option(kind, field, value, source)
                 break
     return kind(**values)
 
 
 def flag_name(field: str) -> str:
     return "--" + field.replace("_", "-")
+
+
+def read_option(kind: type[msgspec.Struct], field: inspect.Field, value: Any, source: str) -> Any:
+    """As `read_value`, but the text of the file for an option that is given as a path."""
+    is_path = field.name in FROM_FILE and isinstance(value, str)
+    return read_text(value) if is_path else read_value(kind, field, value, source)
