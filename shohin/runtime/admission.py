@@ -9,6 +9,7 @@ import msgspec
 
 from shohin.errors import OverloadedError, RequestError
 from shohin.grammar import Constraint, Reasoning
+from shohin.models.picture import Picture
 from shohin.models.tokenizer import PLAIN_MARK
 from shohin.runtime.checkpoints import landmarks
 from shohin.runtime.constraining import Constrainer, shapes_output
@@ -32,6 +33,7 @@ class ChatPrompt(msgspec.Struct, frozen=True):
     text: str
     is_continued: bool = False  # it ends inside the assistant's message, and not before it
     is_exact: bool = False  # the caller constrains the answer, so no padding is taken from it
+    pictures: tuple[Picture, ...] = ()  # in the order in which the template was given them
 
 
 # A chat is a function of the context's length, so that it is rendered where it is tokenized.

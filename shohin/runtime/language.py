@@ -24,6 +24,7 @@ class Language:
     think_open: int | None
     think_close: int | None
     profiles: Profiles = field(default_factory=Profiles)
+    picture_pixels: int = 0  # the most that it takes in from one picture, or 0 if it cannot see
 
     @classmethod
     def of(cls, model: Model) -> Self:
