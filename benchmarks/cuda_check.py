@@ -1,4 +1,4 @@
-"""Check and time everything on an NVIDIA card within ten minutes, and print the tables of docs/cuda.md.
+"""Check and time everything on an NVIDIA card within ten minutes, and print the tables of docs/figures.md.
 
     python benchmarks/cuda_check.py
 

@@ -1,4 +1,4 @@
-"""Measure the KV cache. docs/kv-cache.md has the figures, and says how to read them.
+"""Measure the KV cache. docs/figures.md has the figures, and says how to read them.
 
     python benchmarks/kv_cache.py capacity MODEL
     python benchmarks/kv_cache.py kl MODEL [--key-bias 200]

@@ -1,5 +1,5 @@
 # A Ray Serve config. Apply it with `serve deploy deploy/serve.yaml`, or paste it under
-# `spec.serveConfigV2` in a KubeRay RayService. Every node needs Shohin's `ray` extra; see docs/scaling.md.
+# `spec.serveConfigV2` in a KubeRay RayService. Every node needs Shohin's `ray` extra; see docs/guides/replicas.md.
 proxy_location: EveryNode
 http_options:
   host: 0.0.0.0

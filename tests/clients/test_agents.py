@@ -1,4 +1,4 @@
-"""The agents of docs/clients.md, set up as that page says, each in a network that has only loopback."""
+"""The agents of docs/guides/agents.md, set up as it says, each in a network that has only loopback."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from tests.support.server import PATIENCE, eventually
 from tests.support.tools import HERMES_TEMPLATE, SMALL
 
 NODE_MODULES = Path(sys.prefix, "npm", "node_modules")
-EXAMPLES = list(examples_of(ROOT / "docs" / "clients.md"))
+EXAMPLES = list(examples_of(ROOT / "docs/guides/agents.md"))
 # A real template explains tools at about this length, which counts in the share of a prompt that is reused.
 TEMPLATE = """{% if tools %}\
 You can use the tools that are listed below, one to a line, each with the JSON Schema of its arguments.

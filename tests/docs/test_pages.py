@@ -46,7 +46,7 @@ def flags_in(words):
     return {flag[0] for word in words if (flag := re.match(r"--?[a-z][a-z0-9-]*", word.lstrip("[")))}
 
 
-@each_page
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in links_of(page):
         assert file.exists()
