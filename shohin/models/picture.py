@@ -1,21 +1,18 @@
 """A picture as a model is shown it."""
 
-import hashlib
-from dataclasses import dataclass, field
-from typing import Self
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 from PIL import Image
 
 
-@dataclass(frozen=True)
-class Picture:
-    """Upright, opaque and in 8-bit RGB. Two are equal if their pixels are, whatever files they came from."""
+class Picture(NamedTuple):
+    """Its size comes before its pixels, so that a prompt that cannot fit is refused with nothing decoded."""
 
-    image: Image.Image = field(compare=False, repr=False)  # shared between threads, so never changed
-    digest: bytes  # of its size and its pixels
+    size: tuple[int, int]  # the width and the height, once it is upright
+    # Decodes it, or raises RequestError. What has far more pixels than the model takes in comes reduced.
+    rgb: Callable[[], Image.Image]
 
     @classmethod
-    def of(cls, image: Image.Image) -> Self:
-        digest = hashlib.sha256(f"{image.width}x{image.height}:".encode())
-        digest.update(image.tobytes())
-        return cls(image, digest.digest())
+    def of(cls, rgb: Image.Image) -> Self:
+        return cls(rgb.size, lambda: rgb)
