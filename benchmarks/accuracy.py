@@ -24,7 +24,8 @@ from shohin.kernels.weights import Floats
 from shohin.models import load_model
 from shohin.models.perplexity import cut_into_chunks, predict, summarise
 
-LICENSE = Path(__file__).parent.parent / "LICENSE"
+# Written by a model for this script, so no older one knows it by heart. Editing it voids the figures.
+TEXT = Path(__file__).with_name("perplexity.txt")
 TOLERANCE = 0.01
 # llama.cpp saves no log-probability more than 16 below the highest, so neither engine is judged down there.
 COMPARED_RANGE = 14.0
@@ -93,9 +94,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--llama-perplexity", default="llama-perplexity", help="the program's path")
-    parser.add_argument("--text", type=Path, default=LICENSE, help="at least two chunks long")
+    parser.add_argument("--text", type=Path, default=TEXT, help="at least two chunks long")
     parser.add_argument("--chunk-tokens", type=int, default=256)
-    parser.add_argument("--chunks", type=int, default=4)
+    parser.add_argument("--chunks", type=int, default=5)
     parser.add_argument("--backend", default="cpu")
     parser.add_argument("--threads", type=int, default=host.usable_cores())
     parser.add_argument("--kl", action="store_true", help="measure KL divergence from float32 too")
