@@ -43,7 +43,9 @@ class EncoderSettings(msgspec.Struct, frozen=True, kw_only=True):
 
 class _Options(msgspec.Struct, frozen=True, kw_only=True):
     truncate: Truncate = False
-    when_full: Literal["wait", "refuse"] = "wait"
+    when_full: Annotated[
+        Literal["wait", "refuse"], Meta(description="What a call in Python does if the queue is full.")
+    ] = "wait"
 
 
 class EmbedOptions(_Options, frozen=True, kw_only=True):

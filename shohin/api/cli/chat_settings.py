@@ -5,13 +5,11 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from shohin.chat.reasoning import Effort
+from shohin.chat.options import ReasoningEffort
 
 
 class ChatSettings(msgspec.Struct, frozen=True, kw_only=True):
     system: Annotated[str | None, Meta(description="A system message.")] = None
-    reasoning_effort: Annotated[
-        Effort | None, Meta(description="How hard a thinking model thinks. Default: its own.")
-    ] = None
+    reasoning_effort: ReasoningEffort = None
     markdown: Annotated[bool, Meta(description="In a chat on a terminal, render answers as Markdown.")] = True
     verbose: Annotated[bool, Meta(description="After each answer, give its tokens and speed.")] = False
