@@ -18,6 +18,7 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from shohin.api.catalog.lineup import Lineup
+from shohin.api.http.connections import loop_options
 from shohin.api.http.server import Server
 from shohin.api.http.settings import ServerSettings
 from shohin.kernels.reference import ReferenceBackend
@@ -184,7 +185,7 @@ def live_server(model_path, loop="asyncio", *, loaded=True, defaults=None, **set
     own = ServerSettings(port=0, loop=loop, **own)
     device = ScriptedDevice()
     device.allow(0)
-    with anyio.from_thread.start_blocking_portal(loop) as portal:
+    with anyio.from_thread.start_blocking_portal(loop, loop_options(loop)) as portal:
         server = portal.call(Server, own, lineup)
         with mock.patch.object(ReferenceBackend, "load", device.load), mock.patch(DEVICE_CLOCK, device.clock):
             outcome = portal.start_task_soon(server.run)

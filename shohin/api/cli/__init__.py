@@ -18,7 +18,7 @@ def main() -> None:
     from shohin.api.cli.terminal import say
 
     try:
-        app(prog_name="shohin")
+        app(prog_name="shohin", windows_expand_args=False)  # a prompt's * and $HOME are only text
     except ShohinError as error:
         say(f"shohin: error: {error}")
         sys.exit(1)

@@ -22,11 +22,12 @@ from shohin.api.cli import (
     tune,
     validate,
 )
-from shohin.api.cli.counterparts import EPILOG, ModelCommand
+from shohin.api.cli.counterparts import EPILOG, Commands, ModelCommand
 from shohin.api.cli.flags import with_settings_flags
 from shohin.api.cli.terminal import show
 
 app = typer.Typer(
+    cls=Commands,
     help="Run and serve language and image models.",
     no_args_is_help=True,
     rich_markup_mode=None,

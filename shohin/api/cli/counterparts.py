@@ -1,10 +1,10 @@
-"""The flags of llama-server and of `ollama run`. Each becomes ours, or names what to use in its place."""
+"""The flags of llama-server and the words of Ollama. Each becomes ours, or names what to use in its place."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from shohin.api.cli.terminal import say
 
@@ -70,6 +70,24 @@ _ADVICE: dict[str, str] = _each(
 _ALWAYS_ON = {"--jinja", "-cb", "--cont-batching", "--metrics", "--cache-prompt", "--webui", "--ui"}
 _FLASH_ATTENTION = {"-fa", "--flash-attn"}
 _GPU_LAYERS = {"-ngl", "--gpu-layers", "--n-gpu-layers"}
+
+_RENAMED_COMMANDS = {"ls": "list", "show": "info", "start": "serve"}
+_COMMAND_ADVICE: dict[str, str] = _each(
+    {
+        "ps stop": "`run` and `chat` leave nothing running, and a server has Ollama's routes for this",
+        "create cp": "a GGUF file runs where it lies, and a --config file holds its settings",
+    }
+)
+
+
+class Commands(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        match args:
+            case ["help", *command]:
+                args = [*command, "--help"]
+            case [name, *_] if name in _COMMAND_ADVICE and not ctx.resilient_parsing:
+                ctx.fail(f"No such command {name!r} ({_COMMAND_ADVICE[name]})")
+        return super().parse_args(ctx, [*(_RENAMED_COMMANDS.get(name, name) for name in args[:1]), *args[1:]])
 
 
 class ModelCommand(TyperCommand):

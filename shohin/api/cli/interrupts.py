@@ -6,7 +6,9 @@ from contextlib import AbstractContextManager, contextmanager
 
 INTERRUPTED = 128 + signal.SIGINT  # the exit status
 
-_ENDINGS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+# Windows has no SIGTERM to catch. There, a program is asked to stop with Ctrl-Break.
+STOPS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGBREAK")]
+_ENDINGS = [number for number in signal.Signals if number in STOPS or number.name == "SIGHUP"]
 
 
 def uninterrupted() -> AbstractContextManager[None]:

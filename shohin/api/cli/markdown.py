@@ -72,10 +72,10 @@ class MarkdownStream:
 
     def write(self, text: str) -> None:
         self._open += in_lines(text)
-        if text and (started := time.monotonic()) >= self._next_drawing:
+        if text and (started := time.perf_counter()) >= self._next_drawing:
             with postponed():
                 self._draw()
-            self._next_drawing = started + (time.monotonic() - started) / _DRAWING_SHARE
+            self._next_drawing = started + (time.perf_counter() - started) / _DRAWING_SHARE
 
     def close(self) -> None:
         with postponed():

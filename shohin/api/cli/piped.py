@@ -14,7 +14,7 @@ _GRACE_SECONDS = 0.25  # for a model that loads sooner than the other end of the
 
 
 class PipedText:
-    """Reads stdin while the model loads, on a thread that a pipe which never ends cannot keep alive."""
+    """Reads stdin on a thread that a pipe which never ends cannot keep alive."""
 
     def __init__(self) -> None:
         self._heard = threading.Event()

@@ -82,13 +82,14 @@ def _answer(
     from shohin.api.cli.transcript import ChatMessage, for_engine
     from shohin.runtime.results import Delta
 
-    if prompt in (None, "-"):
-        question, piped = PipedText().whole(), None
-    else:
-        question, piped = prompt or "", None if _at_terminal() else PipedText()
+    is_all_piped = prompt in (None, "-")
+    question = PipedText().whole() if is_all_piped else prompt or ""
+    if prompt is None and not (raw or question.strip()):
+        raise SettingsError("there is no prompt: give one in quotes, or pipe some text in")
     values = msgspec.structs.asdict(options)
     with open_sync(settings, solo=True) as engine:
-        before = piped.unless_silent() if piped else ""
+        # Only now: on Windows, a library may not finish loading while a thread waits on stdin.
+        before = "" if is_all_piped or _at_terminal() else PipedText().unless_silent()
         if raw:
             opening = engine.stream_complete(before + question, **values)
         else:

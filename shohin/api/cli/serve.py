@@ -1,7 +1,6 @@
 """`shohin serve`."""
 
 import gc
-import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
@@ -44,6 +43,7 @@ def serve(
     from prometheus_client import Counter
 
     from shohin.api.cli.stderr import unblock_stderr
+    from shohin.api.http.connections import loop_options
     from shohin.api.logs import configure_logging
 
     meaning = "Log lines that stderr had no room for."
@@ -51,15 +51,17 @@ def serve(
     unblock_stderr(dropped.inc)
     configure_logging(server.log_level, server.log_format)
     if scale.replicas or scale.ray_address:
-        anyio.run(_serve_replicas, scale, lineup, server)
+        anyio.run(_serve_replicas, scale, lineup, server, backend_options=loop_options("asyncio"))
     else:
-        anyio.run(_serve, lineup, server, dropped, backend=server.loop)
+        anyio.run(
+            _serve, lineup, server, dropped, backend=server.loop, backend_options=loop_options(server.loop)
+        )
 
 
 async def _serve(lineup: Lineup, settings: ServerSettings, dropped: "Counter") -> None:
     from shohin.api.cli.greeting import greet, local_facts
     from shohin.api.cli.session import loading
-    from shohin.api.cli.signals import on_signals
+    from shohin.api.cli.signals import on_stop_signals
     from shohin.api.http.server import Server, log
 
     @contextmanager
@@ -70,16 +72,16 @@ async def _serve(lineup: Lineup, settings: ServerSettings, dropped: "Counter") -
 
     server = Server(settings, lineup)
     server.service.meters.process.register(dropped)
-    with on_signals(server.stop, signal.SIGINT, signal.SIGTERM):
+    with on_stop_signals(server.stop):
         await server.run(starting(), lambda: greet(server.url, settings, local_facts(server.catalog)))
 
 
 async def _serve_replicas(scale: ReplicaSettings, lineup: Lineup, settings: ServerSettings) -> None:
     from shohin.api.cli.greeting import greet, replica_facts
-    from shohin.api.cli.signals import on_signals
+    from shohin.api.cli.signals import on_stop_signals
     from shohin.api.ray.server import GatewayServer
 
     server = GatewayServer(scale, lineup, settings)
-    with server.ray(), on_signals(server.stop, signal.SIGINT, signal.SIGTERM):
+    with server.ray(), on_stop_signals(server.stop):
         collector.take_over()
         await server.run(lambda: greet(server.url, settings, replica_facts(scale, lineup)))

@@ -1,7 +1,6 @@
 """What the commands that run a model share."""
 
 import os
-import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,7 +9,7 @@ import msgspec
 
 from shohin.api.cli.interrupts import INTERRUPTED, ended_in_order
 from shohin.api.cli.progress import show_progress
-from shohin.api.cli.signals import on_signals
+from shohin.api.cli.signals import on_stop_signals
 from shohin.api.cli.stderr import drain_stderr
 from shohin.api.cli.terminal import say
 from shohin.api.logs import configure_logging
@@ -31,7 +30,7 @@ def loading(say: Callable[[str], None] = say, *, bars: bool = True) -> Iterator[
             os._exit(INTERRUPTED)
 
         progress = stack.enter_context(show_progress(say, bars=bars))
-        stack.enter_context(on_signals(abandon, signal.SIGINT, signal.SIGTERM))
+        stack.enter_context(on_stop_signals(abandon))
         yield progress
 
 

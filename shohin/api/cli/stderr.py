@@ -3,11 +3,11 @@
 import atexit
 import io
 import logging
-import os
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 _BACKLOG_BYTES = 1 << 20
@@ -18,7 +18,8 @@ class _Backlog(io.RawIOBase):
     """What is written waits here for a thread of its own. What does not fit is dropped, and counted."""
 
     def __init__(self, descriptor: int, count_dropped: Callable[[int], object]) -> None:
-        self._descriptor = descriptor
+        # Unlike os.write, this gives a Windows console text, and not bytes to read in its own code page.
+        self._file = open(descriptor, "wb", buffering=0, closefd=False)  # noqa: SIM115
         self._count_dropped = count_dropped
         self._chunks: deque[bytes] = deque()
         self._bytes = 0
@@ -30,10 +31,10 @@ class _Backlog(io.RawIOBase):
         return True
 
     def fileno(self) -> int:
-        return self._descriptor
+        return self._file.fileno()
 
     def isatty(self) -> bool:
-        return os.isatty(self._descriptor)
+        return self._file.isatty()
 
     def write(self, data: Any) -> int:
         chunk = bytes(data)
@@ -73,11 +74,9 @@ class _Backlog(io.RawIOBase):
 
     def _write_out(self, batch: bytes) -> bytes:
         """Return what could not be written."""
-        try:
-            while batch:
-                batch = batch[os.write(self._descriptor, batch) :]
-        except OSError:
-            pass
+        with suppress(OSError):
+            while batch and (written := self._file.write(batch)):
+                batch = batch[written:]
         return batch
 
 

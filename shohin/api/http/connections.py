@@ -8,6 +8,7 @@ import asyncio
 import logging
 import os
 import socket
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,9 +29,10 @@ from shohin.runtime.logs import get_log
 log = get_log(__name__)
 
 _MOST_CONNECTIONS = 16_384
+_MOST_SELECTED = 500  # Windows' select() takes 512 sockets, and the loop has a few of its own
 _IDLE_SECONDS = 75  # longer than clients and balancers keep a connection, so they never reuse a closed one
 _IDLE_SECONDS_WHEN_FULL = 1.0
-_SWEEP_SECONDS = 5.0
+_SWEEP_SECONDS = 1.0  # on Windows, asyncio hears Ctrl-C only when something else wakes it
 _BACK_OFF_SECONDS = 0.1
 _LAST_WRITES_SECONDS = 1.0
 _READ_BYTES = 64 << 10
@@ -42,6 +44,12 @@ class Stack(NamedTuple):
     framework: Any
     context: WorkerContext
     open_tasks: Callable[[], Any]
+    most_connections: int
+
+
+def loop_options(loop: str) -> dict[str, Any]:
+    """For anyio. Windows' default loop cannot wait until a socket is ready, except through another thread."""
+    return {"loop_factory": asyncio.SelectorEventLoop} if loop == "asyncio" else {}
 
 
 def stack_for(loop: str) -> Stack:
@@ -49,12 +57,13 @@ def stack_for(loop: str) -> Stack:
         from hypercorn.trio import task_group, worker_context
         from quart_trio import QuartTrio
 
-        return Stack(QuartTrio, worker_context.WorkerContext(None), task_group.TaskGroup)
+        return Stack(QuartTrio, worker_context.WorkerContext(None), task_group.TaskGroup, _most_connections())
     from hypercorn.asyncio.task_group import TaskGroup as Tasks
     from hypercorn.asyncio.worker_context import WorkerContext as Context
     from quart import Quart
 
-    return Stack(Quart, Context(None), lambda: Tasks(asyncio.get_running_loop()))
+    most = min(_most_connections(), _MOST_SELECTED) if sys.platform == "win32" else _most_connections()
+    return Stack(Quart, Context(None), lambda: Tasks(asyncio.get_running_loop()), most)
 
 
 class Connections:
@@ -66,7 +75,7 @@ class Connections:
         config.errorlog = logging.getLogger("hypercorn.error")
         self._protocol = partial(ProtocolWrapper, ASGIWrapper(app), config, stack.context)
         self._stack = stack
-        self._most = _most_connections()
+        self._most = stack.most_connections
         self._open: set[Connection] = set()
         self._one_has_ended = anyio.Event()
         self._has_warned = False
@@ -106,7 +115,8 @@ class Connections:
     async def _make_room(self, cause: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            log.warning("too many connections, so idle ones are closed early; raise `ulimit -n`", cause=cause)
+            remedy = "use --loop trio" if sys.platform == "win32" else "raise `ulimit -n`"
+            log.warning(f"too many connections, so idle ones are closed early; {remedy}", cause=cause)
         for connection in self._idle_for(_IDLE_SECONDS_WHEN_FULL)[:1]:
             connection.close()
         with anyio.move_on_after(_BACK_OFF_SECONDS):

@@ -41,6 +41,7 @@ def understood(shohin, monkeypatch, tmp_path):
         (["Hello."], None, "Hello."),
         (["你好"], None, "你好"),
         (["-"], None, "-"),
+        *((["-p", text], None, text) for text in ("*", "~", "Is $PATH like %PATH%?")),
         (["bonsai:8b", "Why?"], "bonsai:8b", "Why?"),
         (["mistral", "why", "not"], "mistral", "why not"),
         (["my model", "Why?"], "my model", "Why?"),
@@ -87,6 +88,8 @@ def test_llama_servers_flags_work(understood, theirs, ours):
         ("serve -c", 2, "'-c' requires an argument"),
         ("run -np 4", 2, "--max-sequences, which this command lacks"),
         ("run why is that", 1, "put that in quotes"),
+        ("run a/b", 1, "there is no prompt"),
+        ("ps", 2, "leave nothing running"),
         ("run a/b Why? -p How?", 2, "there is a prompt"),
         ("run --raw --system a -p b", 1, "--system needs the chat template"),
     ],
@@ -94,6 +97,13 @@ def test_llama_servers_flags_work(understood, theirs, ours):
 def test_what_cannot_work_says_what_would(shohin, arguments, status, complaint):
     ended, _, err = shohin(*arguments.split())
     assert ended == status and complaint in err
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"), [("ls -h", "list -h"), ("show -h", "info -h"), ("help", "-h"), ("help ls", "list -h")]
+)
+def test_ollamas_commands_work(shohin, theirs, ours):
+    assert shohin(*theirs.split()) == (0, *shohin(*ours.split())[1:])
 
 
 def test_a_system_message_in_the_config_file_spares_raw_runs(understood, tmp_path):
