@@ -15,6 +15,7 @@ from tests.support.image_packs import write_tiny_pack
 from tests.support.model_files import END_THINK, IM_END, THINK, write_tiny_folder, write_tiny_model
 
 HUB_MODELS = [DEFAULT_MODEL, *(f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))]
+SHORT_NAMED = {"prism-ml/Bonsai-1.7B-gguf": "Bonsai-1.7B-Q1_0.gguf"}
 IMAGE_MODEL = "prism-ml/bonsai-image-ternary-4B-mlx-2bit"
 MODEL_FILES = ["model.gguf", "Bonsai-1.7B-Q1_0.gguf"]
 PERSON = {"type": "object", "properties": {"name": {"type": "string", "maxLength": 9}}, "required": ["name"]}
@@ -43,6 +44,9 @@ def hub_cache(tmp_path_factory):
     cache = tmp_path_factory.mktemp("hub")
     for repo in HUB_MODELS:
         write_tiny_folder(cache_folder(cache, repo), edit=terse)
+    for repo, name in SHORT_NAMED.items():
+        (folder := cache_folder(cache, repo)).mkdir(parents=True)
+        write_tiny_model(folder / name, format="Q1_0")
     write_tiny_pack(cache_folder(cache, IMAGE_MODEL), double_blocks=1, single_blocks=1, vae_widths=(32,) * 4)
     for repo, name in (REAL_EMBEDDERS[0], "bert"), (REAL_RERANKER, "bert-reranker"):
         shutil.copytree(write_encoder(name, tmp_path_factory.mktemp("encoder")), cache_folder(cache, repo))
