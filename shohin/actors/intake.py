@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from time import perf_counter
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import anyio
 
@@ -15,8 +15,8 @@ from shohin.runtime.sequence import Request
 from shohin.runtime.tally import Backlog
 from shohin.runtime.trail import Visit
 
-# Each kind queues apart, so that a slow grammar or a caller's slow constraint keeps no other kind waiting.
-Lane = Literal["plain", "constrained", "calling out"]
+# Each kind queues apart, so that a slow grammar, picture or caller's constraint keeps no other kind waiting.
+Lane = Literal["plain", "constrained", "with pictures", "calling out"]
 RunOnThread = Callable[..., Awaitable[Any]]
 
 
@@ -24,7 +24,7 @@ class Intake:
     def __init__(self, send: Send, admission: Admission, places: int) -> None:
         """Each lane has that many `places`."""
         self._send, self._admission = send, admission
-        lanes: tuple[Lane, ...] = "plain", "constrained", "calling out"
+        lanes: tuple[Lane, ...] = get_args(Lane)
         self._lanes: dict[Lane, Mailbox[Submit]] = {lane: Mailbox(places) for lane in lanes}
         self._places = {lane: anyio.Semaphore(places, fast_acquire=True) for lane in lanes}
         self._backlog = Backlog()
@@ -109,4 +109,6 @@ class Intake:
 def _lane(message: Submit) -> Lane:
     if calls_out(message.constraints):
         return "calling out"
+    if message.has_pictures:
+        return "with pictures"
     return "constrained" if message.constraints or message.options.needs_matcher else "plain"

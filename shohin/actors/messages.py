@@ -48,6 +48,7 @@ Send = Callable[[Message], None]  # never waits
 class Submit(Message, frozen=True):
     to = ("intake",)
     prompt: Prompt
+    has_pictures: bool
     options: GenerationOptions
     constraints: Sequence[Constraint]
     when_full: WhenFull

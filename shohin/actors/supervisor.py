@@ -77,6 +77,8 @@ class Supervisor:
         bodies: list[tuple[str, Callable[[], Awaitable[None]]]] = [
             ("intake", partial(intake, "plain", reader.run)),
             *[("intake", partial(intake, "constrained", compiler.run)) for compiler in compilers],
+            # One at a time, since a photograph takes hundreds of megabytes while it is decoded.
+            ("intake", partial(intake, "with pictures", partial(run_apart, "shohin-pictures"))),
             *[("intake", partial(intake, "calling out", apart))] * _MOST_CALLING_OUT,
             ("scheduler", self.scheduler.run),
             ("pressure", self._pressure.run),
@@ -99,7 +101,7 @@ class Supervisor:
 
     @asynccontextmanager
     async def submit(
-        self, prompt: Prompt, values: dict[str, object], trail: Trail
+        self, prompt: Prompt, values: dict[str, object], trail: Trail, *, has_pictures: bool
     ) -> AsyncIterator[tuple[Request, Outbox]]:
         """Entering validates and admits the request, and leaving cancels whatever remains of it."""
         try:
@@ -110,7 +112,7 @@ class Supervisor:
         try:
             if self.failure:
                 raise EngineError(self.failure)
-            message = self._message(prompt, values, trail)
+            message = self._message(prompt, has_pictures, values, trail)
         except Exception as error:
             self._count_refusal(error, trail)
             raise
@@ -128,7 +130,7 @@ class Supervisor:
             self._open.remove(message)
             message.outbox.abandon(EngineError("the stream was closed before its end"))
 
-    def _message(self, prompt: Prompt, values: dict[str, object], trail: Trail) -> Submit:
+    def _message(self, prompt: Prompt, has_pictures: bool, values: dict[str, object], trail: Trail) -> Submit:
         constraints = as_constraints(values.pop("constraints", None))
         asked = values.pop("when_full", None) or "wait"
         when_full: WhenFull | None = next((each for each in get_args(WhenFull) if each == asked), None)
@@ -136,7 +138,9 @@ class Supervisor:
             raise RequestError("when_full: expected 'wait', 'refuse' or 'join'", param="when_full")
         options = GenerationOptions.parse(values)
         outbox = Outbox(self._stream_buffer, self.scheduler.notice_reader, self._loop.check)
-        return Submit(prompt, options, constraints, when_full, perf_counter(), trail, outbox, Reply())
+        return Submit(
+            prompt, has_pictures, options, constraints, when_full, perf_counter(), trail, outbox, Reply()
+        )
 
     def _count_refusal(self, error: BaseException, trail: Trail) -> None:
         outcome = next(outcome for kind, outcome in _REFUSALS.items() if isinstance(error, kind))

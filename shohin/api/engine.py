@@ -154,10 +154,12 @@ class Engine:
     async def stream_chat(self, messages: Messages, **options: Any) -> AsyncIterator[Stream]:
         """Answer a conversation. Entering validates and admits the request, and leaving cancels it.
 
-        It also takes the fields of `ChatOptions` by name, such as `tools`.
+        It also takes the fields of `ChatOptions` by name, such as `tools` and `images`.
         """
         turn = self._turn(messages, options)
-        async with self._stream(turn.write, turn.options, turn.call_splitters) as stream:
+        async with self._stream(
+            turn.write, turn.options, turn.call_splitters, has_pictures=turn.has_pictures
+        ) as stream:
             yield stream
 
     def tokenize_chat(self, messages: Messages, **options: Any) -> list[int]:
@@ -205,6 +207,8 @@ class Engine:
         prompt: Prompt,
         options: dict[str, Any],
         splitters: Callable[[int], list[CallSplitter]] | None = None,
+        *,
+        has_pictures: bool = False,
     ) -> AsyncIterator[Stream]:
         request_id = _as_request_id(options.pop("request_id", None))
         context = get_contextvars()
@@ -213,7 +217,7 @@ class Engine:
         supervisor = self._opened()
         model = context.get("model", self.model_name)  # a server may have a name of its own for it
         trail = Trail(_log.bind(request_id=str(request_id), model=model, **trace), str(request_id), trace)
-        async with supervisor.submit(prompt, options, trail) as (request, outbox):
+        async with supervisor.submit(prompt, options, trail, has_pictures=has_pictures) as (request, outbox):
             yield Stream(request_id, request, outbox, splitters(request.options.n) if splitters else ())
 
     def _turn(self, messages: Messages, options: dict[str, Any]) -> Turn:

@@ -9,10 +9,13 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from shohin.chat.pictures.reader import PictureReader
+from shohin.chat.pictures.sources import image_parts, listed, source_in
 from shohin.chat.tools.toolbox import Json, convert
 from shohin.errors import RequestError
+from shohin.models.picture import Picture
 
-Part = str  # of a message's content; each kind that a model can read is one member
+Part = str | Picture  # of a message's content
 
 _ROLE = re.compile(r"[\w .-]{1,64}")
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {"function": "tool"}
@@ -38,7 +41,11 @@ class Message(msgspec.Struct, frozen=True):
 
     @property
     def text(self) -> str:
-        return "\n".join(self.parts)
+        return "\n".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [part for part in self.parts if isinstance(part, Picture)]
 
     def joined(self, *others: "Message") -> "Message":
         """One message that says them all, a blank line apart."""
@@ -64,6 +71,7 @@ class _Call(msgspec.Struct):
 class _Sent(msgspec.Struct):
     role: str
     content: Any = None
+    images: Any = None  # they come before the content
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: Any = None  # some clients keep an object of their own here
@@ -73,27 +81,28 @@ class _Sent(msgspec.Struct):
     name: str | None = None
 
 
-def read_messages(sent: Sequence[Mapping[str, Any]]) -> list[Message]:
+def read_messages(sent: Sequence[Mapping[str, Any]], reader: PictureReader) -> list[Message]:
     """Each tool's result comes straight after its call, in the order of the calls."""
-    listed: list[Json] = convert(sent, list[Json], "messages")
-    if not listed:
+    every: list[Json] = convert(sent, list[Json], "messages")
+    if not every:
         raise RequestError("there must be at least one message", param="messages")
-    return _paired([_read(fields, f"messages[{index}]") for index, fields in enumerate(listed)])
+    return _paired([_read(fields, f"messages[{index}]", reader) for index, fields in enumerate(every)])
 
 
-def _read(fields: Json, place: str) -> Message:
+def _read(fields: Json, place: str, reader: PictureReader) -> Message:
     sent: _Sent = convert(fields, _Sent, "messages", place)
     if not _ROLE.fullmatch(sent.role):
         raise RequestError(f"{place}.role: {sent.role[:80]!r} is not the name of a role", param="messages")
     role = _ROLES.get(sent.role.lower(), sent.role)
-    parts, thoughts = _content(sent.content or sent.refusal or sent.content, role, f"{place}.content")
+    pictures, _ = _content(image_parts(sent.images), role, f"{place}.images", reader)
+    parts, thoughts = _content(sent.content or sent.refusal or sent.content, role, f"{place}.content", reader)
     reasoning = sent.reasoning_content or (sent.reasoning if isinstance(sent.reasoning, str) else "")
     calls = sent.tool_calls or ([_Call(sent.function_call)] if sent.function_call else [])
     if calls and role != "assistant":
         raise RequestError(f"{place}: only the assistant makes calls", param="messages")
     return Message(
         role,
-        parts,
+        pictures + parts,
         reasoning or "\n".join(thoughts),
         tuple(Call(_id(each.id), each.function.name, _arguments(each.function.arguments)) for each in calls),
         _id(sent.tool_call_id),
@@ -106,19 +115,24 @@ def _id(sent: str | int | None) -> str:
     return "" if sent is None else str(sent)
 
 
-def _content(content: Any, role: str, place: str) -> tuple[tuple[Part, ...], list[str]]:
+def _content(
+    content: Any, role: str, place: str, reader: PictureReader
+) -> tuple[tuple[Part, ...], list[str]]:
     """What was said, and what was thought."""
     if isinstance(content, str | None):
         return (content,) if content else (), []
     if role == "tool":
-        return tuple(map(_result_part, content if isinstance(content, list | tuple) else [content])), []
-    content = [content] if isinstance(content, Mapping) else content
-    if not isinstance(content, list | tuple):
+        return tuple(_result_part(part, reader) for part in listed(content)), []
+    if not isinstance(content, list | tuple | Mapping) and source_in(content) is None:
         raise RequestError(f"{place}: it must be text, or a list of parts", param="messages")
     parts: list[Part] = []
     thoughts: list[str] = []
-    for index, part in enumerate(content):
+    for index, part in enumerate(listed(content)):
         match part:
+            case _ if (source := source_in(part)) is not None:
+                if role == "assistant":
+                    raise RequestError(f"{place}[{index}]: the assistant shows no pictures", param="messages")
+                parts.append(reader.asked_about(source, f"{place}[{index}]", _detail(part)))
             case {"type": "thinking", "thinking": str(text)} | {"type": "reasoning", "text": str(text)}:
                 thoughts.append(text)
             case str(text) | {"text": str(text)} | {"refusal": str(text)}:
@@ -126,23 +140,32 @@ def _content(content: Any, role: str, place: str) -> tuple[tuple[Part, ...], lis
             case {"type": "redacted_thinking"}:
                 pass  # only the model that wrote it could read it
             case {"type": str(kind)} if _MEDIA.search(kind):
-                problem = f"this model reads only text, not {kind[:80]!r}"
+                problem = f"{reader.limitation}, not {kind[:80]!r}"
                 raise RequestError(f"{place}[{index}]: {problem}", param="messages")
             case _:
                 raise RequestError(f"{place}[{index}]: a part must have text", param="messages")
     return tuple(parts), thoughts
 
 
-def _result_part(part: Any) -> Part:
+def _result_part(part: Any, reader: PictureReader) -> Part:
     """Nothing is refused: an agent cannot take a result out of its history, so its session would end."""
     match part:
         case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
             return text
+        case _ if source := source_in(part):
+            return reader.returned(source, _detail(part))
         case {"type": str(kind)} if (medium := _MEDIA.search(kind)) and any(
             map(_PAYLOAD.match, map(str, part))
         ):
-            return f"({medium[0]} left out: this model reads only text)"
+            return f"({medium[0]} left out: {reader.limitation})"
     return json.dumps(part, ensure_ascii=False, default=str)
+
+
+def _detail(part: Any) -> object:
+    match part:
+        case {"image_url": {"detail": detail}} | {"detail": detail}:
+            return detail
+    return None
 
 
 def _arguments(sent: Any) -> Json:

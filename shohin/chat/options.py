@@ -32,3 +32,6 @@ class ChatOptions(msgspec.Struct, frozen=True, kw_only=True):
         bool, Meta(description="Go on with the last message, which is the assistant's.")
     ] = False
     chat_template_kwargs: Annotated[Json, Meta(description="Variables for the chat template.")] = {}
+    images: Annotated[
+        Any, Meta(description="Pictures for the user's last message: paths, files' bytes or Pillow images.")
+    ] = ()

@@ -8,10 +8,11 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from shohin.chat.dialect import Dialect
-from shohin.chat.messages import Message
+from shohin.chat.messages import Message, Part
 from shohin.chat.tools.formats import CallFormat
 from shohin.chat.tools.toolbox import Json, mend
 from shohin.errors import RequestError
+from shohin.models.picture import Picture
 from shohin.runtime.thinking import CLOSING, OPENING
 
 _TOOLS = """\
@@ -34,7 +35,7 @@ def write_prompt(
     variables: Json,
     *,
     continued: bool = False,
-) -> str:
+) -> tuple[str, tuple[Picture, ...]]:
     """The prompt ends where the assistant's next turn begins or, if `continued`, inside its last message."""
     template = dialect.template
     for role in {message.role for message in messages}.difference(_STANDARD):
@@ -49,12 +50,12 @@ def write_prompt(
         messages = instructed(messages, _instructions(tools, form)) if tools else messages
     elif not form.tag:
         messages = list(_one_call_each(messages))
-    fields = list(map(_fields, _in_known_roles(messages, dialect)))
-    text = template.render(fields, tools if form.in_template else None, variables)
+    messages = _in_known_roles(messages, dialect)
+    text = template.render(list(map(_fields, messages)), tools if form.in_template else None, variables)
     if continued and _CUT not in text:
         problem = "this model's chat template leaves out the last message"
         raise RequestError(f"continue_final_message: {problem}", param="continue_final_message")
-    return mend(text.partition(_CUT)[0])
+    return mend(text.partition(_CUT)[0]), tuple(picture for each in messages for picture in each.pictures)
 
 
 def instructed(messages: list[Message], text: str) -> list[Message]:
@@ -77,7 +78,7 @@ def _with_reasoning_apart(message: Message) -> Message:
 def _marked(message: Message) -> Message:
     """With `_CUT` where the model is to go on: in its thinking, if it has said nothing yet."""
     if message.text:
-        return replace(message, parts=(*message.parts[:-1], message.parts[-1] + _CUT))
+        return replace(message, parts=(message.text + _CUT,))
     return replace(message, reasoning=message.reasoning + _CUT)
 
 
@@ -100,9 +101,12 @@ def _as_plain_messages(messages: list[Message], form: CallFormat) -> Iterator[Me
             yield replace(message, parts=(*message.parts, *written), calls=())
 
 
-def _tagged(result: Message) -> tuple[str, ...]:
+def _tagged(result: Message) -> tuple[Part, ...]:
     """The tags are plain text to this model, so a result must not be able to close its own."""
-    parts = (part.replace(_RESULT_END, r"<\/tool_response>") for part in result.parts)
+    parts = (
+        part.replace(_RESULT_END, r"<\/tool_response>") if isinstance(part, str) else part
+        for part in result.parts
+    )
     return "<tool_response>", *parts, _RESULT_END
 
 
@@ -156,4 +160,17 @@ def _fields(message: Message) -> Json:
         "tool_call_id": message.call_id,
     }
     given = {key: value for key, value in optional.items() if value}
-    return {"role": message.role, "content": message.text, **given, **message.extras}
+    return {"role": message.role, "content": _content(message), **given, **message.extras}
+
+
+def _content(message: Message) -> str | list[Json]:
+    """With pictures, it is a list of parts, as transformers gives it to a template."""
+    if not message.pictures:
+        return message.text
+    content: list[Json] = []
+    for are_pictures, run in groupby(message.parts, lambda part: isinstance(part, Picture)):
+        if are_pictures:
+            content += ({"type": "image"} for _ in run)
+        else:
+            content.append({"type": "text", "text": "\n".join(map(str, run))})
+    return content

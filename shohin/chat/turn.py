@@ -7,6 +7,8 @@ from shohin.chat.calls import CallSplitter
 from shohin.chat.dialect import Dialect
 from shohin.chat.messages import Message, read_messages
 from shohin.chat.options import ChatOptions
+from shohin.chat.pictures.reader import PictureReader
+from shohin.chat.pictures.sources import listed, sources_in, with_images
 from shohin.chat.prompt import instructed, write_prompt
 from shohin.chat.reasoning import THINKING_BUDGETS, effort_variables
 from shohin.chat.schema import with_schema
@@ -35,10 +37,11 @@ class Turn:
         self, dialect: Dialect, messages: Sequence[Mapping[str, Any]], values: dict[str, Any]
     ) -> None:
         """`values` are the fields of `ChatOptions` by name, and any options of the engine's."""
-        self._dialect, self._messages = dialect, messages
+        self._dialect = dialect
         self.options = dict(values)  # what is left for the engine
         own = {name: self.options.pop(name, None) for name in ChatOptions.__struct_fields__}
         self._asked = asked = parse_fields(ChatOptions, own, bad_request)
+        self._messages = with_images(messages, asked.images) if listed(asked.images) else messages
         shape = GenerationOptions.parse({name: values.get(name) for name in _SHAPING})
         constraints = as_constraints(values.get("constraints"))
         self._is_exact = shapes_output(shape, constraints)
@@ -63,10 +66,15 @@ class Turn:
         if values.get("thinking_budget") is None:
             self.options["thinking_budget"] = THINKING_BUDGETS.get(asked.reasoning_effort)
 
+    @property
+    def has_pictures(self) -> bool:
+        can_see = self._dialect.language.picture_pixels > 0
+        return can_see and any(True for _ in sources_in(self._messages))
+
     def write(self, context: int) -> ChatPrompt:
         """The prompt, for a model that takes `context` tokens. This can take a while, on any thread."""
         dialect, asked = self._dialect, self._asked
-        messages = read_messages(self._messages)
+        messages = read_messages(self._messages, PictureReader(dialect.language))
         continued = asked.continue_final_message and _has_begun(messages[-1])
         if asked.continue_final_message and not continued:
             messages[-1:] = [] if messages[:-1] else [Message("user")]
@@ -75,10 +83,10 @@ class Turn:
         if self._schema is not None:
             messages = with_schema(messages, self._schema, dialect.language.tokenizer, context // 2)
         variables = effort_variables(asked.reasoning_effort, asked.chat_template_kwargs, dialect.efforts)
-        text = write_prompt(
+        text, pictures = write_prompt(
             dialect, messages, self._toolbox.shown, self._form, variables, continued=continued
         )
-        return ChatPrompt(text, is_continued=continued, is_exact=self._is_exact)
+        return ChatPrompt(text, is_continued=continued, is_exact=self._is_exact, pictures=pictures)
 
     def call_splitters(self, choices: int) -> list[CallSplitter]:
         """One for each choice, or none if the model may make no call."""

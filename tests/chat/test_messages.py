@@ -3,10 +3,16 @@ import random
 import pytest
 
 from shohin import RequestError
-from shohin.chat.messages import read_messages
+from shohin.chat import messages as chat
+from shohin.chat.pictures.reader import PictureReader
+from shohin.runtime.language import Language
 from tests.support.messages import calls, result, said
 
 PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+
+
+def read_messages(messages):
+    return chat.read_messages(messages, PictureReader(Language("tiny", None, None, frozenset(), None, None)))
 
 
 def outline(*messages):

@@ -18,6 +18,7 @@ from shohin.api.http.exchange import Exchange, current_exchange
 from shohin.api.http.routes import ROUTES
 from shohin.api.http.service import Service
 from shohin.api.http.settings import ServerSettings
+from shohin.chat.pictures.sources import with_images
 from shohin.errors import EngineError, RequestError
 from shohin.kernels.backend import Progress
 from shohin.runtime.logs import get_log
@@ -88,10 +89,14 @@ def _prompted(fields: Fields, job: Job) -> tuple[str, Fields]:
     if ("prompt" in fields) == ("messages" in fields):
         raise RequestError("the line must have exactly one of prompt, messages and body")
     if job.raw and "prompt" in fields:
+        if fields.pop("images", None):
+            raise RequestError("images: they need the chat template, which --raw leaves out", param="images")
         return _COMPLETE, fields
     if not isinstance(prompt := fields.pop("prompt", ""), str):
         raise RequestError("prompt: it must be text", param="prompt")
     messages = fields.pop("messages", [{"role": "user", "content": prompt}])
+    if images := fields.pop("images", None):  # unlike a request's body, a line may name files
+        messages = with_images(messages, images)
     system = fields.pop("system", job.system)
     if system is not None and isinstance(messages, list) and messages and not _instructs(messages[0]):
         messages = [{"role": "system", "content": system}, *messages]

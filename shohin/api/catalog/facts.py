@@ -51,6 +51,7 @@ def abilities_of(language: Language) -> frozenset[Ability]:
         "chat": language.template,
         "think": language.think_close is not None,
         "fill": markers_of(language),
+        "see": language.picture_pixels,
     }
     return frozenset(ability for ability, has in can.items() if has)
 

@@ -3,19 +3,22 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import textwrap
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import inspect
 
+from shohin.api.cli.attachments import read_picture
 from shohin.api.cli.chat_turns import SETTABLE, Chat
 from shohin.api.cli.config import flag_name, read_option
 from shohin.api.cli.counterparts import RENAMED
 from shohin.api.cli.terminal import say
-from shohin.api.cli.transcript import ChatMessage, load_transcript, save_transcript
+from shohin.api.cli.transcript import load_transcript, save_transcript
 from shohin.api.spellings import fields_of
 from shohin.errors import RequestError
 from shohin.runtime.fields import check_known, did_you_mean
@@ -52,7 +55,7 @@ class ChatCommands:
                 raise RequestError(f"{name} takes nothing after it")
             COMMANDS[name].run(self, argument)
         elif (text := _out_of_block(entry)).strip():
-            self._chat.ask(ChatMessage("user", text))
+            self._chat.ask(text)
 
     def system(self, argument: str) -> None:
         if argument:
@@ -75,6 +78,14 @@ class ChatCommands:
         elif text:
             self._chat.change(name, read_option(SETTABLE[name], _field(name), _unquoted(text), name))
         self._show(name)
+
+    def image(self, argument: str) -> None:
+        if argument and not _unquoted(argument):
+            self._chat.attached = ()
+        elif argument:
+            self._chat.attach([read_picture(name) for name in _file_names(argument)])
+        count = len(self._chat.attached)
+        say(f"The next message has {count or 'no'} picture{'' if count == 1 else 's'}.")
 
     def retry(self, _: str) -> None:
         self._chat.retry()
@@ -99,7 +110,8 @@ class ChatCommands:
         self._file = path
         say(f"Loaded {len(transcript.messages)} messages with {transcript.model}.")
         for message in transcript.messages[-2:]:
-            say(f"  {message.role}: {_shortened(' '.join(message.content.split()))}")
+            words = ["(picture)"] * len(message.images) + message.content.split()
+            say(f"  {message.role}: {_shortened(' '.join(words))}")
 
     def help(self, _: str) -> None:
         for name, command in COMMANDS.items():
@@ -147,6 +159,7 @@ class ChatCommand(NamedTuple):
 COMMANDS = {
     "/system": ChatCommand(ChatCommands.system, 'Set the system message, or show it; "" removes it', "TEXT"),
     "/set": ChatCommand(ChatCommands.set, "Set an option, such as temperature, or list them", "NAME VALUE"),
+    "/image": ChatCommand(ChatCommands.image, 'Add a picture to the next message; "" removes them', "FILE"),
     "/retry": ChatCommand(ChatCommands.retry, "Answer the last message again"),
     "/clear": ChatCommand(ChatCommands.clear, "Forget the conversation, and keep the settings"),
     "/save": ChatCommand(ChatCommands.save, "Save the conversation as JSON", "FILE"),
@@ -170,6 +183,15 @@ def _out_of_block(text: str) -> str:
 def _unquoted(argument: str) -> str:
     quoted = re.fullmatch(r"\"([^\"]*)\"|'([^']*)'", argument)
     return argument[1:-1] if quoted else _out_of_block(argument)
+
+
+def _file_names(argument: str) -> list[str]:
+    """One name as it is typed, or several as a terminal writes the files that are dropped on it."""
+    with suppress(ValueError):  # an apostrophe
+        names = [_unquoted(name) for name in shlex.split(argument, posix=os.name == "posix")]
+        if os.path.lexists(os.path.expanduser(names[0])):  # noqa: PTH111
+            return [argument] if os.path.lexists(argument) else names
+    return [_unquoted(argument)]
 
 
 def _shortened(text: str) -> str:

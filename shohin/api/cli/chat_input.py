@@ -63,7 +63,7 @@ class _CommandCompleter(Completer):
                     yield Completion(known, -len(name), display_meta=command.summary)
         elif name == "/set":
             yield from (Completion(each, -len(argument)) for each in SETTABLE if each.startswith(argument))
-        elif name in ("/save", "/load"):
+        elif name in ("/image", "/save", "/load"):
             yield from PathCompleter(expanduser=True).get_completions(Document(argument), complete_event)
 
 

@@ -1,13 +1,14 @@
 """The turns of `shohin chat`, and the settings that they are taken with."""
 
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
 from msgspec.structs import asdict
 
 from shohin.api.cli.answer import report_cut, report_speed, show_answer, writing_plainly
+from shohin.api.cli.attachments import check_sees
 from shohin.api.cli.chat_settings import ChatSettings
 from shohin.api.cli.interrupts import interruptible
 from shohin.api.cli.markdown import can_draw, drawing_markdown
@@ -31,6 +32,7 @@ class Chat:
     def __init__(self, engine: SyncEngine, settings: ChatSettings, options: GenerationOptions) -> None:
         self.engine = engine
         self.settings, self.options = settings, options
+        self.attached: tuple[bytes, ...] = ()  # pictures for the next message
         self._at_start = asdict(settings) | asdict(options)
         self._changes: dict[str, Any] = {}
         self._messages: list[ChatMessage] = []
@@ -43,25 +45,32 @@ class Chat:
         return Transcript(self.engine.model_name, settings, self._messages)
 
     def resume(self, transcript: Transcript) -> None:
+        if any(message.images for message in transcript.messages):
+            check_sees(self.engine.language)
         self._take_changes(transcript.settings)
         self.clear()
         self._messages = transcript.messages
 
     def clear(self) -> None:
-        self._messages, self._dropped, self._unanswered = [], 0, None
+        self._messages, self._dropped, self._unanswered, self.attached = [], 0, None, ()
 
     def change(self, name: str, value: object) -> None:
         """None means the default."""
         self._take_changes(self._changes | {name: value})
 
-    def ask(self, question: ChatMessage) -> None:
-        self._unanswered = question
-        self._answer([*self._messages, question])
+    def attach(self, pictures: Sequence[bytes]) -> None:
+        if pictures:
+            check_sees(self.engine.language)
+        self.attached += tuple(pictures)
+
+    def ask(self, text: str) -> None:
+        self._unanswered, self.attached = ChatMessage("user", text, images=self.attached), ()
+        self.retry()
 
     def retry(self) -> None:
         """The last answer is replaced, but only once the new one has begun."""
         if self._unanswered:
-            self.ask(self._unanswered)
+            self._answer([*self._messages, self._unanswered])
         elif starts := _turn_starts(self._messages):
             self._answer(self._messages[: starts[-1] + 1])
         else:

@@ -42,15 +42,19 @@ def decode_text(raw: bytes, source: str) -> str:
         raise SettingsError(f"{source} is not UTF-8 text ({problem}); save it as UTF-8") from None
 
 
-def read_text(path: str) -> str:
+def read_text(path: str, most_bytes: int = MAX_TEXT_BYTES) -> str:
+    return decode_text(read_bytes(path, most_bytes), path)
+
+
+def read_bytes(path: str, most: int) -> bytes:
     try:
         with Path(path).expanduser().open("rb") as file:
-            raw = file.read(MAX_TEXT_BYTES + 1)
-    except OSError as error:
-        raise SettingsError(f"cannot read {path}: {error.strerror}") from None
-    if len(raw) > MAX_TEXT_BYTES:
-        raise SettingsError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB")
-    return decode_text(raw, path)
+            raw = file.read(most + 1)
+    except (OSError, ValueError, RuntimeError) as error:  # a name may hold a NUL, or ~ and no user's name
+        raise SettingsError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    if len(raw) > most:
+        raise SettingsError(f"{path} is larger than {most >> 20} MiB")
+    return raw
 
 
 def read_config(path: str) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from shohin.saving import check_replaceable, claim, durable_file, partial_path
 
 _FORMAT = "shohin-chat"
 _VERSION = 1
+_MOST_BYTES = 1 << 30
 
 
 class ChatMessage(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -21,6 +22,7 @@ class ChatMessage(msgspec.Struct, frozen=True, omit_defaults=True):
     role: Literal["user", "assistant"]
     content: str
     reasoning_content: str = ""
+    images: tuple[bytes, ...] = ()  # whole files, which are saved in base64
 
 
 class Transcript(msgspec.Struct, frozen=True):
@@ -30,7 +32,8 @@ class Transcript(msgspec.Struct, frozen=True):
 
 
 def for_engine(system: str | None, messages: list[ChatMessage]) -> list[dict[str, Any]]:
-    return [*([{"role": "system", "content": system}] if system else []), *msgspec.to_builtins(messages)]
+    said: list[dict[str, Any]] = msgspec.to_builtins(messages, builtin_types=[bytes])
+    return [{"role": "system", "content": system}, *said] if system else said
 
 
 def save_transcript(transcript: Transcript, path: Path, *, replace: bool) -> None:
@@ -50,7 +53,7 @@ def save_transcript(transcript: Transcript, path: Path, *, replace: bool) -> Non
 
 
 def load_transcript(path: Path) -> Transcript:
-    text = read_text(str(path))
+    text = read_text(str(path), _MOST_BYTES)
     try:
         fields = json.loads(text)
     except (ValueError, RecursionError) as error:

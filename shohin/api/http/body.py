@@ -13,9 +13,13 @@ from quart import request
 from werkzeug.exceptions import RequestTimeout
 
 from shohin.api.http.errors import HttpError
+from shohin.chat.pictures.sources import listed, sources_in
 from shohin.errors import RequestError
 from shohin.runtime.fields import bad_request, parse_fields
 
+# Unless the operator sets a limit. Text costs far more than a picture of the same size.
+MAX_BYTES = 64 << 20
+MAX_BYTES_BESIDE_PICTURES = 8 << 20
 MAX_NESTING = 64
 # Routes read these on the event loop, where millions would stall every stream.
 MAX_FIELDS = 1000
@@ -37,14 +41,16 @@ Fields = dict[str, Any]
 Shape = TypeVar("Shape", bound=msgspec.Struct)
 
 
-async def read_fields(max_bytes: int) -> Fields:
+async def read_fields(max_bytes: int | None) -> Fields:
     """The body's JSON object, without its nulls. The content type is not looked at."""
-    body = await _receive(max_bytes)
+    body = await _receive(max_bytes or MAX_BYTES)
     if len(body) < _INLINE_BYTES:
         return decode_fields(body)
     if _decoding.get(None) is None:
         _decoding.set(anyio.CapacityLimiter(1))
-    return await anyio.to_thread.run_sync(decode_fields, body, limiter=_decoding.get())
+    is_large = max_bytes is None and len(body) > MAX_BYTES_BESIDE_PICTURES
+    decode = _decode_with_pictures if is_large else decode_fields
+    return await anyio.to_thread.run_sync(decode, body, limiter=_decoding.get())
 
 
 def parse(shape: type[Shape], fields: Fields) -> Shape:
@@ -72,6 +78,18 @@ async def _receive(max_bytes: int) -> bytes:
                 raise too_large
         return bytes(body)
     raise RequestTimeout
+
+
+def _decode_with_pictures(body: bytes) -> Fields:
+    fields = decode_fields(body)
+    items = [item for item in listed(fields.get("input")) if isinstance(item, dict)]
+    outputs = [{"content": item.get("output")} for item in items]
+    holders = [*listed(fields.get("messages")), *items, *outputs, {"images": fields.get("images")}]
+    pictures = sum(len(each) for each in sources_in(holders) if isinstance(each, str))
+    if len(body) - pictures > MAX_BYTES_BESIDE_PICTURES:
+        problem = f"the body is larger than {MAX_BYTES_BESIDE_PICTURES} bytes, not counting its pictures"
+        raise HttpError(413, problem, code="request_too_large")
+    return fields
 
 
 def _load(body: bytes) -> Any:

@@ -31,7 +31,7 @@ class ChatRequest(DialogueRequest, kw_only=True):
 
     messages: Annotated[
         list[Json],
-        Meta(min_length=1, description="Each has a role, and content that is text or a list of text parts."),
+        Meta(min_length=1, description="Each has a role, and content that is text or a list of parts."),
     ]
     max_completion_tokens: Annotated[
         Annotated[int, Meta(ge=0)] | None, Meta(description="Takes the place of max_tokens.")

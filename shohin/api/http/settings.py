@@ -28,7 +28,10 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
     drain_timeout: Annotated[
         Seconds, Meta(description="Seconds that open requests get to finish after SIGTERM or Ctrl-C.")
     ] = 25.0
-    max_body_bytes: Annotated[int, Meta(ge=1, description="The largest request body.")] = 8 << 20
+    max_body_bytes: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        Meta(description="The largest request body. Default: 64 MiB, of which all but 8 must be pictures."),
+    ] = None
     max_messages: Annotated[
         int, Meta(ge=1, description="The most messages, items or blocks in a request.")
     ] = 4096

@@ -16,7 +16,7 @@ def understood(shohin, monkeypatch, tmp_path):
     """What `run` makes of its arguments. No model is opened."""
     found = {}
 
-    def record(manner, settings, options, prompt, *, raw):
+    def record(manner, settings, options, prompt, pictures, *, raw):
         found.update(asdict(manner) | asdict(settings) | asdict(options) | {"prompt": prompt})
 
     monkeypatch.setattr("shohin.api.cli.run._answer", record)

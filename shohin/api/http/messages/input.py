@@ -74,12 +74,8 @@ def _result(result: _Result) -> Json:
 
 
 def _parts(block: Any) -> Iterator[object]:
-    """A chat takes text and thinking as they are, and decides what becomes of pictures and files."""
+    """A chat takes text, thinking and pictures as they are, and decides what becomes of files."""
     match block:
-        case {"type": "image", "source": {"media_type": str(kind), "data": str(data)}}:
-            yield {"type": "image_url", "image_url": {"url": f"data:{kind};base64,{data}"}}
-        case {"type": "image", "source": {"url": str(url)}}:
-            yield {"type": "image_url", "image_url": {"url": url}}
         case {"type": "document", "source": {"type": "text", "data": content} | {"content": content}} | {
             "type": "search_result",
             "content": content,

@@ -146,7 +146,7 @@ class OllamaGenerate(OllamaGeneration[OllamaGenerateRequest]):
             self._is_chat = False  # a base model
         if not self._is_chat:
             return engine.stream_complete(request.prompt, suffix=request.suffix or None, **options)
-        asked = chat_message({"role": "user", "content": request.prompt, "images": request.images})
+        asked = {"role": "user", "content": request.prompt, "images": request.images}
         return engine.stream_chat([*earlier, asked], **request.chat_options(), **options)
 
     def fill(self, reply: OllamaReply, said: Said) -> None:
@@ -166,7 +166,7 @@ async def chat(service: Service, fields: Fields) -> msgspec.Struct | bytes:
 
 
 async def generate(service: Service, fields: Fields) -> msgspec.Struct | bytes:
-    if fields.get("prompt", "") == fields.get("suffix", "") == "":
+    if fields.get("prompt", "") == fields.get("suffix", "") == "" and not fields.get("images"):
         return msgspec.structs.replace(await _load_or_unload(service, fields), response="")
     return await OllamaGenerate(fields, service).respond()
 

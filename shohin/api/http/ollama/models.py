@@ -20,6 +20,7 @@ _CAPABILITIES: dict[Ability, str] = {
     "chat": "tools",  # which work with any chat template
     "fill": "insert",
     "think": "thinking",
+    "see": "vision",
     "embed": "embedding",
 }
 

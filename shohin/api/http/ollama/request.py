@@ -110,11 +110,6 @@ def seconds_in(keep_alive: float | str | None) -> float | None:
 
 
 def chat_message(sent: Mapping[str, Any]) -> Json:
-    """A chat decides what becomes of pictures, and checks the rest."""
+    """A chat takes `images` as they are, and checks the rest."""
     names = {"thinking": "reasoning_content", "tool_name": "name"}
-    message = {names.get(key, key): value for key, value in sent.items() if key != "images"}
-    if images := sent.get("images"):
-        urls = (f"data:;base64,{each}" for each in (images if isinstance(images, list) else [images]))
-        pictures = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
-        message["content"] = [sent.get("content") or "", *pictures]
-    return message
+    return {names.get(key, key): value for key, value in sent.items()}

@@ -27,7 +27,7 @@ ROUTES = (
         generation.generate,
         OllamaReply,
         OllamaGenerateRequest,
-        prompt=("system", "context", "prompt"),
+        prompt=("system", "context", "images", "prompt"),
     ),
     _route("/api/embed", "Embed texts", embed.embed, embed.OllamaEmbedReply, embed.OllamaEmbedRequest),
     _route(
