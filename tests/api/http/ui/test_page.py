@@ -59,6 +59,12 @@ class TestAnswers:
         message_box(page).press("Control+v")
         expect(message_box(page)).to_have_value(CODE)
 
+    def test_markdown_is_read_as_models_write_it(self, page, agent):
+        converse(page, agent, "Hello", "$ x^2 $, $ 5 or $ 6, 2*3*4, *5*\n\n|a|\n|-|\n|1<br>2 `<br>`|")
+        expect(page.locator(".answer math")).to_have_text("x2")
+        expect(page.locator(".answer p")).to_contain_text(", $ 5 or $ 6, 2*3*4, 5")
+        assert page.get_by_role("cell").inner_text() == "1\n2 <br>"
+
     @pytest.mark.each_browser
     def test_nothing_that_is_said_is_live(self, page, agent):
         links = "[a](javascript:alert(1)) [b](/admin) [c](data:text/html,x) ![d](http://127.0.0.1:9/d.png)"
@@ -151,6 +157,31 @@ class TestAnswers:
             expect(page.locator(".divider")).to_contain_text("3 turns above")
             button(page, "Include again").click()
             expect(page.locator(".context")).to_contain_text("About")
+
+    def test_a_request_that_is_too_large_has_a_way_on(self, visit, served_model):
+        with live_server(served_model, max_body_bytes=700) as server:
+            page = visit(server.url)
+            converse(page, server, "a" * 300, "A")
+            converse(page, server, "b" * 300, "B")
+            expect(page.locator(".ending").last).to_contain_text("more than the server takes")
+            button(page, "Leave out old turns and retry").click()
+            expect(page.locator(".answer").last).to_have_text("B")
+
+    def test_a_message_waits_for_its_file_and_an_edit_can_remove_it(self, page, agent):
+        page.evaluate("""() => {
+            const [read, held] = [Blob.prototype.arrayBuffer, new Promise((go) => (window.release = go))];
+            Blob.prototype.arrayBuffer = function () { return held.then(() => read.call(this)); };
+        }""")
+        give_files(page, "drop", [("a.txt", "text/plain", b"Slow")])
+        agent.will_say("A")
+        ask(page, "Hello")
+        expect(message_box(page)).to_have_value("Hello")
+        page.evaluate("release()")
+        expect(page.locator(".asked li, .answer")).to_have_text(["a.txt", "A"])
+        button(page, "Edit").click()
+        button(page, "Remove a.txt").click()
+        agent.will_say("B")
+        assert said_in(sent_by(page, lambda: page.keyboard.press("Enter"))) == ["Hello"]
 
     def test_text_files_go_with_the_question(self, page, agent):
         files = [
@@ -431,6 +462,7 @@ def test_a_phone_shows_the_constraint_and_has_room_for_fingers(browser, visit, a
     page.get_by_role("radio", name="Regex").check()
     page.keyboard.press("Escape")
     expect(page.locator(".entry").get_by_role("button", name="Regex")).to_be_in_viewport(ratio=1)
+    expect(page.locator(".entry").get_by_text("Probabilities")).to_be_in_viewport(ratio=1)
 
 
 def content_of(data_url):

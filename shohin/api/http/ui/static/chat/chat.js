@@ -166,7 +166,7 @@ export class Chat {
     this.#transcript.follow(true);
 
     const saving = setInterval(save, SAVE_MS);
-    await this.#receive(conversation.messagesFor(turn), turn, controller.signal);
+    await this.#receive(conversation.messagesFor(turn, this.#model.sees), turn, controller.signal);
     clearInterval(saving);
     conversation.running = null;
     this.#answering.delete(id);

@@ -72,10 +72,15 @@ export class Composer {
   #sees = false;
   #isRunning = false;
   #settling = new Settling();
+  /** How many files are on their way to being attached. */
+  #reading = 0;
+  /** @type {(() => void) | null} */
+  #onceRead = null;
 
   /** @param {(draft: Draft) => void} send @param {() => void} stop */
   constructor(send, stop) {
     const submit = () => {
+      if (this.#reading) return void (this.#onceRead = submit); // a photograph takes a second
       const draft = { text: this.#text.value, attachments: this.#attachments };
       if (this.#isRunning || !(draft.text.trim() || draft.attachments.length)) return;
       this.#text.value = "";
@@ -110,6 +115,7 @@ export class Composer {
   /** Shows what this tab had half typed in a conversation. @param {string} id Empty for a new one. */
   open(id) {
     this.#id = id;
+    this.#onceRead = null;
     this.#text.value = drafts.read(`text.${id}`) ?? "";
     this.#setAttachments(JSON.parse(drafts.read(`files.${id}`) ?? "[]"));
   }
@@ -121,14 +127,20 @@ export class Composer {
 
   /** @param {File[]} files */
   async attach(files) {
+    this.#reading += files.length;
     for (const file of files) {
       try {
         const attachment = await readAttachment(file, this.#sees);
         this.#setAttachments([...this.#attachments, attachment]);
       } catch (error) {
         notify(`${file.name} was not attached: ${messageOf(error)}.`);
+        this.#onceRead = null; // the question would make no sense without it
       }
+      this.#reading -= 1;
     }
+    const waiting = this.#onceRead;
+    this.#onceRead = null;
+    waiting?.();
   }
 
   /** @param {{isRunning: boolean, sees: boolean, contextLength: number | null, used: number, isExact: boolean}} state */

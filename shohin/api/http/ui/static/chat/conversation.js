@@ -61,13 +61,16 @@ export class Conversation {
     return turn;
   }
 
-  /** What the model is shown in order to answer `turn`. @param {Turn} turn @returns {Message[]} */
-  messagesFor(turn) {
+  /**
+   * What the model is shown in order to answer `turn`. One that cannot see can still take over a chat with pictures.
+   * @param {Turn} turn @param {boolean} sees @returns {Message[]}
+   */
+  messagesFor(turn, sees) {
     const { branch } = this;
     const earlier = branch.slice(turn.leftOut, branch.indexOf(turn)).filter(({ answer }) => answer);
     /** @type {Message[]} */
     const history = earlier.flatMap(({ question, answer }) => [
-      asked(question),
+      asked(sees ? question : withPicturesInWords(question)),
       { role: "assistant", content: answer },
     ]);
     return [...history, asked(turn.question)];
@@ -93,6 +96,12 @@ function asked(question) {
     "url" in each ? [{ type: /** @type {const} */ ("image_url"), image_url: { url: each.url } }] : [],
   );
   return { role: "user", content: pictures.length ? [...pictures, { type: "text", text }] : text };
+}
+
+/** @param {Draft} question @returns {Draft} */
+function withPicturesInWords({ text, attachments }) {
+  const notes = attachments.filter((each) => "url" in each).map(({ name }) => `(picture left out: ${name})`);
+  return { text: [...notes, text].join("\n"), attachments: attachments.filter((each) => "text" in each) };
 }
 
 /** Each file goes before the question, in a fence that nothing in it can close. @param {Draft} question */

@@ -16,8 +16,16 @@ const ALLOWED = {
 const LONGEST_HIGHLIGHTED = 50_000; // characters
 const DISPLAYED = /^(?:\$\$((?:(?!\$\$)[^])+)\$\$|\\\[((?:(?!\\\])[^])+)\\\])/;
 const DISPLAYED_ALONE = new RegExp(`${DISPLAYED.source} *(?:\\n|$)`);
-// As in Pandoc, dollars must hug their formula and no digit may follow, so "$5 or $6" is two prices.
-const IN_LINE = /^(?:\$(?!\s)((?:\\.|[^\\$\n`])+?)(?<!\s)\$(?!\d)|\\\(([^]+?)\\\))/;
+// Dollars both hug their formula or, as Qwen writes them, both stand off. No digit may follow, so "$5 or $6" is two prices.
+const IN_LINE = new RegExp(
+  [
+    /^\$(?!\s)((?:\\.|[^\\$\n`])+?)(?<!\s)\$(?!\d)/,
+    /^\$ ((?:\\.|[^\\$\n`])+?) \$(?! ?\d)/,
+    /^\\\(([^]+?)\\\)/,
+  ]
+    .map(({ source }) => source)
+    .join("|"),
+);
 
 /** @param {string} text */
 const escaped = (text) => text.replace(/[&<>"']/g, (mark) => `&#${mark.charCodeAt(0)};`);
@@ -34,7 +42,7 @@ function maths(name, level, start, pattern) {
     start: (/** @type {string} */ source) => source.match(start)?.index,
     tokenizer(/** @type {string} */ source) {
       const found = pattern.exec(source);
-      const text = found && (found[1] ?? found[2]);
+      const text = found?.slice(1).find(Boolean);
       return found && text && !text.includes("\n\n") ? { type: name, raw: found[0], text } : undefined;
     },
     renderer: (/** @type {Record<string, string>} */ { text }) =>
@@ -44,7 +52,12 @@ function maths(name, level, start, pattern) {
 
 const marked = new Marked({
   breaks: true,
-  tokenizer: { html: () => undefined, tag: () => undefined },
+  tokenizer: {
+    html: () => undefined,
+    tag: () => undefined,
+    // 2*3*4 is a product, and not 234. Returning false leaves the rest to marked.
+    emStrong: (source, _, before = "") => (/\d$/.test(before) && /^\*+\d/.test(source) ? undefined : false),
+  },
   renderer: {
     image: ({ href, text }) => `<a href="${escaped(href)}">${escaped(text || href)}</a>`,
     checkbox: ({ checked }) => (checked ? "☑ " : "☐ "),
@@ -101,12 +114,21 @@ function build(html) {
     table.replaceWith(frame);
     frame.append(table);
   }
+  for (const cell of block.querySelectorAll("td, th")) breakLines(cell);
   for (const code of block.querySelectorAll("pre > code")) {
     const text = code.textContent.replace(/\n$/, "");
     code.parentElement?.replaceWith(codeBlock(text, code.className.replace("language-", "")));
   }
   for (const formula of block.querySelectorAll("span.maths")) typeset(/** @type {HTMLElement} */ (formula));
   return block;
+}
+
+/** A table's cell has no other way to hold several lines than <br>. @param {Element} cell */
+function breakLines(cell) {
+  for (const node of [...cell.childNodes].filter((each) => each instanceof Text)) {
+    const [first, ...rest] = node.data.split(/<br ?\/?>/i);
+    node.replaceWith(first, ...rest.flatMap((line) => [h("br"), line]));
+  }
 }
 
 /** @param {string} text @param {string} language */

@@ -1,6 +1,6 @@
 // A question and its answer on the page.
 
-/** @import {Draft, Ending, Turn} from "./types.js" */
+/** @import {Attachment, Draft, Ending, Turn} from "./types.js" */
 import { attachmentView } from "./attachments.js";
 import { sendOnEnter } from "./composer.js";
 import { arrange, button, copyButton, fill, h, setText } from "./dom.js";
@@ -107,8 +107,8 @@ export class TurnView {
 
   /** Draws the text that has arrived. */
   grow() {
-    const { answer, reasoning, tokens, ending, isVerbatim } = this.#turn;
-    const isThinking = Boolean(reasoning) && !answer && !ending;
+    const { answer, reasoning, tokens, isVerbatim } = this.#turn;
+    const isThinking = Boolean(reasoning) && !answer && this.element.ariaBusy === "true";
     if (isThinking !== this.#wasThinking) this.#thinking.open = this.#wasThinking = isThinking;
     this.#thinking.hidden = !reasoning.trim();
     setText(this.#summary, isThinking ? "Thinking…" : "Thinking");
@@ -156,7 +156,15 @@ export class TurnView {
 
   /** @param {Actions} actions */
   #edit(actions) {
-    const { text, attachments } = this.#turn.question;
+    let { text, attachments } = this.#turn.question;
+    const files = h("ul", { class: "attachments" });
+    const showFiles = () =>
+      fill(files, ...attachments.map((each) => attachmentView(each, () => remove(each))));
+    const remove = (/** @type {Attachment} */ gone) => {
+      attachments = attachments.filter((each) => each !== gone);
+      showFiles();
+      box.focus();
+    };
     const box = h("textarea", { dir: "auto", "aria-label": "Question" }, text);
     const close = () => {
       this.#showQuestion();
@@ -174,7 +182,8 @@ export class TurnView {
       close();
     });
     const sending = Object.assign(button("Ask again", send), { className: "primary" });
-    fill(this.#asked, h("div", { class: "editor" }, box, button("Cancel", close), sending));
+    fill(this.#asked, h("div", { class: "editor" }, files, box, button("Cancel", close), sending));
+    showFiles();
     box.focus();
     box.setSelectionRange(text.length, text.length);
   }

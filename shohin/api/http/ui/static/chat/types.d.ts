@@ -27,7 +27,7 @@ export interface Turn {
   answer: string;
   reasoning: string;
   tokens: Token[];
-  /** Null until it ends. "refused" is for a prompt that the context cannot hold. */
+  /** Null until it ends. "refused" is for a prompt that is too long. */
   ending: Ending | null;
   error: string;
   /** The answer is held to a format, and so is not Markdown. */

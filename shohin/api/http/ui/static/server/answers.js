@@ -13,8 +13,9 @@ export async function* answer(messages, signal) {
     yield* pieces(requestFor(messages), signal);
   } catch (error) {
     if (!(error instanceof ApiError)) throw error;
-    if (error.code !== "context_length_exceeded") throw explained(error);
-    yield { ending: "refused" };
+    if (error.code === "context_length_exceeded") yield { ending: "refused" };
+    else if (error.code !== "request_too_large") throw explained(error);
+    else yield { ending: "refused", error: "This is more than the server takes in one request." };
   }
 }
 
