@@ -65,7 +65,7 @@ class Team(NamedTuple):
     """The first cache line of a team's shared memory. `TEAM_*` below lay out the rest."""
 
     threads: int
-    yield_function: Address
+    yield_function: Address  # 0 without one
     operation: Address  # in progress, or 0 between runs
 
 
@@ -115,6 +115,22 @@ class DrawPlan(NamedTuple):
     tokens: Address
     divisors: Address
     shifts: Address
+
+
+class Solo(NamedTuple):
+    """A step's tables, for a host that has one sequence and no step.py."""
+
+    ids: Address  # int32, for each position
+    pages: Address
+    slot_pages: Address
+    run_tokens: int
+    tokens: Address
+    runs: Address
+    slots: Address
+    token_count: Address
+    run_count: Address
+    piece_count: Address
+    slot_count: Address
 
 
 class Rows(NamedTuple):

@@ -15,7 +15,7 @@ from shohin.kernels.backend import Progress
 from shohin.kernels.cpu import abi
 from shohin.kernels.cpu.abi import Address, Finish, Kernel, Rows
 from shohin.kernels.cpu.isa import Isa
-from shohin.kernels.cpu.memory import Arena, address_of
+from shohin.kernels.cpu.memory import Arena
 from shohin.kernels.cpu.tiling import STREAMS, Activations, Method, Tiling, tilings_of
 from shohin.kernels.layers import Linear, Norm
 from shohin.kernels.rotation import Rotation
@@ -56,9 +56,16 @@ class Call(NamedTuple):
 class Parameters:
     """Holds the matrices, and gives each vector a place when it is first asked for. A missing one is at 0."""
 
-    def __init__(self, isa: Isa, threads: int, weights: Iterable[Weight], progress: Progress) -> None:
+    def __init__(
+        self,
+        isa: Isa,
+        threads: int,
+        weights: Iterable[Weight],
+        progress: Progress,
+        arena: Arena | None = None,
+    ) -> None:
         self._isa, self.threads = isa, threads
-        self._arena, self._taking = Arena(huge_pages=True), threading.Lock()
+        self._arena, self._taking = arena or Arena(huge_pages=True), threading.Lock()
         self._vectors: dict[Hashable, Address] = {}
         self.matrices: dict[Weight, Matrix] = {}
         sizes = {weight: weight.rows * weight.columns for weight in weights}
@@ -102,7 +109,7 @@ class Parameters:
                     streams = self._arena.take(STREAMS * stride).reshape(STREAMS, stride)
             tiling.pack(blocks, start, weight.columns, streams)
         assert streams is not None
-        return Matrix(tiling, Rows(address_of(streams), stride))
+        return Matrix(tiling, Rows(self._arena.address(streams), stride))
 
 
 def padded(vector: Floats) -> Floats:

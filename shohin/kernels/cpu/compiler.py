@@ -10,15 +10,33 @@ import pickle
 import sys
 from pathlib import Path
 
+import msgspec
 from llvmlite import binding
 from numba import cfunc, config, types
 
+from shohin.kernels.cpu import webassembly
 from shohin.kernels.cpu.abi import Kernel
 from shohin.kernels.cpu.library import COMPILED, target_machine, write_object
 from shohin.kernels.cpu.native.language import ISA, OPTIONS
 
 
 def optimised_module(kernel: Kernel, symbol: str) -> binding.ModuleRef:
+    return _optimised(_numba_module(kernel, symbol), symbol, target_machine(ISA))
+
+
+def _object_code(kernel: Kernel, symbol: str) -> bytes:
+    """For WebAssembly, a module in each variant, in MessagePack."""
+    if not ISA.is_wasm:
+        return bytes(target_machine(ISA).emit_object(optimised_module(kernel, symbol)))
+    webassembly.declare_primitives()
+    source, modules = _numba_module(kernel, "kernel"), {}
+    for variant in webassembly.VARIANTS:
+        module, machine = webassembly.retarget(source, variant)
+        modules[variant] = webassembly.runnable(machine.emit_object(_optimised(module, "run", machine)))
+    return msgspec.msgpack.encode(modules)
+
+
+def _numba_module(kernel: Kernel, symbol: str) -> binding.ModuleRef:
     if config.OPT != 0:
         # Numba's own code generator would rewrite the IR first, and optimising that again gives wrong code.
         raise RuntimeError("kernels must be compiled with NUMBA_OPT=0")
@@ -28,10 +46,13 @@ def optimised_module(kernel: Kernel, symbol: str) -> binding.ModuleRef:
     compiled = cfunc(signature, **OPTIONS)(getattr(source, factory)(*kernel.parameters))
 
     module = binding.parse_assembly(compiled.inspect_llvm())
+    module.get_function(compiled.native_name).name = symbol
+    return module
+
+
+def _optimised(module: binding.ModuleRef, symbol: str, machine: binding.TargetMachine) -> binding.ModuleRef:
     for value in (*module.functions, *module.global_variables):
-        if value.name == compiled.native_name:
-            value.name = symbol
-        elif not value.is_declaration:
+        if value.name != symbol and not value.is_declaration:
             value.linkage = "internal"  # so that Numba's unreachable error handling is dropped
             if value.is_function:
                 value.add_function_attribute("alwaysinline")
@@ -42,7 +63,7 @@ def optimised_module(kernel: Kernel, symbol: str) -> binding.ModuleRef:
     binding.set_option("shohin", "-unroll-allow-partial=false")
     tuning = binding.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.slp_vectorization = False
-    passes = binding.create_pass_builder(target_machine(ISA), tuning)
+    passes = binding.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
     needed = {function.name for function in module.functions if function.is_declaration} - {
         "memcpy",
@@ -62,7 +83,7 @@ def main() -> None:
         except EOFError:
             return
         path = Path(name)
-        code = target_machine(ISA).emit_object(optimised_module(kernel, path.stem))
+        code = _object_code(kernel, path.stem)
         try:
             write_object(path, code)
         except OSError as error:

@@ -49,6 +49,15 @@ class Isa:
         return "dotprod" in self.features
 
     @property
+    def is_wasm(self) -> bool:
+        return "simd128" in self.features
+
+    @property
+    def is_minimal(self) -> bool:
+        """Whether it lacks half floats, and a multiply-add that is sure to be fused."""
+        return not (self.is_x86 or self.is_arm)
+
+    @property
     def register_lanes(self) -> int:
         """Of 32 bits."""
         return 16 if "avx512bw" in self.features else 8 if self.is_x86 else 4
@@ -60,7 +69,7 @@ class Isa:
     @property
     def adds_in_pairs(self) -> bool:
         """Whether its byte products come as 16-bit sums of two, and not as 32-bit sums of four."""
-        return self.is_x86 and not self.has_vnni
+        return self.is_wasm or (self.is_x86 and not self.has_vnni)
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
@@ -69,7 +78,8 @@ _UP_TO_4, _UP_TO_8 = (1, 2, 3, 4), (1, 2, 4, 8)
 _ZMM = TileShape(32, _UP_TO_8), TileShape(32, _UP_TO_8), TileShape(64, _UP_TO_4), TileShape(64, _UP_TO_4)
 _YMM = TileShape(16, (1, 2, 4, 6)), TileShape(16, _UP_TO_4), TileShape(16, _UP_TO_4), TileShape(32, _UP_TO_4)
 _ARM, _ARM_TABLES, _IN_PAIRS = TileShape(16, _UP_TO_4), TileShape(32, _UP_TO_4), TileShape(8, _UP_TO_8)
-_SMALL = TileShape(8, (1, 2))
+_SMALL, _XMM, _XMM_TABLES = TileShape(8, (1, 2)), TileShape(8, _UP_TO_4), TileShape(16, _UP_TO_4)
+_WASM = ("simd128", "atomics", "bulk-memory")
 
 ISAS = {
     isa.name: isa
@@ -82,6 +92,7 @@ ISAS = {
         Isa("neon-i8mm", "generic", ("dotprod", "i8mm"), _ARM, _IN_PAIRS, _IN_PAIRS, _ARM_TABLES),
         Isa("neon", "generic", ("dotprod",), _ARM, _ARM, _ARM, _ARM_TABLES),
         Isa("portable", "generic", (), _SMALL, _SMALL, _SMALL, lookup_tokens=16),
+        Isa("wasm", "generic", _WASM, _XMM, _XMM, _XMM, _XMM_TABLES, lookup_tokens=16),  # only for export
     )
 }
 

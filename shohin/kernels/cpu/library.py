@@ -48,14 +48,21 @@ def load_kernels(kernels: Iterable[Kernel], isa: Isa, progress: Progress) -> dic
     """The entry point of each kernel. The code stays loaded for the life of the process."""
     isa = ISAS[isa.name]  # a kernel that tuning changes has that in its parameters
     with _lock:
-        paths = {
-            kernel: _folder() / f"k{_digest(repr((kernel, isa)).encode())}.o"
-            for kernel in dict.fromkeys(kernels)
-        }
-        missing = {kernel: path for kernel, path in paths.items() if _read_object(path) is None}
-        if missing:
-            _compile(missing, isa, progress)
-        return {kernel: _entry_point(path, isa) for kernel, path in paths.items()}
+        return {kernel: _entry_point(path, isa) for kernel, path in _objects(kernels, isa, progress).items()}
+
+
+def read_kernels(kernels: Iterable[Kernel], isa: Isa, progress: Progress) -> dict[Kernel, bytes]:
+    """What the compiler made of each kernel, for another machine to run."""
+    with _lock:
+        paths = _objects(kernels, isa, progress)
+        return {kernel: path.read_bytes().partition(b"\n")[2] for kernel, path in paths.items()}
+
+
+def _objects(kernels: Iterable[Kernel], isa: Isa, progress: Progress) -> dict[Kernel, Path]:
+    paths = {kernel: _folder() / f"k{_digest(repr((kernel, isa)).encode())}.o" for kernel in kernels}
+    if missing := {kernel: path for kernel, path in paths.items() if _read_object(path) is None}:
+        _compile(missing, isa, progress)
+    return paths
 
 
 def cache_root() -> Path:
@@ -88,7 +95,8 @@ def _digest(content: bytes) -> str:
 def _folder() -> Path:
     """A folder named after everything that the machine code depends on."""
     shared = [_PACKAGE.parent / f"{name}.py" for name in ("batch", "kv", "layers", "trits", "weights")]
-    own = [_PACKAGE / f"{name}.py" for name in ("abi", "compiler", "isa", "library", "pages", "tiling")]
+    names = "abi", "compiler", "isa", "library", "pages", "tiling", "webassembly"
+    own = [_PACKAGE / f"{name}.py" for name in names]
     sources = b"".join(path.read_bytes() for path in (*shared, *own, *sorted(_PACKAGE.glob("native/*.py"))))
     tools = f"{version('numba')} {version('llvmlite')} {binding.get_process_triple()}"
     root = cache_root()
@@ -150,7 +158,7 @@ def _run_compiler(jobs: Iterator[tuple[Kernel, Path]], isa: Isa) -> Iterator[Pat
         VARIABLE: isa.name,
         "PYTHONPATH": os.pathsep.join([*filter(None, sys.path), str(_PACKAGE.parents[2])]),
         "NUMBA_CPU_NAME": isa.cpu,
-        "NUMBA_CPU_FEATURES": isa.llvm_features,
+        "NUMBA_CPU_FEATURES": "" if isa.is_wasm else isa.llvm_features,
         "NUMBA_OPT": "0",  # compiler.py optimises once, with everything inlined
         "OPENBLAS_NUM_THREADS": "1",
     }

@@ -53,14 +53,18 @@ class Arena:
         piece, self._free = self._free[:size], self._free[padded:]
         return piece
 
+    def address(self, piece: NDArray[Any]) -> Address:
+        """Where the kernels find something that was taken here."""
+        return address_of(piece)
+
     def rows(self, count: int, size: int) -> Rows:
         stride = row_stride(size)
-        return Rows(address_of(self.take(count * stride)), stride)
+        return Rows(self.address(self.take(count * stride)), stride)
 
     def keep(self, content: bytes) -> Address:
         piece = self.take(len(content))
         piece[:] = np.frombuffer(content, np.uint8)
-        return address_of(piece)
+        return self.address(piece)
 
 
 class Pool:

@@ -16,9 +16,11 @@ from shohin.kernels.weights import Weight
 
 
 class Recorder:
-    def __init__(self, parameters: Parameters, limits: Limits, kv: KvShape, pool: Address) -> None:
+    def __init__(
+        self, parameters: Parameters, limits: Limits, kv: KvShape, pool: Address, arena: Arena | None = None
+    ) -> None:
         self._threads, self._limits, self._kv, self._pool = parameters.threads, limits, kv, pool
-        self._scratch = Arena(huge_pages=False)
+        self._scratch = arena or Arena(huge_pages=False)
         self._workspaces: dict[tuple[str, int, int], Rows] = {}
         self.step = Step(limits, self._scratch, self._threads)
         self.parameters = parameters
@@ -46,8 +48,8 @@ class Recorder:
 
     def link(self, code: dict[Kernel, Address]) -> Program:
         operations, upcoming = [], Rows(0, 0)
-        for call in reversed(self.calls):
-            arguments = self._scratch.keep(abi.pack(call.arguments))
+        self.arguments = [self._scratch.keep(abi.pack(call.arguments)) for call in self.calls]
+        for call, arguments in zip(reversed(self.calls), reversed(self.arguments), strict=True):
             operation = abi.Operation(
                 code[call.kernel], arguments, call.counter, call.batch, call.items, *upcoming
             )

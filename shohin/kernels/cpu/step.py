@@ -16,6 +16,7 @@ from shohin.kernels.cpu.abi import (
     QueryRun,
     Rows,
     SlotRun,
+    Solo,
     Token,
     packer,
 )
@@ -38,9 +39,9 @@ class Step:
         slots, draws = arena.take(limits.spans * _SLOT.size), arena.take(limits.draws * _DRAW.size)
         self._counts, self._picks = counts.data.cast("q"), picks.data.cast("q")
         self._tokens, self._runs, self._slots, self._draws = tokens.data, runs.data, slots.data, draws.data
-        self.tokens, self.runs, self.slots, self.draws = map(address_of, (tokens, runs, slots, draws))
-        self.picks = address_of(picks)
-        counters = [address_of(counts[FIELD_BYTES * i :]) for i in range(6)]
+        self.tokens, self.runs, self.slots, self.draws = map(arena.address, (tokens, runs, slots, draws))
+        self.picks = arena.address(picks)
+        counters = [arena.address(counts[FIELD_BYTES * i :]) for i in range(6)]
         self.token_count, self.run_count, self.draw_count, self.slot_count = counters[:4]
         self.piece_count, self.split_run_count = counters[4:]
         self._run_tokens = ATTENTION_ROWS
@@ -61,7 +62,7 @@ class Step:
             self._ropes[rope] = (
                 self._arena.take(4 * size * self._rope_rows).view(np.float32).reshape(-1, size)
             )
-        return Rows(address_of(self._ropes[rope]), 4 * size)
+        return Rows(self._arena.address(self._ropes[rope]), 4 * size)
 
     def write(self, spans: Sequence[Span]) -> None:
         self._borrowed.clear()
@@ -97,6 +98,13 @@ class Step:
         split = runs < self._enough_runs and row <= self._run_tokens and longest > SEGMENT_TOKENS
         self._counts[4] = runs * -(-longest // SEGMENT_TOKENS) if split else runs
         self._counts[5] = runs * split
+
+    def solo(self, ids: Address, pages: Address, slot_pages: Address) -> Solo:
+        """Get ready for native/solo.py to write the steps."""
+        self._extend_ropes(self._context)
+        tables = self.tokens, self.runs, self.slots
+        counters = self.token_count, self.run_count, self.piece_count, self.slot_count
+        return Solo(ids, pages, slot_pages, self._run_tokens, *tables, *counters)
 
     def picked(self) -> list[int]:
         return self._picks[: self._counts[2]].tolist()

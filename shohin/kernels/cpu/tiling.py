@@ -136,8 +136,8 @@ class Tiling:
 
     @property
     def signed(self) -> bool:
-        """Whether the kernel subtracts 128 from each code, since only x86 multiplies unsigned bytes."""
-        return self._whole_bytes and not self.isa.is_x86
+        """Whether the kernel subtracts 128 from each code, for want of products of unsigned bytes."""
+        return self._whole_bytes and not (self.isa.is_x86 or self.isa.is_wasm)
 
     @property
     def _whole_bytes(self) -> bool:

@@ -98,7 +98,7 @@ def reinterpret(builder: Builder, x: Tile) -> Tile:
 def fma(builder: Builder, x: Tile, y: Tile, z: Tile) -> Tile:
     """x * y + z."""
     rows = broadcast(builder, x, y, z)
-    if ISA.name == "portable":
+    if ISA.is_minimal:
         return [builder.fadd(builder.fmul(a, b), c) for a, b, c in rows]
     return [intrinsic(builder, "llvm.fma.{}", a.type, a, b, c) for a, b, c in rows]
 

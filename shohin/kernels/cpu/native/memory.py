@@ -38,7 +38,7 @@ def _splat(row: Value, value: float) -> Value:
 
 def _from_half(builder: Builder, bits: Value) -> Value:
     floats = like(bits, FLOAT)
-    if ISA.name != "portable":
+    if not ISA.is_minimal:
         return builder.fpext(builder.bitcast(bits, like(bits, ir.HalfType())), floats)
     # LLVM would call a library function that the process may lack. Scaling moves the exponent's bias.
     wide = builder.sext(bits, like(bits, INT32))
@@ -52,7 +52,7 @@ def _from_half(builder: Builder, bits: Value) -> Value:
 
 def _to_half(builder: Builder, row: Value) -> Value:
     """Round floats within the range of a half, to nearest even."""
-    if ISA.name != "portable":
+    if not ISA.is_minimal:
         return builder.bitcast(builder.fptrunc(row, like(row, ir.HalfType())), like(row, INT16))
     bits = builder.bitcast(builder.fmul(row, _splat(row, 2.0**-112)), like(row, INT32))
     odd = builder.and_(builder.lshr(bits, _splat(bits, 13)), _splat(bits, 1))
@@ -184,6 +184,19 @@ def record(typing_context: Any, kind: Any, table: Any, index: Any) -> Any:
         return builder.load(pointer(builder, address, context.get_value_type(result)))
 
     return result(kind, types.int64, types.int64), emit
+
+
+@numba_intrinsic  # type: ignore[untyped-decorator]
+def put_record(typing_context: Any, table: Any, index: Any, entry: Any) -> Any:
+    """`put_record(table, index, entry)` writes what `record` reads."""
+    kind = entry.instance_class
+
+    def emit(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
+        address = builder.add(values[0], builder.mul(values[1], INT64(packer(kind).size)))
+        _store(builder, address, values[2])
+        return context.get_dummy_value()
+
+    return types.none(types.int64, types.int64, _numba_type(kind)), emit
 
 
 @inline

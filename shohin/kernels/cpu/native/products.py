@@ -23,15 +23,20 @@ from shohin.kernels.cpu.native.language import (
 )
 from shohin.kernels.cpu.native.memory import places
 
-_AVX512 = "avx512bw" in ISA.features
 REGISTER_LANES = ISA.register_lanes
 
 _WORDS = ir.VectorType(INT32, REGISTER_LANES)
 _HALVES = ir.VectorType(INT16, 2 * REGISTER_LANES)
 _BYTES = ir.VectorType(INT8, 4 * REGISTER_LANES)
-_SHUFFLE = {16: "llvm.x86.avx512.pshuf.b.512", 8: "llvm.x86.avx2.pshuf.b", 4: "llvm.aarch64.neon.tbl1.v16i8"}[
-    REGISTER_LANES
-]
+_SHUFFLE, _PAIR_PRODUCTS, SHORT_PRODUCTS = (
+    ("wasm.shuffle", "wasm.pair_products", "wasm.short_products")  # see ../webassembly.py
+    if ISA.is_wasm
+    else {
+        16: ("llvm.x86.avx512.pshuf.b.512", "llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
+        8: ("llvm.x86.avx2.pshuf.b", "llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
+        4: ("llvm.aarch64.neon.tbl1.v16i8", "", ""),
+    }[REGISTER_LANES]
+)
 
 
 def registers(builder: Builder, row: Value) -> list[Value]:
@@ -56,20 +61,22 @@ def _per_register(builder: Builder, emit: Function, *operands: Tile) -> Tile:
 
 
 def _pair_products(builder: Builder, codes: Value, values: Value) -> Value:
-    name = "llvm.x86.avx512.pmaddubs.w.512" if _AVX512 else "llvm.x86.avx2.pmadd.ub.sw"
-    return intrinsic(builder, name, _HALVES, builder.bitcast(codes, _BYTES), builder.bitcast(values, _BYTES))
+    operands = builder.bitcast(codes, _BYTES), builder.bitcast(values, _BYTES)
+    return intrinsic(builder, _PAIR_PRODUCTS, _HALVES, *operands)
 
 
 def _short_products(builder: Builder, x: Value, y: Value) -> Value:
     operands = builder.bitcast(x, _HALVES), builder.bitcast(y, _HALVES)
-    name = "llvm.x86.avx512.pmaddw.d.512" if _AVX512 else "llvm.x86.avx2.pmadd.wd"
-    return intrinsic(builder, name, _WORDS, *operands)
+    return intrinsic(builder, SHORT_PRODUCTS, _WORDS, *operands)
 
 
 def in_turn(builder: Builder, *values: Value) -> list[Value]:
     """The values, behind an empty instruction that LLVM keeps in order and cannot see through."""
     if ISA.name == "portable":
         return list(values)
+    if ISA.is_wasm:
+        fenced = (intrinsic(builder, "wasm.fence", _WORDS, builder.bitcast(each, _WORDS)) for each in values)
+        return [builder.bitcast(new, old.type) for new, old in zip(fenced, values, strict=True)]
     kinds, register = [value.type for value in values], "=w" if ISA.is_arm else "=v"
     constraints = ",".join([register] * len(values) + [str(place) for place in range(len(values))])
     signature = ir.FunctionType(ir.LiteralStructType(kinds) if values[1:] else kinds[0], kinds)

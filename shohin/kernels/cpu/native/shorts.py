@@ -16,7 +16,14 @@ from shohin.kernels.cpu.native.language import (
     primitive,
     shuffle,
 )
-from shohin.kernels.cpu.native.products import REGISTER_LANES, add_in_turn, in_turn, joined, registers
+from shohin.kernels.cpu.native.products import (
+    REGISTER_LANES,
+    SHORT_PRODUCTS,
+    add_in_turn,
+    in_turn,
+    joined,
+    registers,
+)
 
 _WORDS = ir.VectorType(INT32, REGISTER_LANES)
 Row = list[Value]  # as machine registers
@@ -42,9 +49,9 @@ def _add_with_vnni(builder: Builder, sums: Row, codes: Row, factors: Value) -> R
     return [intrinsic(builder, name, _WORDS, *each, factors) for each in zip(sums, codes, strict=True)]
 
 
-def _add_on_x86(builder: Builder, sums: Row, codes: Row, factors: Value) -> Row:
-    name = "llvm.x86.avx512.pmaddw.d.512" if REGISTER_LANES == 16 else "llvm.x86.avx2.pmadd.wd"
-    return add_in_turn(builder, sums, [intrinsic(builder, name, _WORDS, part, factors) for part in codes])
+def _add_in_pairs(builder: Builder, sums: Row, codes: Row, factors: Value) -> Row:
+    terms = [intrinsic(builder, SHORT_PRODUCTS, _WORDS, part, factors) for part in codes]
+    return add_in_turn(builder, sums, terms)
 
 
 def _add_on_arm(builder: Builder, sums: Row, codes: Row, factors: Value) -> Row:
@@ -74,8 +81,8 @@ def _add_anywhere(builder: Builder, sums: Row, codes: Row, factors: Value) -> Ro
 @primitive
 def add_products(builder: Builder, sums: Tile, codes: Tile, factors: Tile) -> Tile:
     """To each lane, add the products of its two codes and its row's two factors. No sum may overflow."""
-    if ISA.is_x86:
-        add = _add_with_vnni if ISA.has_vnni else _add_on_x86
+    if ISA.has_vnni or ISA.adds_in_pairs:
+        add = _add_with_vnni if ISA.has_vnni else _add_in_pairs
     else:
         add = _add_on_arm if ISA.is_arm else _add_anywhere
     parts = [_halves(builder, part) for part in registers(builder, codes[0])]

@@ -24,6 +24,7 @@ from shohin.kernels.cpu.native.arithmetic import integer_zeros
 from shohin.kernels.cpu.native.language import (
     INT32,
     INT64,
+    ISA,
     Builder,
     Function,
     Value,
@@ -73,7 +74,7 @@ def _call(builder: Builder, function: Value, *arguments: Value) -> None:
 
 @primitive
 def _pause(builder: Builder) -> None:
-    triple = binding.get_process_triple()
+    triple = "" if ISA.is_wasm else binding.get_process_triple()
     if triple.startswith("x86_64"):
         intrinsic(builder, "llvm.x86.sse2.pause", ir.VoidType())
     elif triple.startswith(("aarch64", "arm64")):
@@ -157,7 +158,7 @@ def _wait(team: Address, operation: Operation, thread: int, spins: int) -> int:
             prefetch(operation.upcoming + stream * operation.upcoming_stride + thread * share + fetched)
     elif spins % _SPINS_PER_YIELD:
         _pause()
-    else:
+    elif shared.yield_function:
         _call(shared.yield_function)
     return spins + 1
 

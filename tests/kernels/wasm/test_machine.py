@@ -1,0 +1,127 @@
+"""The kernels as WebAssembly, under wasmtime, against the CPU's portable tier."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+import wasmtime
+
+from shohin.errors import ModelError
+from shohin.kernels.backend import no_progress
+from shohin.kernels.batch import Draw, Sampler, Span
+from shohin.kernels.cpu import CpuBackend
+from shohin.kernels.cpu.isa import ISAS
+from shohin.kernels.formats import FORMATS
+from shohin.kernels.wasm.machine import build_machine
+from tests.support import networks
+from tests.support.conformance import tolerance
+from tests.support.model_cases import relative_error
+from tests.support.networks import LIMITS, ternary_weight, tiny_decoder, tiny_hybrid
+
+TOKENS = np.random.default_rng(0).integers(0, 301, 70).tolist()
+# wasmtime's Python package cannot pass a shared memory to a module. The browsers' tests do.
+SHARED, UNSHARED = b"__linear_memory\x02\x03", b"__linear_memory\x02\x01"
+ROUNDED_ALIKE = {
+    "PTQ1_0",
+    "Q2_0_G128",
+    "TQ2_0",
+}  # the tiers round other formats' activations in their own ways
+STEPS = [(0, 32), (32, 45), (45, 46), (46, 49), (49, 70)]
+
+
+def instantiate(machine, variant):
+    """The memory and the kernels. The engine for the plain variant refuses a relaxed instruction."""
+    config, places, modules = wasmtime.Config(), machine.map, machine.modules[variant]
+    config.wasm_relaxed_simd = variant == "relaxed"
+    engine = wasmtime.Engine(config)
+    store, linker, kinds = wasmtime.Store(engine), wasmtime.Linker(engine), wasmtime.ValType
+    memory = wasmtime.Memory(store, wasmtime.MemoryType(wasmtime.Limits(*[places.memory_pages] * 2)))
+    functions = wasmtime.TableType(kinds.funcref(), wasmtime.Limits(len(modules), None))
+    table = wasmtime.Table(store, functions, None)
+    stack = wasmtime.Global(store, wasmtime.GlobalType(kinds.i32(), True), places.stacks[0])
+    imports = {"__linear_memory": memory, "__indirect_function_table": table, "__stack_pointer": stack}
+    for name, value in imports.items():
+        linker.define(store, "env", name, value)
+    for index, code in enumerate(modules):
+        module = wasmtime.Module(engine, code.replace(SHARED, UNSHARED))
+        table.set(store, index, linker.instantiate(store, module).exports(store)["run"])
+    kernels = [partial(table.get(store, index), store) for index in range(len(modules))]
+    return np.frombuffer(memory.get_buffer_ptr(store), np.uint8), kernels
+
+
+def webassembly_logits(machine, variant):
+    """After each of STEPS."""
+    places, (memory, (plan, lead, *_)) = machine.map, instantiate(machine, variant)
+    for start, piece in machine.memory.contents():
+        memory[start:][: len(piece)] = piece
+    memory[[*places.thread_counts, places.draw_count]] = 1
+    memory[places.ids :].view(np.int32)[: len(TOKENS)] = TOKENS
+    rows = []
+    for start, end in STEPS:
+        memory[places.draw["row"][0]] = end - start - 1
+        plan(places.solo, start, end)
+        lead(places.team, places.program, places.program_length)
+        rows.append(memory[places.logits :].view(np.float32)[: places.vocab_size].copy())
+        assert memory[places.pick :].view(np.int64)[0] == rows[-1].argmax()
+    return np.array(rows)
+
+
+def native_logits(backend, network):
+    executor, rows = backend.load(network, LIMITS), []
+    for start, end in STEPS:
+        executor.run([Span.alone(network.kv_shape, TOKENS[start:end], start, [Draw(Sampler())])])
+        rows.append(executor.logits(0))
+    executor.close()
+    return np.array(rows)
+
+
+def check(network, name):
+    machine = build_machine(network, 96, no_progress)
+    relaxed, plain = (webassembly_logits(machine, variant) for variant in ("relaxed", "plain"))
+    assert np.array_equal(relaxed, plain)
+    portable = CpuBackend(1, ISAS["portable"])
+    allowed = 0 if name in ROUNDED_ALIKE else tolerance(portable, FORMATS[name].layout)
+    assert relative_error(relaxed, native_logits(portable, network)) <= allowed
+
+
+@pytest.mark.parametrize("name", ["Q1_0", "PTQ1_0", "Q8_0"])
+def test_a_format_gives_the_portable_tiers_logits(name):
+    check(tiny_decoder(FORMATS[name].layout, layers=1), name)
+
+
+@pytest.mark.parametrize("name", ["Q2_0", "Q2_0_G128", "TQ2_0"])  # the other ternary formats decode to these
+def test_a_ternary_format_gives_the_portable_tiers_logits(name, monkeypatch):
+    monkeypatch.setattr(networks, "random_weight", _ternary(name))
+    check(tiny_decoder(layers=1), name)
+
+
+def _ternary(name, random_weight=networks.random_weight):
+    def make(rng, layout, rows, columns):
+        return (
+            random_weight(rng, layout, rows, columns)
+            if layout.block
+            else ternary_weight(rng, name, rows, columns)
+        )
+
+    return make
+
+
+def test_a_hybrid_gives_the_portable_tiers_logits():
+    check(tiny_hybrid(FORMATS["Q8_0"].layout, kinds="DA"), "Q8_0")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["F16", "Q4_K", "IQ4_NL"])
+def test_other_kinds_of_format_run_too(name):
+    check(tiny_decoder(FORMATS[name].layout, layers=1), name)
+
+
+def test_a_model_too_large_is_refused_with_its_sizes_before_any_of_it_is_read():
+    network = tiny_decoder(FORMATS["Q8_0"].layout, layers=1)
+    with pytest.raises(ModelError, match=r"4,096 MiB .* 0 for the weights and 8,192 for the KV .* shorter"):
+        build_machine(network, 1 << 24, no_progress)
+    huge = replace(network.embedding, rows=1 << 24, read=None)
+    network = replace(network, embedding=huge, head=replace(network.head, weights=(huge,)))
+    with pytest.raises(ModelError, match=r"4,352 for the weights .* a smaller model"):
+        build_machine(network, 96, no_progress)
