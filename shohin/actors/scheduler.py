@@ -24,6 +24,7 @@ from shohin.runtime.settings import EngineSettings
 from shohin.runtime.sizing import Capacity
 from shohin.runtime.tally import Tally
 from shohin.runtime.trail import Visit
+from shohin.runtime.viewer import RECENT_BYTES, Encode, Viewer
 
 _SAVING_SECONDS = 20.0  # that closing may take, on a slow disk
 
@@ -38,13 +39,17 @@ class Scheduler:
         capacity: Capacity,
         settings: EngineSettings,
         disk: Disk | None,
+        encode: Encode | None,
     ) -> None:
         self._alarm: Mailbox[None] = Mailbox(0)
         self._wake = partial(Loop().submit, self._alarm.wake)  # from any thread
         self.roster = Roster(capacity, prefix_cache=settings.prefix_cache)
         self.watchdog = Watchdog()
         self._disk = disk.cache_for(self.roster, self._wake) if disk else None
-        self._planner, self._harvest = Planner(self.roster, capacity, self._disk), Harvest(self.roster)
+        self._viewer = encode and Viewer(encode, self._wake, RECENT_BYTES if settings.prefix_cache else 0)
+        self.roster.followers += [self._viewer] if self._viewer else []
+        self._planner = Planner(self.roster, capacity, self._disk, self._viewer)
+        self._harvest = Harvest(self.roster)
         self._send, self._last_visits, self._reader_timeout = send, last_visits, settings.reader_timeout
         self._open: dict[Request, Admit] = {}
         self._followed: set[Request] = set()  # by someone who reads their trails
@@ -125,6 +130,8 @@ class Scheduler:
             self._take_in(step)
         else:
             self._harvest.take_rulings()
+        if self._viewer:
+            self._viewer.collect(self._harvest.fail)
         output = self._harvest.take_output()
         self._attend_to_readers()
         if planned := self._planner.plan():

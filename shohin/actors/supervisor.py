@@ -32,6 +32,7 @@ from shohin.runtime.sequence import Request
 from shohin.runtime.settings import EngineSettings
 from shohin.runtime.sizing import Capacity
 from shohin.runtime.trail import Trail
+from shohin.runtime.viewer import Encode
 
 _log = get_log("shohin.engine")
 _COMPILERS = 3  # so that a slow grammar does not keep a cached one waiting
@@ -55,6 +56,7 @@ class Supervisor:
         admission: Admission,
         capacity: Capacity,
         disk: Disk | None,
+        encode: Encode | None,
     ) -> None:
         """The masker, the drafter and the target have their mailboxes in `post` already."""
         self.language = admission.language
@@ -65,7 +67,7 @@ class Supervisor:
         self._scopes: list[anyio.CancelScope] = []
 
         self._intake = Intake(post.send, admission, settings.max_queued_requests + capacity.sequences)
-        self.scheduler = Scheduler(post.send, post.last_visits, capacity, settings, disk)
+        self.scheduler = Scheduler(post.send, post.last_visits, capacity, settings, disk, encode)
         self._pressure = Pressure(post.send, policy_for(settings.kv_precision))
         self.metrics = Metrics(settings.metrics_prefix, capacity.kv_bytes, post.mailboxes)
         post.seat("scheduler", self.scheduler.receive, self._loop)
@@ -177,7 +179,8 @@ async def open_supervisor(
         admission = await reader.run(Admission, language, settings, capacity.context)
         if disk := Disk(tenant.store) if tenant.store else None:
             stack.push_async_callback(disk.close)
-        supervisor = Supervisor(post, settings, admission, capacity, disk)
+        encode = tenant.looker.encode if tenant.looker else None
+        supervisor = Supervisor(post, settings, admission, capacity, disk, encode)
         tenant.watchdog = supervisor.scheduler.watchdog
         tasks = await anyio.create_task_group().__aenter__()
         # The group is not shown the caller's exception, which it would wrap in an ExceptionGroup.

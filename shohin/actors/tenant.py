@@ -11,6 +11,7 @@ from structlog.contextvars import get_contextvars
 from shohin import host
 from shohin.actors.crew import Crew
 from shohin.actors.device import Device
+from shohin.actors.looker import Looker
 from shohin.actors.post import Post
 from shohin.actors.watchdog import Watchdog
 from shohin.actors.worker import until_done
@@ -35,6 +36,7 @@ class Tenant:
         self._device, self._lease = device, device.lease()
         self.watchdog = Watchdog()  # the scheduler's, once there is one
         self.store: Store | None = None  # once it has loaded, if its pages are kept on disk
+        self.looker: Looker | None = None  # once it has loaded, if it has vision
         self._post, self._worker = post, self._lease.worker
         self._loading: Future[tuple[Language, Capacity]] | None = None
         self._crew: Crew | None = None
@@ -64,6 +66,8 @@ class Tenant:
             with anyio.CancelScope(shield=True):
                 if loading and not loading.cancel():
                     await until_done(loading)
+                if self.looker:
+                    await self.looker.stop()
                 await self._worker.run(self._unload)
         finally:
             self._lease.end()
@@ -75,17 +79,22 @@ class Tenant:
         started, device = perf_counter(), self._device
         device.backend(settings.backend, notify)  # one that is missing is refused before any download
         read = partial(load_model, quantize=settings.quantize, progress=progress, notify=notify)
-        model = device.aside(
-            partial(read, settings.model, tokenizer=settings.tokenizer, chat_template=settings.chat_template)
-        )
+        model = device.aside(partial(read, settings.model, **settings.model_parts))
         draft = None
         if settings.draft is not None and settings.speculation != "off":
-            draft = device.aside(partial(read, settings.draft))
+            draft = device.aside(partial(read, settings.draft, picture_tokens=0))
             check_vocabulary(draft, model)
         backend = choose_backend(device, settings, notify, model, draft)
         capacity = choose_capacity(settings, model, backend, draft, device.promised(backend))
         pools = [capacity, capacity.for_draft(draft)] if draft else [capacity]
-        device.claim(self, backend, sum(capacity.footprint) + sum(each.limits.kv_bytes for each in pools))
+        kv_bytes = sum(each.limits.kv_bytes for each in pools)
+        device.claim(self, backend, sum(capacity.footprint) + capacity.vision_bytes + kv_bytes)
+        if model.vision:
+            if not (has_room := capacity.vision_bytes or backend.in_main_memory):
+                notify("Pictures are encoded on the CPU, because the GPU has no room for the vision tower.")
+            self.looker = Looker(
+                device, backend if has_room else device.backend("cpu", notify), model.vision.tower
+            )
         if capacity.context < (settings.context_length or model.context_length):
             notify(f"The KV cache limits the context to {capacity.context} of {model.context_length} tokens.")
         opening = (
@@ -109,7 +118,9 @@ class Tenant:
         return Language.of(model), capacity
 
     def _unload(self) -> None:
-        crew, self._crew = self._crew, None
+        crew, looker, self._crew, self.looker = self._crew, self.looker, None, None
         self._device.release(self)
+        if looker:
+            looker.close()
         if crew:
             crew.close()

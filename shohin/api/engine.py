@@ -164,7 +164,7 @@ class Engine:
 
     def tokenize_chat(self, messages: Messages, **options: Any) -> list[int]:
         """The prompt that `stream_chat` would make, however long. This blocks, and is safe on any thread."""
-        text = self._turn(messages, options).write(self.context_length).text
+        text = self._turn(messages, options).write(self.context_length).in_full(self.language)
         return self.language.tokenizer.encode(text, add_bos=True, parse_control=True)
 
     def stream_complete(

@@ -71,7 +71,9 @@ class ArrayOps(ABC):
             factor = factor * squares + coefficient
         return x * self.sigmoid(x * factor)
 
-    def rotate(self, qkv: Array, heads: Heads, query_norm: Norm, key_norm: Norm, table: Array) -> Array:
+    def rotate(
+        self, qkv: Array, heads: Heads, query_norm: Norm | None, key_norm: Norm | None, table: Array
+    ) -> Array:
         queries, keys, values = _split_heads(qkv, heads)
         queries = self.rotate_halves(self.normalise(queries, query_norm), table)
         keys = self.rotate_halves(self.normalise(keys, key_norm), table)

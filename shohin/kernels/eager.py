@@ -89,7 +89,9 @@ class EagerOps(Protocol[Tensor]):
     def gelu(self, x: Tensor, kind: Gelu) -> Tensor:
         """`x` is spent."""
 
-    def rotate(self, qkv: Tensor, heads: Heads, query_norm: Norm, key_norm: Norm, table: Tensor) -> Tensor:
+    def rotate(
+        self, qkv: Tensor, heads: Heads, query_norm: Norm | None, key_norm: Norm | None, table: Tensor
+    ) -> Tensor:
         """Normalise and rotate each query and key. `table` is as `Rope.table` makes it; `qkv` is spent."""
 
     def attend(

@@ -1,6 +1,7 @@
 """Cutting and reordering matrices as they are read. They stay packed, and nothing is lost."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,6 +61,41 @@ def take_columns(source: Weight, order: Order) -> Weight:
         return dequantize(source.layout, source.read(start, stop)).take(order, axis=1).view(np.uint8)
 
     return FORMATS["F32"].weight(source.rows, source.columns, read_rows)
+
+
+def spread_rows(source: Weight, places: Order, rows: int) -> Weight:
+    """A matrix of zeros, but for the rows of `source` at these rising `places`."""
+    if rows == source.rows:
+        return source
+
+    def read(start: int, stop: int) -> Blocks:
+        first, end = np.searchsorted(places, [start, stop]).tolist()
+
+        def spread(part: NDArray[Any]) -> NDArray[Any]:
+            zeros = np.zeros((stop - start, part.shape[1]), part.dtype)
+            zeros[places[first:end] - start] = part
+            return zeros
+
+        planes, *factors = source.read(first, end)
+        return Blocks(
+            tuple(map(spread, planes)), *(None if part is None else spread(part) for part in factors)
+        )
+
+    return replace(source, rows=rows, read=read)
+
+
+def spread_columns(source: Weight, places: Order, columns: int) -> Weight:
+    """The same for columns. That breaks up blocks, so a quantized matrix becomes one of 16-bit floats."""
+    if columns == source.columns:
+        return source
+    form = FORMATS["F16" if source.layout.block else source.layout.coding.name]
+
+    def read_rows(start: int, stop: int) -> Bytes:
+        values = np.zeros((stop - start, columns), np.float32)
+        values[:, places] = dequantize(source.layout, source.read(start, stop))
+        return form.encode(values)
+
+    return form.weight(source.rows, columns, read_rows)
 
 
 def transposing(tables: int, height: int, width: int, cell: int = 1) -> Order:

@@ -14,9 +14,10 @@ from shohin.models.architectures import assemble
 from shohin.models.checkpoint import Checkpoint, Notify, stays_in_floats
 from shohin.models.contents import Contents, contents_check, read_contents
 from shohin.models.files import read_text, reading
-from shohin.models.sources import Source, find_model, find_tokenizer, model_name
+from shohin.models.sources import Source, find_mmproj, find_model, find_projector, find_tokenizer, model_name
 from shohin.models.template import ChatTemplate, compiled
 from shohin.models.tokenizer import Tokenizer
+from shohin.models.vision import Vision, read_vision
 from shohin.models.vocabulary import Vocabulary
 from shohin.sampling import Profiles
 
@@ -44,6 +45,7 @@ class Model:
     stop_tokens: frozenset[int]
     weight_bytes: int
     profiles: Profiles = field(default_factory=Profiles)
+    vision: Vision | None = None
 
     def describe(self) -> dict[str, Any]:
         """Facts for people, as JSON values."""
@@ -71,6 +73,7 @@ class Model:
             "rotated": self.checkpoint.is_rotated,
             "tied_head": "output.weight" not in tensors,
             "chat_template": self.template is not None,
+            "vision": self.vision and str(self.vision.path),
             "stop_tokens": sorted(self.stop_tokens),
         }
 
@@ -85,18 +88,21 @@ def load_model(
     tokenizer: Source | None = None,
     chat_template: Source | None = None,
     quantize: str | None = None,
+    mmproj: Source | None = None,
+    picture_tokens: int | None = None,
     progress: Progress = no_progress,
     notify: Notify = _tell_stderr,
 ) -> Model:
     """Open a GGUF file, a Hugging Face folder, a model's name or, for None, the default model.
 
     Everything is checked here, but matrices are read only when a back end loads the network.
-    `notify` is told of each thing that was skipped or assumed.
+    `notify` is told of each thing that was skipped or assumed. If `picture_tokens` is 0, it has no vision.
     """
     if quantize is not None and quantize.lower() not in _QUANTIZERS:
         raise SettingsError(f"cannot quantize to {quantize!r} at load; choose from {', '.join(_QUANTIZERS)}")
     replacement = None if chat_template is None else _read_template(Path(chat_template).expanduser())
     override = find_tokenizer(tokenizer, progress, notify)
+    projector = None if mmproj is None else find_mmproj(mmproj, progress, notify)
     if source is None:
         source, quantize, path = find_default(quantize, progress, notify)
     else:
@@ -107,6 +113,14 @@ def load_model(
         contents = contents._replace(checkpoint=_quantized(contents.checkpoint, form, notify))
     with reading(path):
         model = _build(model_name(source, path), path, contents, replacement, notify)
+    if picture_tokens != 0 and (projector := projector or find_projector(source, path)):
+        try:
+            vision = read_vision(projector, model.checkpoint.config, model.tokenizer, picture_tokens)
+            model = replace(model, vision=vision)
+        except ModelError as error:
+            if mmproj is not None:
+                raise
+            notify(f"The model will read only text, because of {error}")
     del contents
     host.release_free_memory()  # building a large tokenizer frees some 50 MB
     return model

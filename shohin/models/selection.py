@@ -9,6 +9,7 @@ from shohin.errors import ModelError
 from shohin.models.gguf.reader import split_names
 from shohin.models.huggingface.checkpoint import CONFIG_FILE
 from shohin.models.huggingface.safetensors import INDEX_FILE, SINGLE_FILE, weight_names
+from shohin.models.huggingface.tower import PREPROCESSOR_FILE
 from shohin.models.huggingface.vocabulary import TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, TOKENIZER_FILES
 
 Get = Callable[[str], Path]  # from a small file's name to a copy that can be read
@@ -17,6 +18,8 @@ Get = Callable[[str], Path]  # from a small file's name to a copy that can be re
 _NOT_LANGUAGE_MODELS = re.compile(
     r"mmproj|dspark|kv-bias|(^|/)(\.|mtp-)|^(?!.*q\d_)(?!.*f16).*imatrix", re.IGNORECASE
 )
+_PROJECTOR = re.compile(r"mmproj[-._]?", re.IGNORECASE)
+_PREFERRED_PROJECTORS = ("Q8_0", "F16", "BF16", "F32")
 _USUAL_SAFETENSORS = re.compile(r"model[^/]*\.safetensors")  # these win over GGUF files beside them
 # How sentence-transformers pools and scores an encoder's output.
 _ENCODER_FILE = re.compile(
@@ -38,7 +41,8 @@ def model_files(names: Sequence[str], get: Get, selector: str | None) -> list[st
     has_safetensors = CONFIG_FILE in names and any(map(_USUAL_SAFETENSORS.fullmatch, names))
     if selector not in (None, SINGLE_FILE) or (ggufs(names) and not has_safetensors):
         beside = [name for name in (CONFIG_FILE, *TOKENIZER_FILES) if name in names]
-        return beside + gguf_files(names, selector)
+        weights = gguf_files(names, selector)
+        return [*beside, *filter(None, [projector_of(weights[0], names)]), *weights]
     weights = weight_names(names, get)
     _require(names, [CONFIG_FILE])
     index = [INDEX_FILE] if INDEX_FILE in names and SINGLE_FILE not in names else []
@@ -46,6 +50,7 @@ def model_files(names: Sequence[str], get: Get, selector: str | None) -> list[st
         CONFIG_FILE,
         *tokenizer_files(names, None),
         *filter(_ENCODER_FILE.fullmatch, names),
+        *[name for name in names if name == PREPROCESSOR_FILE],
         *index,
         *weights,
     ]
@@ -59,8 +64,30 @@ def tokenizer_files(names: Sequence[str], selector: str | None) -> list[str]:
 
 
 def model_path(folder: Path, chosen: Sequence[str]) -> Path:
-    """The first GGUF file that was chosen, or else the folder."""
-    return folder / next(iter(ggufs(chosen)), "")
+    """The first GGUF file that was chosen, and by preference no projector, or else the folder."""
+    return folder / min(ggufs(chosen), key=_is_projector, default="")
+
+
+def projector_of(model: str, names: Sequence[str]) -> str | None:
+    """The mmproj file that bears the name of a GGUF model or, if there is no other model, any."""
+    projectors = sorted(name for name in ggufs(names) if _is_projector(name) and name != model)
+    fitting = [name for name in projectors if _stem(name) == _stem(model)]
+    if not fitting and {*map(_stem, language_models(names))} == {_stem(model)}:
+        fitting = projectors
+    preferred = (_quantized_as(fitting, each) for each in _PREFERRED_PROJECTORS)
+    return next(iter(next(filter(None, preferred), fitting)), None)
+
+
+def _is_projector(name: str) -> bool:
+    """macOS leaves a hidden file of the same name beside each."""
+    file = PurePosixPath(name).name
+    return bool(_PROJECTOR.search(file)) and not file.startswith(".")
+
+
+def _stem(name: str) -> str:
+    """What the files of one model have in common."""
+    file = _PROJECTOR.sub("", PurePosixPath(name).name.lower())
+    return _FORMAT_WORDS.sub("", file).removesuffix("gguf").rstrip("-._")
 
 
 def gguf_files(names: Sequence[str], selector: str | None) -> list[str]:

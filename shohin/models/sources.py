@@ -15,7 +15,7 @@ from shohin.models.contents import contents_check
 from shohin.models.encoders import contents as encoder_contents
 from shohin.models.encoders.detection import is_encoder
 from shohin.models.encoders.head import Pooling
-from shohin.models.files import reading
+from shohin.models.files import names_under, reading
 from shohin.models.huggingface.checkpoint import CONFIG_FILE
 from shohin.models.huggingface.safetensors import INDEX_FILE, weight_files
 from shohin.models.huggingface.vocabulary import TOKENIZER_FILE
@@ -27,6 +27,7 @@ from shohin.models.selection import (
     language_models,
     model_files,
     model_path,
+    projector_of,
     tokenizer_files,
 )
 from shohin.models.stores import lm_studio, ollama
@@ -89,6 +90,27 @@ def find_tokenizer(source: Source | None, progress: Progress, notify: Notify) ->
         return None
     path = locate(source, tokenizer_files, progress, notify)
     return path / TOKENIZER_FILE if path.is_dir() else path
+
+
+def find_projector(source: Source, path: Path) -> Path | None:
+    """What may hold the vision tower of the model at `path`: its own folder, or an mmproj file."""
+    if path.is_dir():
+        return path
+    name = _as_name(source)
+    with suppress(OSError):  # a folder may let its files be read, and not be listed
+        if name and (manifest := ollama.find(name)) and (blobs := manifest.blobs()).get("model") == path:
+            return blobs.get("projector")
+        folder, names = path.parent, [each.name for each in path.parent.iterdir()]
+        if name and folder.parent.parent.name == "snapshots":  # a repository with a folder for each format
+            folder, names = folder.parent, names_under(folder.parent)
+        if found := projector_of(path.relative_to(folder).as_posix(), names):
+            return folder / found
+    return None
+
+
+def find_mmproj(source: Source, progress: Progress, notify: Notify) -> Path:
+    """A file that was named: here, or on the hub as owner/repo:FILE."""
+    return locate(source, gguf_files, progress, notify)
 
 
 def model_name(source: Source, path: Path) -> str:

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import jinja2
@@ -70,7 +72,22 @@ class ChatTemplate:
         except RequestError:
             return ""
 
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Some templates for pictures take content only as a list of parts, and drop a plain string."""
+
+        def keeps(message: dict[str, Any]) -> bool:
+            with suppress(RequestError):
+                return _PROBE in self._run([message], None, {})
+            return False
+
+        plain = {"role": "user", "content": _PROBE}
+        return "image" in self.source and not keeps(plain) and keeps(_in_parts(plain))
+
     def _render(self, messages: list[dict[str, Any]], tools: Any, variables: Mapping[str, Any]) -> str:
+        return self._run(list(map(_in_parts, messages)) if self._wants_parts else messages, tools, variables)
+
+    def _run(self, messages: list[dict[str, Any]], tools: Any, variables: Mapping[str, Any]) -> str:
         name = "tool_use" if tools and "tool_use" in self._templates else "default"
         defaults = {"add_generation_prompt": True, "documents": None}
         inputs = {"messages": messages, "tools": tools, **self.named_tokens}
@@ -85,6 +102,11 @@ class ChatTemplate:
     def _quote(self, message: Message) -> dict[str, Any]:
         quoted = self._quoted_reply if message["role"] == "assistant" else self._quoted
         return {key: (quoted if key == "content" else self._quoted)(value) for key, value in message.items()}
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    text = message.get("content")
+    return message | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
 
 
 def compiled(source: str) -> jinja2.Template:

@@ -13,6 +13,7 @@ from shohin.models.picture import Picture
 from shohin.models.tokenizer import PLAIN_MARK
 from shohin.runtime.checkpoints import landmarks
 from shohin.runtime.constraining import Constrainer, shapes_output
+from shohin.runtime.gallery import Gallery, with_places
 from shohin.runtime.gap import Gap
 from shohin.runtime.language import Language
 from shohin.runtime.logs import Log
@@ -25,6 +26,7 @@ from shohin.runtime.text import Stops
 from shohin.runtime.thinking import Thinking
 
 MOST_ECHOED = 1 << 20  # tokens and their alternatives, over all choices
+MOST_QUEUED_PIXELS = 1 << 28  # a gibibyte, as Pillow holds them
 
 
 class ChatPrompt(msgspec.Struct, frozen=True):
@@ -34,6 +36,14 @@ class ChatPrompt(msgspec.Struct, frozen=True):
     is_continued: bool = False  # it ends inside the assistant's message, and not before it
     is_exact: bool = False  # the caller constrains the answer, so no padding is taken from it
     pictures: tuple[Picture, ...] = ()  # in the order in which the template was given them
+
+    def in_full(self, language: Language) -> str:
+        """With a token for each place that its pictures take."""
+        return (
+            with_places(self.text, self.pictures, language.sight)
+            if language.sight and self.pictures
+            else self.text
+        )
 
 
 # A chat is a function of the context's length, so that it is rendered where it is tokenized.
@@ -53,6 +63,8 @@ class Admission:
             return OverloadedError(f"the queue is full: {backlog.requests} requests are waiting")
         if backlog.requests and backlog.tokens + tokens > self._settings.max_queued_tokens:
             return OverloadedError(f"the queue is full: {backlog.tokens} prompt tokens are waiting")
+        if backlog.pixels >= MOST_QUEUED_PIXELS:
+            return OverloadedError(f"the queue is full: pictures of {backlog.pixels} pixels are waiting")
         return None
 
     def prepare(
@@ -117,7 +129,14 @@ class Admission:
             log=log,
             matchers=matchers,
             shaped=shapes_output(options, constraints),
+            gallery=self._gallery(tokens, chat.pictures) if chat else None,
         )
+
+    def _gallery(self, tokens: list[int], pictures: Sequence[Picture]) -> Gallery | None:
+        """This decodes them, so it comes after every check."""
+        if not (pictures and (sight := self.language.sight)):
+            return None
+        return Gallery(tokens, self.language.tokenizer.added_tokens[sight.placeholder].id, pictures, sight)
 
     def _thinking(self, chat: ChatPrompt, reasoning: Reasoning) -> Thinking:
         tags = self.language.think_open, self.language.think_close
@@ -125,7 +144,7 @@ class Admission:
 
     def _encode(self, prompt: str | Sequence[int] | ChatPrompt) -> list[int]:
         if isinstance(prompt, ChatPrompt):
-            return self._tokenize(prompt.text, "messages")
+            return self._tokenize(prompt.in_full(self.language), "messages")
         if isinstance(prompt, str):
             return self._tokenize(prompt, "prompt")
         try:

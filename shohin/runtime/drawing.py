@@ -16,6 +16,7 @@ class Drawer:
     def __init__(self, newcomer: Newcomer, token_bytes: Sequence[bytes]) -> None:
         self._draws = newcomer.open_draws()
         self._top = newcomer.terms.top_logprobs
+        self._gallery = newcomer.terms.gallery
         self._token_bytes = token_bytes
 
     def span(self, share: Share, mask: Mask | None, proposal: Proposal | None) -> Span:
@@ -26,7 +27,8 @@ class Drawer:
             tokens = [*tokens, *proposal.tokens]
             for count, later_mask in enumerate(proposal.masks, 1):
                 draws.append(_masked(self._draws.after(proposal.tokens[:count]), later_mask))
-        return Span(tokens, share.start, share.pages, draws, share.slot)
+        inputs = self._gallery.inputs(share.start, len(tokens), share.rows) if self._gallery else None
+        return Span(tokens, share.start, share.pages, draws, share.slot, inputs)
 
     def take(
         self,

@@ -65,10 +65,15 @@ class Harvest:
             self._time_tokens(request)
         return output
 
+    def fail(self, request: Request, error: ShohinError) -> None:
+        request.error = error
+        self._output.setdefault(request, [])
+        self._roster.remove(request)
+
     def _advance(self, sequence: Sequence, share: Share, gain: Gain, ruling: Ruling | Deferred) -> None:
         """A rejected draft needs no undoing: all that it left lies past `computed`, and gets overwritten."""
         if gain.is_damaged:
-            self._fail(sequence.request, EngineError(_NOT_FINITE))
+            self.fail(sequence.request, EngineError(_NOT_FINITE))
             return
         end, scored = share.start + len(share.tokens), len(share.scored)
         if scored:
@@ -103,7 +108,7 @@ class Harvest:
     def _extend(self, sequence: Sequence, token: int, logprob: TokenLogprob | None, ruling: Ruling) -> None:
         request = sequence.request
         if ruling.error:
-            self._fail(request, ruling.error)
+            self.fail(request, ruling.error)
             return
         deltas = self._output.setdefault(request, [])
         if not sequence.generated:
@@ -114,11 +119,6 @@ class Harvest:
         deltas.append(delta := sequence.append(token, logprob, ruling))
         if delta.finish_reason:
             self._roster.retire(sequence)
-
-    def _fail(self, request: Request, error: ShohinError) -> None:
-        request.error = error
-        self._output.setdefault(request, [])
-        self._roster.remove(request)
 
     def _count_draft(self, request: Request, proposal: Proposal, accepted: int) -> None:
         request.drafts += 1

@@ -8,6 +8,7 @@ from typing import Self
 from shohin.errors import RequestError
 from shohin.grammar import Reasoning
 from shohin.models import ChatTemplate, Model, Tokenizer
+from shohin.models.architectures.vit import Sight
 from shohin.runtime.results import Choice
 from shohin.runtime.thinking import CLOSING, OPENING, Thinking
 from shohin.sampling import Profiles
@@ -24,15 +25,19 @@ class Language:
     think_open: int | None
     think_close: int | None
     profiles: Profiles = field(default_factory=Profiles)
-    picture_pixels: int = 0  # the most that it takes in from one picture, or 0 if it cannot see
+    sight: Sight | None = None
 
     @classmethod
     def of(cls, model: Model) -> Self:
         tags = map(model.tokenizer.added_tokens.get, (OPENING, CLOSING))
         opening, closing = (None if tag is None else tag.id for tag in tags)
-        return cls(
-            model.name, model.tokenizer, model.template, model.stop_tokens, opening, closing, model.profiles
-        )
+        text, sight = (model.tokenizer, model.template), model.vision.tower.sight if model.vision else None
+        return cls(model.name, *text, model.stop_tokens, opening, closing, model.profiles, sight)
+
+    @property
+    def picture_pixels(self) -> int:
+        """The most that it takes in from one picture, or 0 if it cannot see."""
+        return self.sight.most_pixels if self.sight else 0
 
     @cached_property
     def control_ids(self) -> dict[str, int]:

@@ -1,6 +1,6 @@
 """The work of one step, and its outcome. Nothing here changes once it is made."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Literal
 
@@ -11,8 +11,9 @@ from shohin.grammar import Matcher
 from shohin.grammar.vocabulary import Mask
 from shohin.kernels.batch import Slot
 from shohin.kernels.kv import PAGE_TOKENS, PENDING_TOKENS
-from shohin.kernels.weights import Bytes
+from shohin.kernels.weights import Bytes, Floats
 from shohin.runtime.allocator import Move
+from shohin.runtime.gallery import Gallery
 from shohin.runtime.logs import Log
 from shohin.runtime.results import TokenLogprob
 from shohin.runtime.sampling import Draws
@@ -36,6 +37,7 @@ class Terms(msgspec.Struct, frozen=True, eq=False):
     salt: Hashable
     landmarks: tuple[int, ...]
     log: Log
+    gallery: Gallery | None
 
 
 class Newcomer(msgspec.Struct, frozen=True):
@@ -57,6 +59,7 @@ class Share(msgspec.Struct, frozen=True):
     slot: Slot | None
     scored: Sequence[int]  # the prompt's next tokens after the last few of these, for their log-probabilities
     draws: bool  # whether it reaches the sequence's end, so that a new token follows
+    rows: Mapping[int, Floats] = {}  # of pictures, in place of some tokens, by their index
 
     @property
     def room(self) -> int:

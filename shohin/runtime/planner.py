@@ -1,18 +1,25 @@
 """Deciding what each step computes."""
 
+import msgspec
+
 from shohin.runtime.budget import Budget
 from shohin.runtime.disk.cache import DiskCache
+from shohin.runtime.gallery import unstamped
 from shohin.runtime.plan import Plan, Share
 from shohin.runtime.roster import Roster
 from shohin.runtime.sequence import Sequence
 from shohin.runtime.sizing import Capacity
+from shohin.runtime.viewer import Viewer
 
 
 class Planner:
     """A token for every sequence that is decoding, and then a share of the prompts."""
 
-    def __init__(self, roster: Roster, capacity: Capacity, disk: DiskCache | None = None) -> None:
+    def __init__(
+        self, roster: Roster, capacity: Capacity, disk: DiskCache | None = None, viewer: Viewer | None = None
+    ) -> None:
         self._roster, self._pool, self._capacity, self._disk = roster, roster.pool, capacity, disk
+        self._viewer = viewer
         self._steps = 0
         self._short_prompts_first = False
 
@@ -46,9 +53,15 @@ class Planner:
         # Should its mask prove late, the last token is computed again, so that one is not committed.
         slot = self._pool.commit(table, end - (sequence.held is not None))
         scored = tokens[sequence.first_drawn + 1 : end + 1]
-        return Share(
+        share = Share(
             sequence.number, tokens[start:end], start, table.references, slot, scored, end == len(tokens)
         )
+        if sequence.request.gallery and self._viewer and sequence.lag > 1:
+            rows = self._viewer.take_rows(sequence, end)
+            return msgspec.structs.replace(
+                share, tokens=unstamped(share.tokens), scored=unstamped(scored), rows=rows
+            )
+        return share
 
     def _share_out(
         self, prompts: list[Sequence], budget: Budget, *, is_streaming: bool
@@ -65,7 +78,10 @@ class Planner:
                 continue
             start, first = sequence.computed, sequence.first_drawn
             end = min(start + tokens, len(sequence.tokens), first + 1 + budget.scoring_draws)
-            ends[sequence] = end = self._pool.reach(sequence.table, end)
+            end = self._pool.reach(sequence.table, end)
+            if self._viewer and not self._viewer.has_rows(sequence, end):
+                continue
+            ends[sequence] = end
             budget.scoring_draws -= max(0, end - first - 1)
             if not (tokens := tokens - (end - start)):
                 break

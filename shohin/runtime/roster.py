@@ -49,7 +49,7 @@ class Roster:
 
     def add(self, request: Request) -> None:
         request.arrival = next(self._numbers)
-        self._backlog = Backlog(self._backlog.requests + 1, self._backlog.tokens + len(request.prompt))
+        self._count_in_queue(request, 1)
         self.add_choice(request)
         if len(self.waiting) == 1:  # a request with room to run takes no place in the queue
             self._start(self.waiting[0], None)
@@ -213,7 +213,13 @@ class Roster:
     def _leave_queue(self, request: Request) -> None:
         if request.queued:
             request.queued = False
-            self._backlog = Backlog(self._backlog.requests - 1, self._backlog.tokens - len(request.prompt))
+            self._count_in_queue(request, -1)
+
+    def _count_in_queue(self, request: Request, sign: int) -> None:
+        before, pixels = self._backlog, request.gallery.pixels if request.gallery else 0
+        self._backlog = Backlog(
+            before.requests + sign, before.tokens + sign * len(request.prompt), before.pixels + sign * pixels
+        )
 
     def _newest_stalled(self) -> Sequence | None:
         return next((each for each in reversed(self.running) if each.request.paused or each.is_stuck), None)

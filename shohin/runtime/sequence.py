@@ -14,6 +14,7 @@ import msgspec
 from shohin.errors import ShohinError
 from shohin.grammar import Matcher
 from shohin.kernels.kv import KvPrecision
+from shohin.runtime.gallery import Gallery
 from shohin.runtime.kv_policy import LEVELS, KvCacheLevel
 from shohin.runtime.language import Language
 from shohin.runtime.logs import Log
@@ -54,6 +55,7 @@ class Request:
     log: Log
     matchers: list[Matcher]  # one for each choice, or none
     shaped: bool  # whether they constrain more than the answer's length
+    gallery: Gallery | None  # if it has pictures
     admitted_at: float = field(default_factory=time.perf_counter)
     rates: RequestRateTracker = field(default_factory=RequestRateTracker)
     stop_tokens: frozenset[int] = field(init=False)
@@ -93,6 +95,7 @@ class Request:
             salt=self.salt,
             landmarks=self.landmarks,
             log=self.log,
+            gallery=self.gallery,
         )
 
     @property
@@ -153,7 +156,7 @@ class Sequence:
         self.index = index
         self.number = number
         self.rank = request.arrival, index  # the lowest runs first and is preempted last
-        self.tokens = request.prompt.copy()
+        self.tokens = request.gallery.stamped(request.prompt) if request.gallery else request.prompt.copy()
         self.computed = 0
         self.table = PageTable(request.salt, options.pin_fp16, request.landmarks)
         self.was_preempted = self.is_over = False
@@ -166,7 +169,7 @@ class Sequence:
         self._text = OutputText(request.stops, drop_space=request.drops_space)
         self._thinking = request.thinking[index] if request.thinking else None
         if options.echo and self.wants_logprobs and not request.prompt_logprobs:
-            first = self.tokens[0]
+            first = request.prompt[0]
             request.prompt_logprobs.append(TokenLogprob(first, self._tokenizer.token_bytes[first], None))
 
     @property

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import Meta
@@ -31,6 +31,13 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     quantize: Annotated[
         str | None, Meta(description="Quantize 16-bit weights at load, to a format such as q8_0.")
+    ] = None
+    mmproj: Annotated[
+        str | None, Meta(description="The GGUF file of the model's vision tower. Default: the one beside it.")
+    ] = None
+    picture_tokens: Annotated[
+        Annotated[int, Meta(ge=0, le=16384)] | None,
+        Meta(description="The most tokens for one picture, or 0 for no vision. Default: about 1024."),
     ] = None
     draft: Annotated[
         str | None, Meta(description="A small model with the same tokens, to guess ahead of the large one.")
@@ -100,6 +107,13 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         if settings.kv_disk and not settings.prefix_cache:
             raise SettingsError("kv_disk: it keeps the prefix cache, so prefix_cache must be on")
         return settings
+
+    @property
+    def model_parts(self) -> dict[str, Any]:
+        """What `load_model` takes for the model, and not for its draft."""
+        return {
+            name: getattr(self, name) for name in ("tokenizer", "chat_template", "mmproj", "picture_tokens")
+        }
 
     @property
     def kv_bytes(self) -> int | None:

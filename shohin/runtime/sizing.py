@@ -30,6 +30,7 @@ class Capacity:
     kv_shape: KvShape
     drafted: int = 0  # tokens in a step
     footprint: Footprint = field(default=Footprint(0, 0))  # of the target and any draft
+    vision_bytes: int = 0  # set aside for a vision tower, if that leaves a useful context
 
     @property
     def limits(self) -> Limits:
@@ -96,6 +97,8 @@ def choose_capacity(
             f"{model.name} needs {beside} and at least {_mib(least_bytes)} of KV cache, "
             f"but {_mib(free)} is free on the {backend.name} back end"
         )
+    if model.vision and (needed := model.vision.bytes_needed) <= room - sum(capacity.footprint):
+        capacity, free, spare = replace(capacity, vision_bytes=needed), free - needed, spare - needed
     if (kv_bytes := settings.kv_bytes) is None:
         share = backend.pool_share(spare, context_bytes)
         checkpoint_bytes = MOST_ON_A_CHAIN * slot_pages * page_bytes

@@ -21,10 +21,11 @@ class Tally(msgspec.Struct):
 
 
 class Backlog(msgspec.Struct, frozen=True):
-    """The requests that have yet to run, and their prompt tokens."""
+    """The requests that have yet to run, their prompt tokens and their pictures' pixels."""
 
     requests: int = 0
     tokens: int = 0
+    pixels: int = 0
 
 
 class Load(msgspec.Struct, frozen=True):

@@ -35,8 +35,9 @@ def hub(tmp_path):
 )
 def test_a_file_is_chosen_downloaded_and_then_found_offline(hub, selector, chosen):
     (hub / "a/b").mkdir(parents=True)
-    for name in ("m-PQ2_0", "m-Q2_0", "m-Q2_0_g64", "m-F16", "m-BF16", "mmproj-F16"):
+    for name in ("m-PQ2_0", "m-Q2_0", "m-Q2_0_g64", "m-F16", "m-BF16"):
         write_tiny_model(hub / "a/b" / f"{name}.gguf", layers=1)
+    (hub / "a/b/mmproj-F16.gguf").write_text("no language model")
     reports = []
     assert load_model(f"a/b{selector}", progress=lambda *report: reports.append(report)).path.stem == chosen
     size = (hub / "a/b" / f"{chosen}.gguf").stat().st_size

@@ -58,10 +58,7 @@ def abilities_of(language: Language) -> frozenset[Ability]:
 
 async def language_facts(settings: EngineSettings, device: Device) -> Facts:
     load = partial(load_model, quantize=settings.quantize, notify=_in_silence)
-    model = await run_apart(
-        _THREAD,
-        partial(load, settings.model, tokenizer=settings.tokenizer, chat_template=settings.chat_template),
-    )
+    model = await run_apart(_THREAD, partial(load, settings.model, **settings.model_parts))
     has_draft = settings.draft is not None and settings.speculation != "off"
     models = [model, await run_apart(_THREAD, load, settings.draft)] if has_draft else [model]
     with device.visit() as worker:
@@ -80,7 +77,7 @@ async def language_facts(settings: EngineSettings, device: Device) -> Facts:
         backend=backend,
         least_bytes=sum(capacity.footprint)
         + (kv_bytes if settings.kv_memory or settings.context_length else 0),
-        wanted_bytes=sum(capacity.footprint) + kv_bytes,
+        wanted_bytes=sum(capacity.footprint) + capacity.vision_bytes + kv_bytes,
         template=model.template.source if model.template else "",
         profiles=model.profiles,
     )

@@ -22,7 +22,16 @@ Name = Annotated[str, Meta(min_length=1)]
 NO_DEFAULT = PER_REQUEST | {"max_tokens", "regex", "choice", "grammar", "json_schema", "json_object"}
 
 _FOR_ALL = ("threads", "metrics_prefix")
-_FOR_THE_FIRST = ("model", "tokenizer", "chat_template", "quantize", "draft", "context_length", "pooling")
+_FOR_THE_FIRST = (
+    "model",
+    "tokenizer",
+    "chat_template",
+    "mmproj",
+    "quantize",
+    "draft",
+    "context_length",
+    "pooling",
+)
 
 
 class ModelSettings(msgspec.Struct, frozen=True, kw_only=True):

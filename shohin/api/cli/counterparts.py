@@ -64,7 +64,9 @@ _ADVICE: dict[str, str] = _each(
         "-j --format": "--json-object and --json-schema FILE ask for JSON",
         "--nowordwrap": "--no-markdown shows an answer as it was written",
         "--hidethinking": "thinking goes to stderr, so add 2>/dev/null",
-        "--mlock --no-mmap -mm --mmproj -mu --model-url --lora": "there is nothing like it",
+        "-mm": "it is spelt --mmproj",
+        "--no-mmproj --image-max-tokens": "--picture-tokens limits a picture, and 0 turns vision off",
+        "--mlock --no-mmap -mu --model-url --lora": "there is nothing like it",
     }
 )
 _ALWAYS_ON = {"--jinja", "-cb", "--cont-batching", "--metrics", "--cache-prompt", "--webui", "--ui"}

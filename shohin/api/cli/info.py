@@ -13,7 +13,8 @@ from shohin.sampling import Profiles, SamplingOptions
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
-_UNUSED = set(EngineSettings.__struct_fields__) - {"model", "tokenizer", "quantize", "backend", "threads"}
+_USED = {"model", "tokenizer", "mmproj", "quantize", "backend", "threads"}
+_UNUSED = set(EngineSettings.__struct_fields__) - _USED
 
 
 def info(
@@ -37,7 +38,7 @@ def info(
         else:
             model = load_model(
                 source,
-                tokenizer=settings.tokenizer,
+                **settings.model_parts,
                 quantize=settings.quantize,
                 progress=progress,
                 notify=say,

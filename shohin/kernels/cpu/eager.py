@@ -37,6 +37,7 @@ from shohin.kernels.weights import Bytes, Floats
 _PART_SECONDS = 0.02  # for which a step of another model may have to wait
 _KEPT_BYTES = 32 << 20  # between stages: what a batch of a small encoder needs
 _MOST_GROWTH = 4  # from one part to the next, since the first items may be the cheapest
+_NO_NORM = -1.0  # as the epsilon of a rotation
 _ATTEND, _PART = Kernel("flash.make_attend"), Kernel("team.make_part")
 _BANDED = [
     Kernel(f"bands.make_{name}") for name in ("take", "scale", "modulate", "moments", "gelu", "rotate")
@@ -165,21 +166,15 @@ class CpuOps:
         return x
 
     def rotate(
-        self, qkv: HeldTensor, heads: Heads, query_norm: Norm, key_norm: Norm, table: HeldTensor
+        self, qkv: HeldTensor, heads: Heads, query_norm: Norm | None, key_norm: Norm | None, table: HeldTensor
     ) -> HeldTensor:
         _check_width(qkv, heads.columns)
         _check_shape(table, qkv.count, heads.size)
         for first, count, norm in (0, heads.count, query_norm), (heads.count, heads.kv_count, key_norm):
-            x, gain = (
-                Rows(qkv.rows.start + 4 * first * heads.size, qkv.rows.stride),
-                _vector(norm.gain, heads.size),
-            )
-            self._by_bands(
-                _ROTATE,
-                abi.RotateArguments(
-                    qkv.count, x, count, heads.size, address_of(gain), norm.epsilon, table.rows
-                ),
-            )
+            x = Rows(qkv.rows.start + 4 * first * heads.size, qkv.rows.stride)
+            gain = _vector(norm.gain if norm else np.ones(heads.size, np.float32), heads.size)
+            shape, normalising = (count, heads.size), (address_of(gain), norm.epsilon if norm else _NO_NORM)
+            self._by_bands(_ROTATE, abi.RotateArguments(qkv.count, x, *shape, *normalising, table.rows))
         return qkv
 
     def attend(

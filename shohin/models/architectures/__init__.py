@@ -2,11 +2,19 @@
 
 from shohin.errors import ModelError
 from shohin.models.architectures import dense, qwen35
+from shohin.models.architectures.qwen35_vision import Qwen35Tower
+from shohin.models.architectures.smolvlm import SmolVlmTower
+from shohin.models.architectures.vit import Tower, TowerConfig
 from shohin.models.assembly import Assembly
-from shohin.models.checkpoint import Checkpoint
+from shohin.models.checkpoint import Checkpoint, Config, Tensor
 from shohin.models.decoder import Decoder
+from shohin.models.inventory import Inventory
 
 _BLOCKS = {"llama": dense.blocks, "qwen2": dense.blocks, "qwen3": dense.blocks, "qwen35": qwen35.blocks}
+_TOWERS: dict[str, tuple[type[Qwen35Tower | SmolVlmTower], str]] = {  # each with its language model
+    "qwen3vl_merger": (Qwen35Tower, "qwen35"),
+    "idefics3": (SmolVlmTower, "llama"),
+}
 BERT_FAMILY = ("bert", "roberta", "xlm-roberta", "camembert", "distilbert")  # GGUF calls them all bert
 
 
@@ -18,3 +26,20 @@ def check_architecture(name: str) -> None:
 def assemble(checkpoint: Checkpoint) -> Decoder:
     parts = Assembly(checkpoint)
     return parts.decoder(_BLOCKS[checkpoint.config.architecture](parts, checkpoint.config))
+
+
+def check_tower(name: str) -> None:
+    if name not in _TOWERS:
+        raise ModelError(f"the projector type {name[:80]!r} is not supported; {' and '.join(_TOWERS)} are")
+
+
+def assemble_tower(
+    config: TowerConfig, tensors: dict[str, Tensor], model: Config, most_tokens: int | None
+) -> Tower:
+    """`most_tokens` is for a picture, in place of the architecture's usual limit."""
+    (kind, language), inventory = _TOWERS[config.architecture], Inventory(tensors)
+    if model.architecture != language:
+        raise ModelError(f"this tower is for a {language} model, and not for a {model.architecture} one")
+    tower = kind(config, inventory, model.hidden_size, most_tokens)
+    inventory.refuse_leftovers(f"a {config.architecture} tower")
+    return tower

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -27,19 +27,32 @@ from shohin.models.huggingface.rotation import ROTATED_TYPE, Manifest, read_mani
 from shohin.models.huggingface.safetensors import read_safetensors
 from shohin.models.rope import RopeConfig
 
+
+class Wrapper(NamedTuple):
+    """What a model of a text model and a vision tower holds."""
+
+    text_type: str
+    tower: str
+
+
 CONFIG_FILE = "config.json"
+WRAPPERS = {
+    **dict.fromkeys(("qwen3_5", ROTATED_TYPE), Wrapper("qwen3_5_text", "qwen3vl_merger")),
+    **dict.fromkeys(("idefics3", "smolvlm"), Wrapper("llama", "idefics3")),
+}
+TOWER_TENSORS = re.compile(r"(model\.)?(visual|vision_tower|vision_model|connector)\.")
 
 _UNUSED_TENSORS = (
     "vision_tower.",
     "vision_model.",
     "visual.",
+    "connector.",
     "multi_modal_projector.",
     "rotary_emb.inv_freq",
     "mtp.",
 )
 _NEUTRAL_VALUES = {"hidden_act": "silu", "rope_traditional": False}
 _ARCHITECTURES = {"mistral": "llama", "qwen3_5_text": "qwen35"}  # where GGUF has another name
-_WRAPPERS = ("qwen3_5", ROTATED_TYPE)  # of a text model and a vision tower
 # What transformers takes for a key that is absent, which is not always what it takes for null.
 _QWEN_DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -49,7 +62,9 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
     "qwen3_5_text": qwen35.DEFAULTS,
 }
-_TENSOR_NAME = re.compile(r"(?:model\.|language_model\.){0,2}(?:layers\.(\d+)\.)?(.+?)(\.weight|\.bias)?")
+_TENSOR_NAME = re.compile(
+    r"(?:model\.|language_model\.|text_model\.){0,2}(?:layers\.(\d+)\.)?(.+?)(\.weight|\.bias)?"
+)
 _GGUF_MODULES = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",
@@ -112,7 +127,7 @@ def folder_checkpoint(
 ) -> Checkpoint:
     config, fields, manifest = _read_config(folder / CONFIG_FILE)
     stored, skipped = read_safetensors(folder, _UNUSED_TENSORS)
-    report_skipped(skipped, notify)
+    report_skipped([name for name in skipped if not TOWER_TENSORS.match(name)], notify)
     with reading(folder):
         stored = join_mlx_packs(stored, fields.quantization or fields.quantization_config)
         if manifest:
@@ -158,7 +173,7 @@ def gguf_name(name: str) -> str:
 def _read_config(path: Path) -> tuple[Config, _Fields, Manifest | None]:
     whole = read_json(path, dict[str, Any])
     with reading(path):
-        values = _text_model(whole) if whole.get("model_type") in _WRAPPERS else whole
+        values = _text_model(whole) if str(whole.get("model_type")) in WRAPPERS else whole
         kind = str(values.get("model_type"))
         values, architecture = without_nulls(_DEFAULTS.get(kind, {}) | values), _ARCHITECTURES.get(kind, kind)
         check_architecture(architecture)
@@ -198,10 +213,11 @@ def _read_config(path: Path) -> tuple[Config, _Fields, Manifest | None]:
 def _text_model(whole: dict[str, Any]) -> dict[str, Any]:
     """Its own fields, and those that the wrapper has for it. Without a text_config they lie side by side."""
     text = msgspec.convert(whole.get("text_config", whole), dict[str, Any])
+    kind = WRAPPERS[whole["model_type"]].text_type
     outer = {key: whole[key] for key in ("quantization", "quantization_config") if key in whole}
     # transformers goes by the outer flag, and MLX by the inner one.
     is_tied = whole.get("tie_word_embeddings") or text.get("tie_word_embeddings")
-    return text | outer | {"model_type": "qwen3_5_text", "tie_word_embeddings": is_tied}
+    return text | outer | {"model_type": kind, "tie_word_embeddings": is_tied}
 
 
 def _some_layer_slides(fields: _Fields) -> bool:

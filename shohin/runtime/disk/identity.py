@@ -29,8 +29,9 @@ _READ_BYTES = 8 << 20
 
 def model_digest(model: Model, folder: Folder, progress: Progress) -> bytes:
     """Each file is read once. After that, `folder` has its digest for as long as it stays untouched."""
-    tensors = model.checkpoint.tensors.values()
-    outline = _digest_of((model.checkpoint.config, model.network))
+    tensors, parts = [*model.checkpoint.tensors.values()], (model.checkpoint.config, model.network)
+    tensors += model.vision.tensors.values() if model.vision else ()
+    outline = _digest_of((*parts, model.vision.tower.config) if model.vision else parts)
     files = dict.fromkeys(file for tensor in tensors for file in tensor.files)
     digests = [_file_digest(file, outline, folder, progress) for file in files]
     in_no_file = (tensor.weight for tensor in tensors if not tensor.files)

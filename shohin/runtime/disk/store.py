@@ -17,6 +17,7 @@ import numpy as np
 from shohin.kernels.kv import PAGE_TOKENS, KvShape
 from shohin.kernels.weights import Bytes
 from shohin.runtime.disk.folder import VERSION, Folder
+from shohin.runtime.gallery import ID_BITS
 
 Value = TypeVar("Value")
 
@@ -62,7 +63,8 @@ class Store:
 
 def page_key(before: bytes, tokens: Sequence[int], index: int) -> bytes:
     own = tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS]
-    return hashlib.sha256(before + _TOKENS.pack(*own)).digest()
+    is_stamped = max(own) >> ID_BITS
+    return hashlib.sha256(before + (repr(list(own)).encode() if is_stamped else _TOKENS.pack(*own))).digest()
 
 
 def page_keys(root: bytes, tokens: Sequence[int]) -> Iterator[bytes]:

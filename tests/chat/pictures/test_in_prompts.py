@@ -4,6 +4,7 @@ import base64
 import os
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
@@ -29,7 +30,9 @@ CUT_SHORT = RED[:-40]
 def write(tokenizer):
     def write(messages, pixels=1 << 20, **options):
         template = ChatTemplate({"default": TEMPLATE}, tokenizer, {})
-        language = Language("tiny", tokenizer, template, frozenset(), None, None, picture_pixels=pixels)
+        language = Language(
+            "tiny", tokenizer, template, frozenset(), None, None, sight=SimpleNamespace(most_pixels=pixels)
+        )
         prompt = Turn(Dialect(language), messages, options).write(4096)
         return prompt.text.replace(PLAIN_MARK, ""), prompt.pictures
 

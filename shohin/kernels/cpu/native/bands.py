@@ -117,7 +117,9 @@ def make_rotate() -> Function:
         half, table = 2 * arguments.head_size, row_at(arguments.table, row)  # in bytes
         for head in range(arguments.heads):
             x = row_at(arguments.x, row) + 2 * half * head
-            inverse = 1 / square_root(_means(x, arguments.head_size, 0.0)[1] + arguments.epsilon)
+            inverse = 1.0
+            if arguments.epsilon >= 0:  # or else there is no norm
+                inverse = 1 / square_root(_means(x, arguments.head_size, 0.0)[1] + arguments.epsilon)
             for offset in range(0, half, _TILE_BYTES):
                 low = _tile(x + offset) * inverse * _tile(arguments.gain + offset)
                 high = _tile(x + half + offset) * inverse * _tile(arguments.gain + half + offset)
