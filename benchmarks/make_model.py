@@ -3,7 +3,7 @@
 It costs an engine what the real model does, and llama.cpp loads it too, if it knows the format. Its text is
 nonsense. Sizes 2b and 27b are hybrids: Bonsai 2, which is rotated, or in q1_0 the first Bonsai, which is not.
 With one seed, q2_0, pq2_0 and ptq1_0 hold the same weights. Size 0.6b is Qwen3's, and the IQ formats have
-random blocks; no Bonsai model has either.
+random blocks; no Bonsai model has either. With --mtp, a hybrid has a draft head in Q4_0, as Bonsai 2.5 has.
 
     python benchmarks/make_model.py bonsai-1.7b-q1_0.gguf --format q1_0 --llama-cpp path/to/llama.cpp
 """
@@ -113,7 +113,7 @@ def random_rows(form: Format, rows: int, columns: int, seed: list[int]) -> Itera
 
 
 def random_blocks(form: Format, rows: int, columns: int, seed: list[int]) -> Iterator[Bytes]:
-    """Any bytes make an IQ block, once its scale is of a size that keeps the variance."""
+    """Any bytes make an IQ or Q4_0 block, once its scale is of a size that keeps the variance."""
     random = np.random.default_rng(seed)
 
     def draw(count: int, scale: float) -> Bytes:
@@ -142,7 +142,7 @@ def random_tensor(name: str, size: tuple[int, ...], form: Format, seed: list[int
     if bounds := next((bounds for ending, bounds in ranges.items() if name.endswith(ending)), None):
         form = FORMATS["F32"]
     elif form.layout.block:
-        draw = random_blocks if form.name.lower() in IQ_QUANTS else random_rows
+        draw = random_blocks if form.name.lower() in (*IQ_QUANTS, "q4_0") else random_rows
         return TensorSource(name, size, form, partial(draw, form, size[0], size[1], seed))
     low, high = bounds or (-((3 / size[-1]) ** 0.5), (3 / size[-1]) ** 0.5)
     values = np.random.default_rng(seed).uniform(low, high, size).astype(np.float32)
@@ -176,20 +176,26 @@ def delta_net_sizes(hidden: int, heads: int) -> Sizes:
     }
 
 
-def decoder_sizes(shape: Shape, vocab_size: int, mixers: list[Sizes], second_norm: str) -> Sizes:
-    """The blocks take `mixers` in turn."""
+def block_sizes(shape: Shape, mixer: Sizes, second_norm: str) -> Sizes:
     hidden = shape.hidden
-    rest = {
+    return mixer | {
         "attn_norm.weight": (hidden,),
         f"{second_norm}.weight": (hidden,),
         "ffn_down.weight": (hidden, shape.inner),
         "ffn_gate.weight": (shape.inner, hidden),
         "ffn_up.weight": (shape.inner, hidden),
     }
+
+
+def decoder_sizes(shape: Shape, vocab_size: int, mixers: list[Sizes], second_norm: str) -> Sizes:
+    """The blocks take `mixers` in turn."""
+    hidden = shape.hidden
     sizes: Sizes = {"token_embd.weight": (vocab_size, hidden), "output_norm.weight": (hidden,)}
     sizes |= {} if shape.tied else {"output.weight": (vocab_size, hidden)}
     for layer, mixer in zip(range(shape.layers), itertools.cycle(mixers)):
-        sizes |= {f"blk.{layer}.{name}": size for name, size in (mixer | rest).items()}
+        sizes |= {
+            f"blk.{layer}.{name}": size for name, size in block_sizes(shape, mixer, second_norm).items()
+        }
     return sizes
 
 
@@ -247,6 +253,20 @@ def hybrid_model(hybrid: Hybrid, form: Format, seed: int) -> tuple[dict[str, Any
     if is_rotated:
         keys |= rotation_keys([each for each in tensors if each.format is form], shape.tied, seed)
     return keys, tensors
+
+
+def draft_head(hybrid: Hybrid, seed: int) -> tuple[dict[str, Any], list[TensorSource]]:
+    shape, hidden = hybrid.shape, hybrid.shape.hidden
+    attention = attention_sizes(shape, hybrid.kv_heads, HYBRID_HEAD_SIZE, gated=True)
+    sizes = block_sizes(shape, attention, "post_attention_norm") | {
+        "nextn.eh_proj.weight": (hidden, 2 * hidden)
+    }
+    sizes |= {f"nextn.{name}.weight": (hidden,) for name in ("enorm", "hnorm", "shared_head_norm")}
+    tensors = [
+        random_tensor(f"blk.{shape.layers}.{name}", size, FORMATS["Q4_0"], [seed, index, 1])
+        for index, (name, size) in enumerate(sizes.items())
+    ]
+    return {"qwen35.block_count": shape.layers + 1, "qwen35.nextn_predict_layers": 1}, tensors
 
 
 def rotation_keys(matrices: list[TensorSource], tied: bool, seed: int) -> dict[str, Any]:
@@ -310,12 +330,17 @@ def tokenizer_metadata(family: Family, checkout: Path | None) -> dict[str, Any]:
     }
 
 
-def make_model(path: Path, size: str, quant: str, llama_cpp: Path | None = None, seed: int = 0) -> None:
+def make_model(
+    path: Path, size: str, quant: str, llama_cpp: Path | None = None, seed: int = 0, *, mtp: bool = False
+) -> None:
     target = Target(FORMATS[quant.upper()], None) if quant in IQ_QUANTS else TARGETS[quant]
     if size in HYBRIDS:
         family, (keys, tensors) = QWEN35, hybrid_model(HYBRIDS[size], target.format, seed)
     else:
         family, (keys, tensors) = QWEN3, dense_model(SHAPES[size], target.format, seed)
+    if mtp:
+        head_keys, head = draft_head(HYBRIDS[size], seed)
+        keys, tensors = keys | head_keys, tensors + head
     line = "Bonsai 2" if "prism.hadamard.version" in keys else "Bonsai"
     keys["general.name"] = f"Random weights in the shape of {line} {size.upper()}"
     write_gguf(path, keys | target.metadata | tokenizer_metadata(family, llama_cpp), tensors)
@@ -332,8 +357,18 @@ def main() -> None:
         "--llama-cpp", type=Path, help="a checkout to take Qwen's vocabulary and template from"
     )
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--mtp", action="store_true", help="add a draft head")
     arguments = parser.parse_args()
-    make_model(arguments.output, arguments.size, arguments.format, arguments.llama_cpp, arguments.seed)
+    if arguments.mtp and arguments.size not in HYBRIDS:
+        parser.error(f"--mtp needs the size of a hybrid: {' or '.join(HYBRIDS)}")
+    make_model(
+        arguments.output,
+        arguments.size,
+        arguments.format,
+        arguments.llama_cpp,
+        arguments.seed,
+        mtp=arguments.mtp,
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The actor that owns the draft model, the lookups and the cost gate. It runs on the device thread."""
+"""The actor that owns the draft model or head, the lookups and the cost gate, on the device thread."""
 
 from shohin.actors.messages import Drafted, Masked, Send, Stepped
 from shohin.runtime.speculation.speculator import Speculator

@@ -3,17 +3,23 @@
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import wait
 
+from msgspec.structs import replace
+
 from shohin.actors.messages import Drafted, Drawn, Send
 from shohin.grammar.vocabulary import Mask
 from shohin.kernels.backend import Executor
 from shohin.kernels.batch import Span
+from shohin.kernels.weights import Floats
 from shohin.runtime.drawing import Drawer
-from shohin.runtime.plan import Fill, Gain, Save
+from shohin.runtime.plan import Fill, Gain, Plan, Save
 
 
 class Target:
-    def __init__(self, send: Send, executor: Executor, token_bytes: Sequence[bytes]) -> None:
+    def __init__(
+        self, send: Send, executor: Executor, token_bytes: Sequence[bytes], *, gives_hidden: bool
+    ) -> None:
         self._send, self._executor, self._token_bytes = send, executor, token_bytes
+        self._gives_hidden = gives_hidden
         self._drawers: dict[int, Drawer] = {}
 
     def receive(self, step: Drafted) -> None:
@@ -71,4 +77,14 @@ class Target:
                 if is_dropped
                 else drawer.take(share, proposal, drawn[row:end], self._executor.logits, row)
             )
-        return gains
+        return _with_hidden(gains, spans, step.plan, self._executor.hidden()) if self._gives_hidden else gains
+
+
+def _with_hidden(gains: list[Gain], spans: list[Span], plan: Plan, hidden: Floats) -> list[Gain]:
+    """A share whose draw was dropped is computed again, so none of its tokens stands."""
+    first, whole = 0, []
+    for gain, span, share in zip(gains, spans, plan.shares, strict=True):
+        standing = len(share.tokens) + len(gain.tokens[1:]) if gain.tokens or not share.draws else 0
+        whole.append(replace(gain, hidden=hidden[first : first + standing]) if standing else gain)
+        first += len(span.tokens)
+    return whole

@@ -87,6 +87,11 @@ class Tenant:
         backend = choose_backend(device, settings, notify, model, draft)
         capacity = choose_capacity(settings, model, backend, draft, device.promised(backend))
         pools = [capacity, capacity.for_draft(draft)] if draft else [capacity]
+        if capacity.head:
+            pools.append(capacity.for_head())
+        elif model.draft_head and capacity.drafted:
+            reason = "there is a draft model" if draft else "memory is short"
+            notify(f"Not using the draft head, because {reason}.")
         kv_bytes = sum(each.limits.kv_bytes for each in pools)
         device.claim(self, backend, sum(capacity.footprint) + capacity.vision_bytes + kv_bytes)
         if model.vision:
@@ -107,7 +112,7 @@ class Tenant:
         _log.info(
             "engine ready",
             model=get_contextvars().get("model", model.name),
-            draft=draft and draft.name,
+            draft="mtp" if capacity.head else draft and draft.name,
             backend=backend.name,
             device=backend.description,
             threads=device.threads or host.usable_cores(),

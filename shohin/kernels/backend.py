@@ -44,6 +44,9 @@ class Ops(BlockOps[Tensor], Protocol[Tensor]):
     def embed(self, table: Weight) -> Tensor:
         """The rows of `table` for the step's tokens."""
 
+    def take_hidden(self, width: int) -> Tensor:
+        """The hidden states that the spans bring from another network. It must be the first operation."""
+
     def keep_drawn(self, x: Tensor) -> Tensor:
         """The rows of the tokens that have a draw."""
 
@@ -78,8 +81,14 @@ class Executor(Protocol):
     def logits(self, draw: int) -> Floats:
         """The model's own logits, before adjustments and masks, for one draw of the last run."""
 
-    def hidden(self, draw: int) -> Floats:
-        """The final hidden state from which the head made those logits, before its norm."""
+    def hidden(self) -> Floats:
+        """What the last block gave in the last run: a row for each draw, or for each token if it ran all."""
+
+    def load_beside(self, network: Network, limits: Limits, progress: Progress = no_progress) -> "Executor":
+        """Another network, which borrows the matrices that this holds, and so must be closed first.
+
+        If it declares the same state, it shares the pool too, which `limits` must not make larger.
+        """
 
     def move_pages(self, moves: Sequence[tuple[int, int]]) -> None:
         """Apply (source, destination) page references in order; the two of a move never overlap.
@@ -116,8 +125,10 @@ class Backend(Protocol):
     def free_memory(self) -> int:
         """Bytes available for weights and KV pages."""
 
-    def footprint(self, network: Network, limits: Limits, file_bytes: int) -> Footprint:
-        """`file_bytes` is the size of the weights as they are stored. No weight is read."""
+    def footprint(
+        self, network: Network, limits: Limits, file_bytes: int, beside: Network | None = None
+    ) -> Footprint:
+        """`file_bytes` is the size of its weights as stored, less any that it borrows. No weight is read."""
 
     def pool_share(self, spare: int, context_bytes: int) -> int:
         """What a KV pool takes by default, of the `spare` bytes that the footprint leaves."""
@@ -141,7 +152,9 @@ class HostBackend:
     def free_memory(self) -> int:
         return host.free_memory()
 
-    def footprint(self, network: Network, limits: Limits, file_bytes: int) -> Footprint:
+    def footprint(
+        self, network: Network, limits: Limits, file_bytes: int, beside: Network | None = None
+    ) -> Footprint:
         return Footprint(file_bytes, 0)  # buffers take memory only once written, and the pool leaves half
 
     def pool_share(self, spare: int, context_bytes: int) -> int:

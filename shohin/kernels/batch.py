@@ -79,6 +79,7 @@ class Span(msgspec.Struct):
     draws: Sequence[Draw] = ()  # one for the token after each of the last len(draws) tokens
     slot: Slot | None = None  # for a network that has one
     inputs: Inputs | None = None
+    hidden: Floats | None = None  # a row for each token, for a network that takes another's hidden states
 
     @classmethod
     def alone(cls, kv: KvShape, tokens: Sequence[int], start: int, draws: Sequence[Draw] = ()) -> "Span":
@@ -128,6 +129,14 @@ def check_batch(spans: Sequence[Span], limits: Limits, kv: KvShape, vocab_size: 
         draws += len(span.draws)
     if not 0 < len(spans) <= limits.spans or tokens > limits.tokens or draws > limits.draws:
         raise ValueError(f"{len(spans)} spans, {tokens} tokens and {draws} draws do not fit {limits}")
+
+
+def hidden_of(spans: Sequence[Span], width: int) -> Floats:
+    """The rows that they bring, one after another. Raises ValueError unless each token has one."""
+    parts = [span.hidden for span in spans if span.hidden is not None]
+    if [part.shape for part in parts] != [(len(span.tokens), width) for span in spans]:
+        raise ValueError(f"a token lacks a hidden state of {width} numbers")
+    return np.concatenate(parts, dtype=np.float32)
 
 
 def check_moves(moves: Sequence[tuple[int, int]], limits: Limits, kv: KvShape) -> None:

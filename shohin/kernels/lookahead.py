@@ -140,4 +140,5 @@ def _is_plain(span: Span) -> bool:
         and draws[0].mask is None
         and draws[0].adjustments is None
         and not (span.inputs and span.inputs.rows)
+        and span.hidden is None
     )

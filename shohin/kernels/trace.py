@@ -12,11 +12,16 @@ from shohin.kernels.layers import Attention, DeltaNet, Linear
 from shohin.kernels.weights import Weight
 
 
+class TakeHidden:
+    """In a layer's place, where a node's rows are those that the spans bring."""
+
+
 @dataclass(eq=False)
 class Node:
     """An operation, and the tensor that it makes."""
 
-    layer: Weight | Linear | Attention | DeltaNet | None  # a weight embeds, and None keeps the drawn rows
+    # A weight embeds, and None keeps the drawn rows.
+    layer: Weight | TakeHidden | Linear | Attention | DeltaNet | None
     width: int
     source: "Node | None" = None
     residual: "Node | None" = None
@@ -57,6 +62,18 @@ def trace(network: Network, *, all_drawn: bool = False) -> list[Node]:
     return tracer.nodes
 
 
+def embedding_of(nodes: list[Node]) -> Node:
+    return next(node for node in nodes if isinstance(node.layer, Weight))
+
+
+def hidden_node(nodes: list[Node]) -> Node:
+    """The last block's result, which nothing overwrites before the next step."""
+    node = nodes[-1].inputs[0]
+    while node.layer is None:
+        node = node.inputs[0]
+    return node
+
+
 class _Tracer:
     def __init__(self, kv: KvShape, all_drawn: bool) -> None:
         self.nodes: list[Node] = []
@@ -64,6 +81,10 @@ class _Tracer:
 
     def embed(self, table: Weight) -> Node:
         return self._add(Node(table, table.columns))
+
+    def take_hidden(self, width: int) -> Node:
+        assert not self.nodes, "its rows are written before a step, so no other node may use its buffer first"
+        return self._add(Node(TakeHidden(), width))
 
     def linear(self, x: Node, layer: Linear, residual: Node | None = None) -> Node:
         if residual:

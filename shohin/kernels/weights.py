@@ -107,6 +107,12 @@ class Weight:
     read: Callable[[int, int], Blocks]  # rows from start up to stop
     rotation: Rotation | None = None
 
+    @property
+    def nbytes(self) -> int:
+        """The size of its codes, scales and offsets."""
+        blocks = self.read(0, 1)
+        return self.rows * sum(array.nbytes for array in (*blocks.planes, *blocks[1:]) if array is not None)
+
     def pieces(self, multiple: int = 1) -> Iterator[tuple[int, Blocks]]:
         """Yield (first row, blocks) over the matrix; each first row is a multiple of `multiple`."""
         stride = max(1, _WEIGHTS_PER_READ // (self.columns * multiple)) * multiple

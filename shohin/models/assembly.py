@@ -28,13 +28,16 @@ class Assembly:
     def decoder(self, blocks: Iterable[Block]) -> Decoder:
         """An embedding, `blocks` and a head, which between them must use every tensor."""
         hidden, vocab_size = self._config.hidden_size, self._tensors.rows("token_embd.weight")
-        embedding, stack = self._matrix("token_embd", vocab_size, hidden), tuple(blocks)
+        embedding, stack = self.matrix("token_embd", vocab_size, hidden), tuple(blocks)
         if "output.weight" in self._tensors:
             head = self.linear(hidden, norm="output_norm", output=vocab_size)
         else:
             head = Linear((embedding,), self.norm("output_norm", hidden))
-        self._tensors.refuse_leftovers(f"a {self._config.architecture} model")
+        self.refuse_leftovers()
         return Decoder(embedding, stack, head)
+
+    def refuse_leftovers(self) -> None:
+        self._tensors.refuse_leftovers(f"a {self._config.architecture} model")
 
     def rope(self) -> Rope:
         head, size = self._config.head_size, self._config.rope_size
@@ -48,7 +51,7 @@ class Assembly:
 
     def linear(self, columns: int, norm: str | None = None, **rows: int) -> Linear:
         """The matrices that `rows` names, side by side, with their biases if they have any."""
-        weights = tuple(self._matrix(name, count, columns) for name, count in rows.items())
+        weights = tuple(self.matrix(name, count, columns) for name, count in rows.items())
         bias = None
         if any(f"{self._prefix}{name}.bias" in self._tensors for name in rows):
             bias = np.concatenate([self.floats(f"{name}.bias", count) for name, count in rows.items()])
@@ -56,7 +59,7 @@ class Assembly:
 
     def swiglu(self, norm: str) -> tuple[Linear, Linear]:
         hidden, inner = self._config.hidden_size, self._tensors.rows(f"{self._prefix}ffn_up.weight")
-        gate_up = self._matrix("ffn_gate", inner, hidden), self._matrix("ffn_up", inner, hidden)
+        gate_up = self.matrix("ffn_gate", inner, hidden), self.matrix("ffn_up", inner, hidden)
         return Linear(gate_up, self.norm(norm, hidden), gated=True), self.linear(inner, ffn_down=hidden)
 
     def norm(self, name: str, size: int) -> Norm:
@@ -65,5 +68,10 @@ class Assembly:
     def floats(self, name: str, *shape: int) -> Floats:
         return self._tensors.vector(self._prefix + name, *shape)
 
-    def _matrix(self, name: str, rows: int, columns: int) -> Weight:
+    def matrix_or(self, name: str, default: Weight) -> Weight:
+        """One that a file need not have, of the same shape as `default`."""
+        is_stored = f"{self._prefix}{name}.weight" in self._tensors
+        return self.matrix(name, default.rows, default.columns) if is_stored else default
+
+    def matrix(self, name: str, rows: int, columns: int) -> Weight:
         return self._tensors.take(f"{self._prefix}{name}.weight", rows, columns)

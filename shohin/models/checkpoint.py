@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Annotated
 
@@ -100,10 +100,7 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        """The size of its codes, scales and offsets."""
-        blocks = self.weight.read(0, 1)
-        arrays = (*blocks.planes, *blocks[1:])
-        return self.weight.rows * sum(array.nbytes for array in arrays if array is not None)
+        return self.weight.nbytes
 
 
 @dataclass(frozen=True)
@@ -116,6 +113,7 @@ class Checkpoint:
 
     config: Config
     tensors: dict[str, Tensor]
+    head_tensors: dict[str, Tensor] = field(default_factory=dict)  # a draft head's, as one more block
 
     @property
     def is_rotated(self) -> bool:
@@ -137,3 +135,8 @@ def report_skipped(names: list[str], notify: Notify) -> None:
     if names:
         more = f" and {len(names) - 1} more" if len(names) > 1 else ""
         notify(f"Skipping tensors that text generation does not use: {names[0]!r}{more}")
+
+
+def report_faulty_head(error: ModelError, notify: Notify) -> None:
+    """A model is whole without its draft head, so one that is faulty is only left out."""
+    notify(f"Not using the draft head, because {error}")

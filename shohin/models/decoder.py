@@ -32,6 +32,7 @@ class Decoder:
     embedding: Weight
     blocks: tuple[Block, ...]
     head: Linear  # in a tied model, its weight is `embedding` itself
+    gives_hidden: bool = False  # for every token, as a draft head needs, and not only for those with a draw
 
     @property
     def vocab_size(self) -> int:
@@ -48,7 +49,8 @@ class Decoder:
         x = ops.embed(self.embedding)
         for block in self.blocks:
             mixed = block.mix(ops, x)
-            if block is self.blocks[-1]:  # all state is stored; the rest serves only the logits
+            # Once all state is stored, the rest serves only the logits.
+            if block is self.blocks[-1] and not self.gives_hidden:
                 x, mixed = ops.keep_drawn(x), ops.keep_drawn(mixed)
             x = block.update(ops, x, mixed)
-        return ops.linear(x, self.head)
+        return ops.linear(ops.keep_drawn(x) if self.gives_hidden else x, self.head)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from shohin.errors import ModelError
 from shohin.kernels.formats import FORMATS
+from shohin.kernels.rotation import Rotation
 from shohin.kernels.weights import Blocks, Bytes, Floats, Weight, dequantize
 
 Order = NDArray[np.intp]
@@ -34,7 +35,9 @@ def split_columns(source: Weight, *counts: int) -> list[Weight]:
             factors = (None if array is None else array[:, part(array.shape[1])] for array in blocks[1:])
             return Blocks(tuple(plane[:, part(plane.shape[1])] for plane in blocks.planes), *factors)
 
-        return replace(source, columns=count, read=read)
+        whole = source.rotation
+        rotation = whole and Rotation(whole.block, whole.signs[first : first + count])
+        return replace(source, columns=count, read=read, rotation=rotation)
 
     return [cut(sum(counts[:index]), count) for index, count in enumerate(counts)]
 

@@ -10,9 +10,11 @@ from shohin import host
 from shohin.errors import ModelError, SettingsError
 from shohin.kernels.backend import Network, Progress, no_progress
 from shohin.kernels.formats import FORMATS, Format
-from shohin.models.architectures import assemble
-from shohin.models.checkpoint import Checkpoint, Notify, stays_in_floats
+from shohin.models.architectures import assemble, assemble_head
+from shohin.models.checkpoint import Checkpoint, Notify, report_faulty_head, stays_in_floats
 from shohin.models.contents import Contents, contents_check, read_contents
+from shohin.models.decoder import Decoder
+from shohin.models.draft_head import DraftHead
 from shohin.models.files import read_text, reading
 from shohin.models.sources import Source, find_mmproj, find_model, find_projector, find_tokenizer, model_name
 from shohin.models.template import ChatTemplate, compiled
@@ -46,6 +48,7 @@ class Model:
     weight_bytes: int
     profiles: Profiles = field(default_factory=Profiles)
     vision: Vision | None = None
+    draft_head: DraftHead | None = None
 
     def describe(self) -> dict[str, Any]:
         """Facts for people, as JSON values."""
@@ -72,6 +75,7 @@ class Model:
             "rope_scaling": None if scaling == "default" else f"{scaling} x{config.rope.factor:g}",
             "rotated": self.checkpoint.is_rotated,
             "tied_head": "output.weight" not in tensors,
+            "draft_head": self.draft_head is not None,
             "chat_template": self.template is not None,
             "vision": self.vision and str(self.vision.path),
             "stop_tokens": sorted(self.stop_tokens),
@@ -176,7 +180,16 @@ def _build(name: str, path: Path, contents: Contents, replacement: str | None, n
         stop_tokens=frozenset(t for t in stops if t is not None and 0 <= t < network.vocab_size),
         profiles=contents.profiles(name),
         weight_bytes=sum(tensor.nbytes for tensor in checkpoint.tensors.values()),
+        draft_head=_draft_head(checkpoint, network, notify),
     )
+
+
+def _draft_head(checkpoint: Checkpoint, network: Decoder, notify: Notify) -> DraftHead | None:
+    try:
+        return assemble_head(checkpoint, network) if checkpoint.head_tensors else None
+    except ModelError as error:
+        report_faulty_head(error, notify)
+        return None
 
 
 def _read_template(path: Path) -> str:

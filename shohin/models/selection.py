@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from shohin.errors import ModelError
 from shohin.models.gguf.reader import split_names
-from shohin.models.huggingface.checkpoint import CONFIG_FILE
+from shohin.models.huggingface.checkpoint import CONFIG_FILE, HEAD_FILE
 from shohin.models.huggingface.safetensors import INDEX_FILE, SINGLE_FILE, weight_names
 from shohin.models.huggingface.tower import PREPROCESSOR_FILE
 from shohin.models.huggingface.vocabulary import TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, TOKENIZER_FILES
@@ -50,7 +50,7 @@ def model_files(names: Sequence[str], get: Get, selector: str | None) -> list[st
         CONFIG_FILE,
         *tokenizer_files(names, None),
         *filter(_ENCODER_FILE.fullmatch, names),
-        *[name for name in names if name == PREPROCESSOR_FILE],
+        *[name for name in names if name in (PREPROCESSOR_FILE, HEAD_FILE)],
         *index,
         *weights,
     ]

@@ -18,8 +18,9 @@ _NOT_FINITE_BITS = {
 
 def find_damage(checkpoint: Checkpoint, progress: Progress = no_progress) -> list[str]:
     """A line for each damaged tensor."""
-    problems, done, total = [], 0, sum(tensor.nbytes for tensor in checkpoint.tensors.values())
-    for tensor in checkpoint.tensors.values():
+    tensors = [*checkpoint.tensors.values(), *checkpoint.head_tensors.values()]
+    problems, done, total = [], 0, sum(tensor.nbytes for tensor in tensors)
+    for tensor in tensors:
         if problem := _problem(tensor):
             problems.append(f"tensor {tensor.name!r} ({tensor.format}) {problem}")
         done += tensor.nbytes

@@ -21,7 +21,7 @@ from shohin.runtime.sampling import Draws
 Clock = Callable[[], float]  # seconds; it decides what is drafted, so tests bring their own
 NgramIndex = dict[tuple[int, ...], int]  # the position after each n-gram's latest occurrence
 
-Source = Literal["grammar", "lookup", "model"]
+Source = Literal["grammar", "lookup", "model", "mtp"]
 Verdict = Literal["complete", "cut short"]  # on an answer that is over; steering counts as cutting short
 
 
@@ -109,6 +109,7 @@ class Gain(msgspec.Struct, frozen=True):
     tokens: Sequence[int] = ()  # the accepted guesses and one more; none if it had no draw, or a late mask
     logprobs: Sequence[TokenLogprob] = ()  # of the scored tokens and then of those, if they are wanted
     is_damaged: bool = False  # its logits were not finite
+    hidden: Floats | None = None  # for a draft head: the state of each computed token that stands
 
 
 class Ruling(msgspec.Struct, frozen=True):

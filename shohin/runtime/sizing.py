@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from shohin.errors import BackendError, SettingsError
 from shohin.kernels.backend import Backend, Footprint
@@ -10,6 +11,7 @@ from shohin.kernels.batch import Limits
 from shohin.kernels.kv import PAGE_TOKENS, KvShape, pages_for
 from shohin.kernels.resources import Resources
 from shohin.models import Model
+from shohin.models.draft_head import DraftHead
 from shohin.runtime.allocator import with_working_room
 from shohin.runtime.checkpoints import MOST_ON_A_CHAIN
 from shohin.runtime.settings import EngineSettings
@@ -18,6 +20,12 @@ SCORING_DRAWS = 32  # prompt tokens scored in a step; each needs a row of logits
 DRAFT_TOKENS = 96  # drafted in a step, for all sequences together; so does each of these
 _USEFUL_CONTEXT = 16384  # for whose pages steps shrink
 _SHORTEST_STEP = 256
+_HEAD_STEP, _HEAD_SEQUENCES = 256, 8  # a draft head takes more in several steps, so its buffers stay small
+
+
+class HeadUse(NamedTuple):
+    kv_shape: KvShape
+    has_likely: bool  # whether there is room for its copies of the likely tokens' rows
 
 
 @dataclass(frozen=True)
@@ -29,23 +37,37 @@ class Capacity:
     kv_bytes: int
     kv_shape: KvShape
     drafted: int = 0  # tokens in a step
-    footprint: Footprint = field(default=Footprint(0, 0))  # of the target and any draft
+    footprint: Footprint = field(default=Footprint(0, 0))  # of the target, and any draft model or head
     vision_bytes: int = 0  # set aside for a vision tower, if that leaves a useful context
+    head: HeadUse | None = None  # if the model's draft head is used
+    scored: int = SCORING_DRAWS  # prompt tokens in a step
 
     @property
     def limits(self) -> Limits:
         tokens = max(self.step_tokens, max(self.streaming_step_tokens, self.drafted) + self.sequences)
-        draws = min(tokens, self.sequences + max(SCORING_DRAWS, self.drafted))
+        draws = min(tokens, self.sequences + max(self.scored, self.drafted))
         return Limits(
             tokens, self.sequences, draws, self.context, with_working_room(self.kv_bytes, self.kv_shape)
         )
 
     def for_draft(self, draft: Model) -> "Capacity":
-        """A draft model gets as many pages as the target has at F16."""
-        shape = draft.network.kv_shape
-        kv_bytes = self.kv_bytes // self.kv_shape.page_bytes * shape.page_bytes
-        context = min(self.context, draft.context_length)
-        return replace(self, context=context, kv_bytes=kv_bytes, kv_shape=shape, drafted=0)
+        shape, context = draft.network.kv_shape, min(self.context, draft.context_length)
+        return replace(self, context=context, kv_bytes=self._as_many_pages(shape), kv_shape=shape, drafted=0)
+
+    def head_of(self, model: Model) -> DraftHead | None:
+        """As much of its draft head as is used."""
+        if not (self.head and model.draft_head):
+            return None
+        return model.draft_head if self.head.has_likely else replace(model.draft_head, likely=None)
+
+    def for_head(self) -> "Capacity":
+        assert self.head is not None
+        shape, sequences = self.head.kv_shape, min(self.sequences, _HEAD_SEQUENCES)
+        return Capacity(self.context, sequences, _HEAD_STEP, 0, self._as_many_pages(shape), shape, scored=0)
+
+    def _as_many_pages(self, shape: KvShape) -> int:
+        """A draft model or head gets as many as the target has at F16."""
+        return self.kv_bytes // self.kv_shape.page_bytes * shape.page_bytes
 
 
 def choose_backend(
@@ -75,22 +97,46 @@ def choose_capacity(
 ) -> Capacity:
     """The target's share. Its pool holds one whole context, so the oldest sequence can always go on.
 
-    `promised` bytes of the device's memory look free, but belong to other models.
+    `promised` bytes of the device's memory look free, but belong to other models. A draft head may take half
+    of a context that is short already, and its likely tokens none of it.
     """
+    free = backend.free_memory() - promised
+    plain = _fit(settings, model, backend, draft, None, free)
+    if draft or not (plain.drafted and model.draft_head):
+        return plain
+    for has_likely, least_context in (True, plain.context), (False, plain.context // 2):
+        with suppress(BackendError, SettingsError):
+            head = HeadUse(model.draft_head.network.kv_shape, has_likely)
+            drafting = _fit(settings, model, backend, None, head, free)
+            if drafting.context >= min(least_context, _USEFUL_CONTEXT):
+                return drafting
+    return plain
+
+
+def _fit(
+    settings: EngineSettings,
+    model: Model,
+    backend: Backend,
+    draft: Model | None,
+    head: HeadUse | None,
+    free: int,
+) -> Capacity:
     context = settings.context_length or model.context_length
     if context > model.context_length:
         raise SettingsError(f"context_length: {context} is more than the model's {model.context_length}")
 
-    models = [model, draft] if draft else [model]
-    page_bytes = sum(each.network.kv_shape.page_bytes for each in models)
-    slot_pages = max(each.network.kv_shape.slot_pages for each in models)
+    shapes = [
+        each
+        for each in (model.network.kv_shape, draft and draft.network.kv_shape, head and head.kv_shape)
+        if each
+    ]
+    page_bytes, slot_pages = sum(each.page_bytes for each in shapes), max(each.slot_pages for each in shapes)
     least_bytes, useful_bytes, context_bytes = (
         (slot_pages + pages_for(tokens)) * page_bytes
         for tokens in (1, settings.context_length or min(context, _USEFUL_CONTEXT), context)
     )
-    free = backend.free_memory() - promised
     room = free - (settings.kv_bytes or useful_bytes)
-    capacity = _longest_steps(_with_each_step(settings, model, backend, draft, context), room)
+    capacity = _longest_steps(_with_each_step(settings, model, backend, draft, head, context), room)
     spare, beside = free - sum(capacity.footprint), _describe(capacity.footprint)
     if spare < least_bytes:
         raise BackendError(
@@ -136,7 +182,12 @@ def choose_capacity(
 
 
 def _with_each_step(
-    settings: EngineSettings, model: Model, backend: Backend, draft: Model | None, context: int
+    settings: EngineSettings,
+    model: Model,
+    backend: Backend,
+    draft: Model | None,
+    head: HeadUse | None,
+    context: int,
 ) -> Iterator[Capacity]:
     """With no pool yet, and steps that halve unless the settings fix them."""
     step_tokens = settings.step_tokens or backend.step_tokens
@@ -149,6 +200,7 @@ def _with_each_step(
             kv_bytes=0,
             kv_shape=model.network.kv_shape,
             drafted=0 if settings.speculation == "off" else DRAFT_TOKENS,
+            head=head,
         )
         yield replace(capacity, footprint=_footprint(capacity, model, backend, draft))
         step_tokens //= 2
@@ -157,8 +209,15 @@ def _with_each_step(
 
 
 def _footprint(capacity: Capacity, model: Model, backend: Backend, draft: Model | None) -> Footprint:
-    shares = [(model, capacity), (draft, capacity.for_draft(draft))] if draft else [(model, capacity)]
-    parts = [backend.footprint(each.network, share.limits, each.weight_bytes) for each, share in shares]
+    head = capacity.head_of(model)
+    parts = [backend.footprint(head.target if head else model.network, capacity.limits, model.weight_bytes)]
+    if draft:
+        parts.append(backend.footprint(draft.network, capacity.for_draft(draft).limits, draft.weight_bytes))
+    if head:
+        limits = capacity.for_head().limits
+        parts.append(backend.footprint(head.network, limits, head.weight_bytes, head.target))
+        if head.likely:
+            parts.append(backend.footprint(head.likely, limits, head.likely_bytes, head.network))
     return Footprint(*map(sum, zip(*parts, strict=True)))
 
 

@@ -115,7 +115,7 @@ def test_a_span_may_bring_its_own_rows_and_rope_positions_and_read_its_hidden_st
     with closing(backend.load(network, LIMITS)) as executor:
         plain = last_logits(TOKENS[:20], None)
         one_product, whole = (1e-3, HALF_PRECISION / 4) if backend.name == "cuda" else (1e-4, 1e-3)
-        assert error(ops.linear(executor.hidden(0)[None], network.head), plain) < one_product
+        assert error(ops.linear(executor.hidden(), network.head), plain) < one_product
         rows = {index: table[TOKENS[index]] for index in range(5, 12)}
         padded = [0 if index in rows else token for index, token in enumerate(TOKENS[:20])]
         assert error(last_logits(padded, Inputs(rows, along)), plain) < whole

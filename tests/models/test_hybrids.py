@@ -88,12 +88,11 @@ def test_an_mlx_pack_agrees_with_mlx_vlm(tmp_path, name, backend):
     assert_agrees(model, backend, f"mlx-vlm {name}")
 
 
-def test_half_a_vision_tower_and_a_draft_block_are_skipped_by_name(tmp_path, path):
+def test_half_a_vision_tower_and_a_draft_block_are_skipped_by_name(tmp_path):
     lines = []
     model = load_model(write_hybrid_folder(tmp_path / "whole", multimodal=True), notify=lines.append)
     assert_agrees(model, "reference", "transformers multimodal")
-    load_model(cases.write_case(path, "mtp"), notify=lines.append)
-    assert "'mtp.fc.weight' and 1 more" in lines[0] and "only text" in lines[1] and "'blk.4." in lines[2]
+    assert "'mtp.fc.weight' and 1 more" in lines[0] and "only text" in lines[1]
 
 
 def test_the_end_token_of_the_text_model_stops_generation(tmp_path):

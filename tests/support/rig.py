@@ -24,10 +24,12 @@ from tests.support.toy_model import KV_SHAPE, ToyBackend, babble, toy_model
 class Rig:
     backend_type = ToyBackend
 
-    def __init__(self, pages=200, *, draft=None, logits=babble, clock=None, shape=KV_SHAPE, **values):
+    def __init__(
+        self, pages=200, *, draft=None, logits=babble, clock=None, shape=KV_SHAPE, model=None, **values
+    ):
         """`draft` is a toy model and its own back end."""
         chosen = EngineSettings.parse({"kv_memory": str(pages * KV_SHAPE.page_bytes), **values})
-        model, self.backend = toy_model(4096, shape), self.backend_type(logits)
+        model, self.backend = model or toy_model(4096, shape), self.backend_type(logits)
         draft_model, self.backend.draft = draft or (None, None)
         self.capacity = capacity = choose_capacity(chosen, model, self.backend, draft_model)
         self.roster = Roster(capacity, prefix_cache=chosen.prefix_cache)
@@ -59,8 +61,8 @@ class Rig:
                 if not request.sequences:
                     self.finished.append(request)
             self.roster.audit()
-            if self.crew.draft_model:
-                self.crew.draft_model.audit()
+            if self.crew.guesser:
+                self.crew.guesser.audit()
             if planned and planned[0].shares:
                 return planned[0]
             if planned:

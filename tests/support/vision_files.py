@@ -139,11 +139,11 @@ def write_mmproj(path, *, format="F32", metadata=None, edit=None, **options):
     return path
 
 
-def write_seeing_model(folder, *, format="F32", **options):
+def write_seeing_model(folder, *, format="F32", metadata=None, **options):
     """A rotated qwen35 GGUF file, with its mmproj beside it. A picture takes at least 64 tokens."""
     folder.mkdir(parents=True, exist_ok=True)
     kinds = TinyHybrid().metadata()["tokenizer.ggml.token_type"]
-    metadata = {
+    metadata = (metadata or {}) | {
         "tokenizer.ggml.tokens": TOKENS + QWEN_TOKENS,
         "tokenizer.ggml.token_type": np.append(kinds, np.int32([TokenType.CONTROL] * len(QWEN_TOKENS))),
     }

@@ -64,7 +64,10 @@ async def language_facts(settings: EngineSettings, device: Device) -> Facts:
     with device.visit() as worker:
         backend, capacity = await worker.run(_size, settings, device, *models)
     context = settings.context_length or min(capacity.context, _USEFUL_CONTEXT)
-    kv_bytes = settings.kv_bytes or sum(each.network.kv_shape.sequence_bytes(context) for each in models)
+    shapes = filter(
+        None, [*(each.network.kv_shape for each in models), capacity.head and capacity.head.kv_shape]
+    )
+    kv_bytes = settings.kv_bytes or sum(shape.sequence_bytes(context) for shape in shapes)
     language, described = Language.of(model), model.describe()
     return Facts(
         architecture=described["architecture"],

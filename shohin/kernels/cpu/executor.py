@@ -1,6 +1,7 @@
 """Loading a network onto the CPU, and running its steps."""
 
 from collections.abc import Sequence
+from ctypes import c_int64
 from functools import cached_property
 from importlib.metadata import version
 from itertools import combinations
@@ -11,7 +12,7 @@ from llvmlite import binding
 from shohin import host
 from shohin.errors import BackendError
 from shohin.kernels.backend import HostBackend, Network, Progress, no_progress
-from shohin.kernels.batch import Limits, Span, check_batch, check_copies, check_moves
+from shohin.kernels.batch import Limits, Span, check_batch, check_copies, check_moves, hidden_of
 from shohin.kernels.cpu import abi
 from shohin.kernels.cpu.abi import Kernel
 from shohin.kernels.cpu.calls import Parameters, Tensor
@@ -82,12 +83,22 @@ class CpuBackend(HostBackend):
 
 
 class CpuExecutor:
-    def __init__(self, backend: CpuBackend, network: Network, limits: Limits, progress: Progress) -> None:
+    def __init__(
+        self,
+        backend: CpuBackend,
+        network: Network,
+        limits: Limits,
+        progress: Progress,
+        lender: "CpuExecutor | None" = None,
+    ) -> None:
         self._limits, self._kv, self._vocab_size = limits, network.kv_shape, network.vocab_size
-        self._pool = reserve(limits.kv_bytes, huge_pages=True)
-        nodes = trace(network)
-        weights = [weight for node in nodes for weight in node.weights]
+        self._pool: Bytes = (
+            lender._pool if lender and lender._kv == self._kv else reserve(limits.kv_bytes, huge_pages=True)
+        )
+        nodes, lent = trace(network), lender._open().parameters.matrices if lender else {}
+        weights = [weight for node in nodes for weight in node.weights if weight not in lent]
         parameters = Parameters(backend.isa, backend.threads, weights, progress)
+        parameters.matrices |= lent
         recorder = Recorder(parameters, limits, self._kv, address_of(self._pool))
         recorder.record(nodes)
 
@@ -117,8 +128,15 @@ class CpuExecutor:
     def logits(self, draw: int) -> Floats:
         return self._open().logits.row(range(self._drawn)[draw]).copy()
 
-    def hidden(self, draw: int) -> Floats:
-        return self._open().hidden.row(range(self._drawn)[draw]).copy()
+    def hidden(self) -> Floats:
+        tensor = self._open().hidden
+        rows = [tensor.row(index) for index in range(c_int64.from_address(tensor.counter).value)]
+        return np.array(rows, np.float32).reshape(-1, tensor.columns)
+
+    def load_beside(
+        self, network: Network, limits: Limits, progress: Progress = no_progress
+    ) -> "CpuExecutor":
+        return CpuExecutor(self._backend, network, limits, progress, self)
 
     def move_pages(self, moves: Sequence[tuple[int, int]]) -> None:
         self._open()
@@ -155,6 +173,9 @@ class CpuExecutor:
         recorder = self._open()
         check_batch(spans, self._limits, self._kv, self._vocab_size)
         recorder.step.write(spans)
+        if taken := recorder.taken:
+            for index, values in enumerate(hidden_of(spans, taken.columns)):
+                taken.row(index)[:] = values
         if not start and any(span.inputs for span in spans):
             self._team.run(self._program.part(0, start := recorder.embedding_calls))
             _put_rows(spans, recorder.embedded)

@@ -11,7 +11,7 @@ from shohin.kernels.cpu.step import Step
 from shohin.kernels.cpu.team import Program
 from shohin.kernels.kv import PENDING_TOKENS, KvShape
 from shohin.kernels.layers import Attention, DeltaNet, Linear
-from shohin.kernels.trace import Node
+from shohin.kernels.trace import Node, TakeHidden, hidden_node
 from shohin.kernels.weights import Weight
 
 
@@ -25,6 +25,7 @@ class Recorder:
         self.step = Step(limits, self._scratch, self._threads)
         self.parameters = parameters
         self.calls: list[Call] = []
+        self.taken: Tensor | None = None  # where the hidden states that spans bring are to go
 
     def record(self, nodes: list[Node]) -> None:
         """Add the calls of the forward pass and of sampling."""
@@ -34,6 +35,8 @@ class Recorder:
                 case Weight():
                     self._embed(node.layer, y)
                     self.embedded, self.embedding_calls = y, len(self.calls)
+                case TakeHidden():
+                    self.taken = y
                 case Linear():
                     self._linear(x, node.layer, y, adds=node.residual is not None)
                 case Attention():
@@ -43,7 +46,7 @@ class Recorder:
                 case None:
                     arguments = abi.GatherArguments(self.step.draws, x.rows, x.columns, y.rows)
                     self.calls.append(Call(Kernel("rows.make_gather"), arguments, y.counter))
-        self.hidden, self.logits = x, y
+        self.hidden, self.logits = self._tensor(hidden_node(nodes)), y
         self._sample(y)
 
     def link(self, code: dict[Kernel, Address]) -> Program:

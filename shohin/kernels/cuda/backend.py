@@ -12,11 +12,14 @@ from shohin.kernels.cuda.arithmetic import Arithmetic, Products, choose_arithmet
 from shohin.kernels.cuda.device import CudaDevice
 from shohin.kernels.cuda.eager import CudaOps
 from shohin.kernels.cuda.executor import CudaExecutor
+from shohin.kernels.cuda.parameters import all_matrices
 from shohin.kernels.cuda.tiles import with_scales_merged
 from shohin.kernels.layers import Linear
+from shohin.kernels.trace import trace
 
 _PROBE_COPIES = 8  # enough that starting and waiting hardly count
 _MARGIN = 256 << 20  # for the kernels' code and stacks, graphs, vectors of gains, and masks
+_BORROWERS_MARGIN = 32 << 20  # it has one block's graphs, and shares the stacks and most kernels
 _SMALL_POOL = 2 << 30  # a larger one leaves a fifth of the room to other programs
 
 
@@ -35,9 +38,12 @@ class CudaBackend:
     def free_memory(self) -> int:
         return self.device.free_memory()
 
-    def footprint(self, network: Network, limits: Limits, file_bytes: int) -> Footprint:
-        plan = blueprint.Blueprint(self.device, self.arithmetic, network, limits)
-        return Footprint(plan.weight_bytes, plan.buffer_bytes + _MARGIN)
+    def footprint(
+        self, network: Network, limits: Limits, file_bytes: int, beside: Network | None = None
+    ) -> Footprint:
+        lent = all_matrices(trace(beside)) if beside else ()
+        plan = blueprint.Blueprint(self.device, self.arithmetic, network, limits, lent=lent)
+        return Footprint(plan.weight_bytes, plan.buffer_bytes + (_BORROWERS_MARGIN if beside else _MARGIN))
 
     def pool_share(self, spare: int, context_bytes: int) -> int:
         return max(spare * 4 // 5, min(spare, _SMALL_POOL))

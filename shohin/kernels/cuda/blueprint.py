@@ -1,7 +1,7 @@
 """All the memory that a network needs on the device, worked out before any of it is taken."""
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cache
 
@@ -12,13 +12,13 @@ from shohin.kernels.cuda import tiling
 from shohin.kernels.cuda.arithmetic import Arithmetic
 from shohin.kernels.cuda.device import CudaDevice
 from shohin.kernels.cuda.kernels import ceil_div, record, round_up
-from shohin.kernels.cuda.parameters import all_matrices
+from shohin.kernels.cuda.parameters import Matrix, all_matrices
 from shohin.kernels.cuda.scratch import forms_of, with_copies
 from shohin.kernels.cuda.step import Geometry
 from shohin.kernels.cuda.tiles import TILE_COLUMNS
 from shohin.kernels.kv import PAGE_ALIGNMENT, pages_for
 from shohin.kernels.layers import Attention, DeltaNet, Linear
-from shohin.kernels.trace import trace
+from shohin.kernels.trace import TakeHidden, embedding_of, hidden_node, trace
 from shohin.kernels.weights import Weight
 
 Stored = Callable[[Weight], Weight]  # gives the same matrix in the layout that the device is to hold
@@ -42,11 +42,12 @@ class Blueprint:
         network: Network,
         limits: Limits,
         stored: Stored = as_given,
+        lent: Collection[Matrix] = (),
     ) -> None:
         self.device, self.arithmetic, self.limits = device, arithmetic, limits
         self.kv, self.vocab_size = network.kv_shape, network.vocab_size
         self.traces = {flag: with_copies(trace(network, all_drawn=flag)) for flag in (False, True)}
-        stored = cache(stored)
+        self.stored = stored = cache(stored)
         for node in (*self.traces[False], *self.traces[True]):
             if isinstance(node.layer, Weight):
                 node.layer = stored(node.layer)
@@ -57,15 +58,17 @@ class Blueprint:
             for nodes in self.traces.values()
             for node in nodes
         }
-        self.matrices = all_matrices(self.traces[True])
+        self.matrices = [matrix for matrix in all_matrices(self.traces[True]) if matrix not in lent]
         heads = {node.layer.heads for node in self.traces[True] if isinstance(node.layer, Attention)}
         if len(heads) != 1:
             raise BackendError("the CUDA back end needs the same number of heads in every layer")
         self.geometry = Geometry(heads.pop() // self.kv.heads, self.kv.slot_pages)
         self.most_segments = tiling.segments(pages_for(limits.context))
         self.side_draws = limits.draws, min(limits.draws, limits.spans)
-        self.embedded = self.forms[self.traces[True][0]].buffers["values"]
-        self.hidden_size = self.traces[True][-1].inputs[0].width
+        first, embedding = self.traces[True][0], embedding_of(self.traces[True])
+        self.embedded = self.forms[embedding].buffers["values"]
+        self.taken = self.forms[first].buffers["values"] if isinstance(first.layer, TakeHidden) else None
+        self.hidden = hidden_node(self.traces[False])
         first_spare, page_bytes = round_up(limits.kv_bytes, PAGE_ALIGNMENT), self.kv.page_bytes
         self.spare_pages = range(first_spare, first_spare + _SPARE_PAGES * page_bytes, page_bytes)
         self.buffers = dict(self._buffers())
@@ -98,4 +101,5 @@ class Blueprint:
         yield "drawn", 4 * limits.draws
         for side, draws in enumerate(self.side_draws):
             yield ("logits", side), 4 * draws * self.vocab_size
-            yield ("hidden", side), 4 * draws * self.hidden_size
+            rows = draws if side or self.hidden.drawn else limits.tokens  # a step ahead draws for every token
+            yield ("hidden", side), 4 * rows * self.hidden.width

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from shohin.errors import BackendError
-from shohin.kernels.backend import Progress
-from shohin.kernels.batch import Span, check_batch, check_copies, check_moves
+from shohin.kernels.backend import Network, Progress, no_progress
+from shohin.kernels.batch import Limits, Span, check_batch, check_copies, check_moves, hidden_of
 from shohin.kernels.cuda.blueprint import Blueprint
 from shohin.kernels.cuda.kernels import Launch, record
 from shohin.kernels.cuda.launches import Launches
-from shohin.kernels.cuda.parameters import Parameters
+from shohin.kernels.cuda.parameters import Matrix, Parameters
 from shohin.kernels.cuda.step import Shape, StepWriter, check_inputs
 from shohin.kernels.cuda.tiling import compress_kernel
 from shohin.kernels.kv import KvPrecision, page_offset, page_precision
@@ -36,17 +36,21 @@ class _Running(NamedTuple):
 
 
 class CudaExecutor:
-    def __init__(self, blueprint: Blueprint, progress: Progress) -> None:
+    def __init__(
+        self, blueprint: Blueprint, progress: Progress, lender: "CudaExecutor | None" = None
+    ) -> None:
         self._blueprint, device = blueprint, blueprint.device
         self._limits, self._kv = blueprint.limits, blueprint.kv
         self.arithmetic = ", ".join(["cuda", device.name, device.versions, *blueprint.arithmetic])
         self._graph = lru_cache(_GRAPHS_KEPT)(self._capture)
         self._side = 0  # of the last run
         self._drawn: list[int] = []
+        self._hidden_rows = 0
+        self._lent_pool: int | None = lender._pool if lender and lender._kv == self._kv else None
         self._check_room()
         self._queue = device.open_queue()
         try:
-            self._load(progress)
+            self._load(progress, lender._parameters.matrices if lender else {})
         except BaseException:
             self._queue.close()
             raise
@@ -69,10 +73,22 @@ class CudaExecutor:
         return self._finish(_Running(0, self._queue.mark()), spans)
 
     def logits(self, draw: int) -> Floats:
-        return self._result("logits", draw, self._blueprint.vocab_size)
+        logits, row = np.empty(self._blueprint.vocab_size, np.float32), range(len(self._drawn))[draw]
+        self._queue.download(logits, self._addresses["logits", self._side] + row * logits.nbytes)
+        return logits
 
-    def hidden(self, draw: int) -> Floats:
-        return self._result("hidden", draw, self._blueprint.hidden_size)
+    def hidden(self) -> Floats:
+        rows = np.empty((self._hidden_rows, self._blueprint.hidden.width), np.float32)
+        self._queue.download(rows, self._addresses["hidden", self._side])
+        return rows
+
+    def load_beside(
+        self, network: Network, limits: Limits, progress: Progress = no_progress
+    ) -> "CudaExecutor":
+        own, lent = self._blueprint, self._parameters.matrices
+        return CudaExecutor(
+            Blueprint(own.device, own.arithmetic, network, limits, own.stored, lent), progress, self
+        )
 
     def move_pages(self, moves: Sequence[tuple[int, int]]) -> None:
         check_moves(moves, self._limits, self._kv)
@@ -103,7 +119,7 @@ class CudaExecutor:
         blueprint, device = self._blueprint, self._blueprint.device
         needs = {
             "weights": blueprint.weight_bytes,
-            "KV cache": self._limits.kv_bytes,
+            "KV cache": 0 if self._lent_pool else self._limits.kv_bytes,
             "buffers": blueprint.buffer_bytes,
         }
         if sum(needs.values()) > (free := device.free_memory()):
@@ -112,7 +128,7 @@ class CudaExecutor:
                 f"the model does not fit on {device.name}: {sizes}; {free / 2**20:,.0f} MiB is free"
             )
 
-    def _load(self, progress: Progress) -> None:
+    def _load(self, progress: Progress, lent: dict[Matrix, int]) -> None:
         queue, blueprint = self._queue, self._blueprint
         self._ahead = RunAhead(
             self._start,
@@ -123,7 +139,8 @@ class CudaExecutor:
             move=self._move,
         )
         self._addresses = {key: queue.allocate(size) for key, size in blueprint.buffers.items()}
-        self._pool = self._addresses["pool"] = queue.allocate(blueprint.spare_pages.stop, zeroed=False)
+        self._pool: int = self._lent_pool or queue.allocate(blueprint.spare_pages.stop, zeroed=False)
+        self._addresses["pool"] = self._pool
         self._writer = StepWriter(queue, self._addresses["step"], blueprint.geometry, blueprint.vocab_size)
         self._sides = []
         for side, draws in enumerate(blueprint.side_draws):
@@ -134,6 +151,7 @@ class CudaExecutor:
         self._parameters = Parameters(
             queue, multiprocessors, blueprint.matrices, progress, blueprint.arithmetic
         )
+        self._parameters.matrices |= lent
         self._compile(progress)
         queue.mark()()
 
@@ -162,7 +180,9 @@ class CudaExecutor:
         return _Running(side, self._queue.mark())
 
     def _put_rows(self, spans: Sequence[Span]) -> None:
-        """Those that spans bring go straight to where the embedding's would."""
+        """Those that spans bring go straight to where the kernels would have written them."""
+        if taken := self._blueprint.taken:
+            self._queue.upload(self._addresses[taken], hidden_of(spans, taken.width))
         first, embedded = 0, self._blueprint.embedded
         for span in spans:
             for index, row in span.inputs.rows.items() if span.inputs else ():
@@ -174,12 +194,8 @@ class CudaExecutor:
         running.wait()
         self._side, draws = running.side, sum(len(span.draws) for span in spans)
         self._drawn = self._sides[running.side].tokens.view(np.int32)[:draws].tolist()
+        self._hidden_rows = draws if self._blueprint.hidden.drawn else sum(len(span.tokens) for span in spans)
         return list(self._drawn)
-
-    def _result(self, name: str, draw: int, width: int) -> Floats:
-        numbers, row = np.empty(width, np.float32), range(len(self._drawn))[draw]
-        self._queue.download(numbers, self._addresses[name, self._side] + row * numbers.nbytes)
-        return numbers
 
     def _launches(self, shape: Shape, side: int) -> Launches:
         return Launches(self._blueprint, self._parameters, self._addresses, shape, side)

@@ -9,12 +9,12 @@ from shohin.kernels.cuda import tiling
 from shohin.kernels.cuda.blueprint import ATTENTION_BLOCKS, Blueprint
 from shohin.kernels.cuda.kernels import Launch, ceil_div, record, round_up
 from shohin.kernels.cuda.parameters import Matrix, Parameters, matrices
-from shohin.kernels.cuda.scratch import square_parts
+from shohin.kernels.cuda.scratch import copies_squares, square_parts
 from shohin.kernels.cuda.step import Shape, sections
 from shohin.kernels.cuda.tiles import TILE_ROWS
 from shohin.kernels.cuda.tiling import PLAIN, Finishing
 from shohin.kernels.layers import Attention, DeltaNet, Linear
-from shohin.kernels.trace import Node
+from shohin.kernels.trace import Node, TakeHidden, hidden_node
 from shohin.kernels.weights import Weight
 
 _MOST_SPLITS = 32
@@ -39,6 +39,8 @@ class Launches:
             match node.layer:
                 case Weight():
                     yield self._embed(node, node.layer)
+                case TakeHidden():
+                    yield self._gather(node, node, self._output(node), self._finishing(node))
                 case Linear():
                     yield from self._linear(node, node.layer)
                 case Attention():
@@ -92,7 +94,7 @@ class Launches:
 
     def _buffer(self, node: Node | None, form: str) -> int:
         head = self._nodes[-1]
-        if form == "values" and node in (head, head.source):  # these outlive the step
+        if form == "values" and node in (head, hidden_node(self._nodes)):  # these outlive the step
             return self.addresses["logits" if node is head else "hidden", self.side]
         buffer = self.blueprint.forms[node].buffers.get(form) if node else None
         return self.addresses[buffer] if buffer else 0
@@ -226,6 +228,7 @@ class Launches:
             count=count,
             rows=0 if node.drawn == source.drawn else self._section("drawn_rows"),
             values=self._buffer(source, "values"),
+            squares=self._buffer(source, "squares") if copies_squares(node) else 0,
             output=output,
         )
         return Launch(tiling.gather_kernel(finishing), (rows, 1, 1), arguments)

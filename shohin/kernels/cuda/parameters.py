@@ -100,12 +100,13 @@ class Parameters:
         arithmetic: Arithmetic = _HALVES,
     ) -> None:
         self._queue, self._multiprocessors, self._arithmetic = queue, multiprocessors, arithmetic
+        self.matrices: dict[Matrix, int] = {}
         self._addresses: dict[object, int] = {}
         self._gain_scales: dict[Norm, float] = {}
         total = sum(matrix.size for matrix in wanted)
         first = address = queue.allocate(total, zeroed=False)  # one for all, since the driver rounds each up
         for matrix in wanted:
-            self._addresses[matrix] = address
+            self.matrices[matrix] = address
             for tiles in matrix.tiles():
                 queue.upload(address, tiles)
                 address += tiles.nbytes
@@ -117,7 +118,7 @@ class Parameters:
                 )
 
     def matrix(self, matrix: Matrix) -> int:
-        return self._addresses[matrix]
+        return self.matrices[matrix]
 
     def product(
         self, matrix: Matrix, most_tokens: int, finishing: Finishing = PLAIN, **fields: object

@@ -71,7 +71,7 @@ def forms_of(node: Node, limits: Limits, products: Products) -> Forms:
         need("gates", node.width, 4 * node.width)
     for finishing in wanted:
         need(forms.form_of(finishing), node.width, 2 * round_up(node.width, TILE_COLUMNS))
-    if forms.norm:
+    if forms.norm or any(copies_squares(each) and _is_normed(each) for each in node.readers):
         need("squares", square_parts(node), 4 * round_up(square_parts(node), 4))
     return forms
 
@@ -80,7 +80,16 @@ def square_parts(node: Node) -> int:
     """How many partial sums of squares the node's kernels write for a token."""
     if isinstance(node.layer, Linear):
         return sum(ceil_div(matrix.rows, TILE_ROWS) for matrix in matrices(node.layer))
-    return node.width // 32
+    return square_parts(node.inputs[0]) if copies_squares(node) else node.width // 32
+
+
+def copies_squares(node: Node) -> bool:
+    """Rows that are picked out of a product keep its sums, since new ones would round otherwise."""
+    return node.layer is None and isinstance(node.inputs[0].layer, Linear)
+
+
+def _is_normed(node: Node) -> bool:
+    return any(layer.norm for layer in _products(node))
 
 
 def _products(node: Node) -> Iterator[Linear]:

@@ -28,9 +28,11 @@ class MlxBackend:
     def free_memory(self) -> int:
         return self.device.free_memory()
 
-    def footprint(self, network: Network, limits: Limits, file_bytes: int) -> Footprint:
+    def footprint(
+        self, network: Network, limits: Limits, file_bytes: int, beside: Network | None = None
+    ) -> Footprint:
         with self.device.loading():  # a probe may decide how 1-bit weights are stored
-            return footprint(self.device, network, limits)
+            return footprint(self.device, network, limits, beside)
 
     def pool_share(self, spare: int, context_bytes: int) -> int:
         """The pool is in main memory, which has other users, and is all taken at the start."""

@@ -9,11 +9,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from shohin.errors import BackendError
-from shohin.kernels.backend import Network, Progress
+from shohin.kernels.backend import Network, Progress, no_progress
 from shohin.kernels.batch import NO_TOKEN, Limits, Slot, Span, check_batch, check_copies, check_moves
 from shohin.kernels.lookahead import RunAhead
 from shohin.kernels.mlx.device import MlxDevice, failure, queue
 from shohin.kernels.mlx.forward import Computation, LoadedNetwork
+from shohin.kernels.mlx.matrices import on_host
 from shohin.kernels.mlx.pool import Pool
 from shohin.kernels.weights import Bytes, Floats
 
@@ -21,13 +22,21 @@ _PATIENCE = 4  # before running ahead, since a wrong forecast wastes a whole ste
 
 
 class MlxExecutor:
-    def __init__(self, device: MlxDevice, network: Network, limits: Limits, progress: Progress) -> None:
+    def __init__(
+        self,
+        device: MlxDevice,
+        network: Network,
+        limits: Limits,
+        progress: Progress,
+        lender: LoadedNetwork | None = None,
+    ) -> None:
         self._device, self._limits = device, limits
         self._kv, self._vocab_size = network.kv_shape, network.vocab_size
-        self._loaded: LoadedNetwork | None = LoadedNetwork(device, network, limits.kv_bytes, progress)
+        self._loaded: LoadedNetwork | None = LoadedNetwork(device, network, limits.kv_bytes, progress, lender)
         # Metal's compiler comes with the system. A probe that fails later is another model's.
         self._fixed_arithmetic = ", ".join([device.description, platform.release(), *device.failed_probes])
         self._results: tuple[mx.array, ...] = ()  # the last step's hidden states and logits
+        self._hidden_rows: Sequence[int] = ()
         self._computed: Computation | None = None  # and not yet drawn from
         self._drawn: list[int] = []
         spare_pages = [0] * limits.spans  # a step writes no page itself, so they need not be real
@@ -69,10 +78,17 @@ class MlxExecutor:
         return drawn
 
     def logits(self, draw: int) -> Floats:
-        return self._row(self._results[1], draw)
+        return np.array(self._results[1][range(len(self._drawn))[draw]].astype(mx.float32))
 
-    def hidden(self, draw: int) -> Floats:
-        return self._row(self._results[0], draw)
+    def hidden(self) -> Floats:
+        mx.eval(rows := self._results[0])  # a step with no draw has not needed them
+        return on_host(rows).take(self._hidden_rows, axis=0).astype(np.float32)
+
+    def load_beside(
+        self, network: Network, limits: Limits, progress: Progress = no_progress
+    ) -> "MlxExecutor":
+        with self._device.loading():
+            return MlxExecutor(self._device, network, limits, progress, self._open())
 
     def move_pages(self, moves: Sequence[tuple[int, int]]) -> None:
         check_moves(moves, self._limits, self._kv)
@@ -102,9 +118,6 @@ class MlxExecutor:
         self._loaded, self._computed, self._results = None, None, ()
         self._ahead.forget()
         self._device.release(self)
-
-    def _row(self, rows: mx.array, draw: int) -> Floats:
-        return np.array(rows[range(len(self._drawn))[draw]].astype(mx.float32))
 
     def _pool_for(self, read: Sequence[int], written: Sequence[int]) -> Pool:
         """Ready for the host to copy from some pages and to others."""
@@ -142,7 +155,7 @@ class MlxExecutor:
             step = self._widened(loaded, spans, ruin) or step
             drawn = step.drawn()
         loaded.commit(step, spans)
-        self._results, self._drawn = (step.hidden, step.logits), drawn
+        self._results, self._hidden_rows, self._drawn = (step.hidden, step.logits), step.hidden_rows, drawn
         self._device.trim_cache()
         return list(drawn)
 

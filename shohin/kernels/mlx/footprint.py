@@ -21,11 +21,10 @@ _LIVE_LOGITS = 2
 _LIVE_STATES = 3  # before a step, after it, and after the step that runs ahead
 
 
-def footprint(device: MlxDevice, network: Network, limits: Limits) -> Footprint:
+def footprint(device: MlxDevice, network: Network, limits: Limits, beside: Network | None) -> Footprint:
     nodes = trace(network)
     activations = activation_type(device, [weight for node in nodes for weight in node.weights])
-    stacks = {stack for node in nodes if isinstance(node.layer, Linear) for stack in stacks_of(node.layer)}
-    stacks |= {(node.layer,) for node in nodes if isinstance(node.layer, Weight)}
+    stacks = _stacks(nodes) - _stacks(trace(beside) if beside else ())
     weights = sum(
         weight.rows * weight.columns * _bits(device, weight.in_bit_planes().layout, activations) / 8
         for stack in stacks
@@ -35,6 +34,11 @@ def footprint(device: MlxDevice, network: Network, limits: Limits) -> Footprint:
     logits = _LIVE_LOGITS * limits.draws * network.vocab_size
     kv = network.kv_shape
     return Footprint(int(weights), 4 * (rows + logits + _scores(nodes, limits)) + _state_bytes(kv, limits))
+
+
+def _stacks(nodes: Sequence[Node]) -> set[tuple[Weight, ...]]:
+    stacks = {stack for node in nodes if isinstance(node.layer, Linear) for stack in stacks_of(node.layer)}
+    return stacks | {(node.layer,) for node in nodes if isinstance(node.layer, Weight)}
 
 
 def _bits(device: MlxDevice, layout: Layout, activations: Coding) -> float:

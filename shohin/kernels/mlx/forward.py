@@ -1,7 +1,7 @@
 """A network on the device, and the lazy graph of one step through it."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple, cast
 
 import mlx.core as mx
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shohin.kernels.backend import Network, Progress
-from shohin.kernels.batch import NO_TOKEN, Slot, Span
+from shohin.kernels.batch import NO_TOKEN, Slot, Span, hidden_of
 from shohin.kernels.layers import Attention, DeltaNet, Linear
 from shohin.kernels.mlx.attention import SHORT_SPAN, AttentionKernel, attention_for
 from shohin.kernels.mlx.device import MlxDevice, upload
@@ -19,7 +19,7 @@ from shohin.kernels.mlx.pool import KeysValues, Pool
 from shohin.kernels.mlx.recurrence import Recurrence
 from shohin.kernels.mlx.sampling import Sampling
 from shohin.kernels.mlx.slots import Slots, State
-from shohin.kernels.trace import trace
+from shohin.kernels.trace import TakeHidden, hidden_node, trace
 from shohin.kernels.weights import Weight
 
 _INFINITY_BITS = {mx.float16: 0x7C00, mx.bfloat16: 0x7F80, mx.float32: 0x7F800000}
@@ -36,6 +36,7 @@ class Computation(NamedTuple):
     hidden: mx.array
     logits: mx.array
     tokens: mx.array | None = None  # always in the vocabulary; without draws, the logits are never computed
+    hidden_rows: Sequence[int] = ()  # in the order in which the spans were given
 
     @property
     def stored(self) -> tuple[object, ...]:
@@ -66,11 +67,20 @@ def _finite_rows(x: mx.array) -> NDArray[np.bool_]:
 
 
 class LoadedNetwork:
-    def __init__(self, device: MlxDevice, network: Network, kv_bytes: int, progress: Progress) -> None:
+    def __init__(
+        self,
+        device: MlxDevice,
+        network: Network,
+        kv_bytes: int,
+        progress: Progress,
+        lender: "LoadedNetwork | None",
+    ) -> None:
         self._device, self._nodes = device, trace(network)
         layers = [node.layer for node in self._nodes]
         weights = [weight for node in self._nodes for weight in node.weights]
-        self.linears = Linears(device, activation_type(device, weights))
+        self.linears: Linears = Linears(
+            device, activation_type(device, weights), lender.linears if lender else None
+        )
         self.linears.load([layer for layer in layers if isinstance(layer, Linear)], progress)
         for table in (layer for layer in layers if isinstance(layer, Weight)):
             self.linears.load_table(table)
@@ -82,7 +92,9 @@ class LoadedNetwork:
         self._sampling = Sampling(device, network.vocab_size)
         self._kv = network.kv_shape
         self.compute_in(self.linears.dtype)
-        self.pool = Pool(device, self._kv, kv_bytes)
+        self.pool: Pool = (
+            lender.pool if lender and lender.pool.shape == self._kv else Pool(device, self._kv, kv_bytes)
+        )
         self.slots = Slots(self.pool, list(self._recurrences))
 
     def compute_in(self, dtype: mx.Dtype) -> None:
@@ -105,7 +117,11 @@ class LoadedNetwork:
         drawn_rows: list[int] = []
         for index, span in enumerate(spans):
             drawn_rows += range(ends[index] - len(span.draws), ends[index])
-        return self._follow_trace(order, ordered, drawn_rows, running)
+        step = self._follow_trace(order, ordered, drawn_rows, running)
+        if hidden_node(self._nodes).drawn:
+            return step._replace(hidden_rows=range(len(drawn_rows)))
+        rows = (range(ends[index] - len(span.tokens), ends[index]) for index, span in enumerate(spans))
+        return step._replace(hidden_rows=list(chain.from_iterable(rows)))
 
     def with_tokens(self, step: Computation, spans: Sequence[Span]) -> Computation:
         positions: list[int] = []
@@ -137,6 +153,9 @@ class LoadedNetwork:
         fresh: dict[int, KeysValues] = {}
         for node in self._nodes:
             layer = node.layer
+            if isinstance(layer, TakeHidden):
+                buffers[node.buffer] = upload(hidden_of(spans, node.width)).astype(self.linears.dtype)
+                continue
             if node.source is None:
                 assert isinstance(layer, Weight)
                 buffers[node.buffer] = self._embed(layer, spans, running)
@@ -159,7 +178,8 @@ class LoadedNetwork:
                 y = _keep(x, drawn_rows)
             buffers[node.buffer] = y
         layers = [fresh[index] for index in sorted(fresh)]
-        return Computation(order, [span.slot for span in spans], layers, states, last_qkv, x, y)
+        hidden = buffers[hidden_node(self._nodes).buffer]
+        return Computation(order, [span.slot for span in spans], layers, states, last_qkv, hidden, y)
 
     def _embed(self, table: Weight, spans: Sequence[Span], running: Computation | None) -> mx.array:
         tokens = running.tokens if running else None

@@ -66,10 +66,10 @@ class _Layer(NamedTuple):
 class Linears:
     """Some layers' weights, and embedding tables."""
 
-    def __init__(self, device: MlxDevice, activations: Coding) -> None:
+    def __init__(self, device: MlxDevice, activations: Coding, lender: "Linears | None" = None) -> None:
         self.dtype = MLX_TYPES[activations]
         self._device, self._activations = device, activations
-        self._matrices: dict[tuple[Weight, ...], Matrix] = {}
+        self._matrices: dict[tuple[Weight, ...], Matrix] = dict(lender._matrices) if lender else {}
         self._layers: dict[Linear, _Layer] = {}
         self._table_rotators: dict[Weight, Rotator] = {}
         self._swiglu = device.fuse(_swiglu)

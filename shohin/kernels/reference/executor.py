@@ -6,14 +6,14 @@ import numpy as np
 
 from shohin import host
 from shohin.kernels.backend import HostBackend, Network, Progress, no_progress
-from shohin.kernels.batch import Limits, Span, check_batch, check_copies, check_moves
+from shohin.kernels.batch import Limits, Span, check_batch, check_copies, check_moves, hidden_of
 from shohin.kernels.kv import PAGE_TOKENS, pages_for
 from shohin.kernels.layers import Attention, DeltaNet, Linear
 from shohin.kernels.reference.delta import recur
 from shohin.kernels.reference.eager import ReferenceOps
 from shohin.kernels.reference.pool import Pool
 from shohin.kernels.reference.sampling import sample
-from shohin.kernels.trace import Node, trace
+from shohin.kernels.trace import Node, TakeHidden, hidden_node, trace
 from shohin.kernels.weights import Bytes, Floats, Weight
 
 
@@ -35,15 +35,17 @@ class ReferenceBackend(HostBackend):
 class ReferenceExecutor:
     arithmetic = "reference"
 
-    def __init__(self, network: Network, limits: Limits) -> None:
+    def __init__(self, network: Network, limits: Limits, lender: "ReferenceExecutor | None" = None) -> None:
         self.network = network
         self.limits = limits
-        self.arrays = ReferenceOps()
-        self.pool = Pool(network.kv_shape, limits.kv_bytes)
+        self.arrays: ReferenceOps = lender.arrays if lender else ReferenceOps()
+        is_alike = lender and lender.network.kv_shape == network.kv_shape
+        self.pool: Pool = lender.pool if lender and is_alike else Pool(network.kv_shape, limits.kv_bytes)
         self._nodes = trace(network)
         for weight in (weight for node in self._nodes for weight in node.weights):
             self.arrays.dense(weight)  # now, since its file may change
-        self._results: list[tuple[Floats, Floats]] = []  # the hidden state and the logits of each draw
+        self._hidden: tuple[Floats, ...] = ()  # of each span
+        self._logits: list[Floats] = []  # of each draw
 
     def run(self, spans: Sequence[Span]) -> list[int]:
         self.compute(spans)
@@ -51,7 +53,8 @@ class ReferenceExecutor:
 
     def compute(self, spans: Sequence[Span]) -> None:
         check_batch(spans, self.limits, self.network.kv_shape, self.network.vocab_size)
-        self._results = [each for span in spans for each in zip(*self._forward(span), strict=True)]
+        self._hidden, logits = zip(*map(self._forward, spans), strict=True)
+        self._logits = [row for rows in logits for row in rows]
 
     def draw(self, spans: Sequence[Span]) -> list[int]:
         draws = [
@@ -59,13 +62,18 @@ class ReferenceExecutor:
             for span in spans
             for position, draw in enumerate(span.draws, span.start + len(span.tokens) - len(span.draws) + 1)
         ]
-        return [sample(logits, *draw) for (_, logits), draw in zip(self._results, draws, strict=True)]
+        return [sample(logits, *draw) for logits, draw in zip(self._logits, draws, strict=True)]
 
     def logits(self, draw: int) -> Floats:
-        return self._results[draw][1]
+        return self._logits[draw]
 
-    def hidden(self, draw: int) -> Floats:
-        return self._results[draw][0]
+    def hidden(self) -> Floats:
+        return np.concatenate(self._hidden)
+
+    def load_beside(
+        self, network: Network, limits: Limits, progress: Progress = no_progress
+    ) -> "ReferenceExecutor":
+        return ReferenceExecutor(network, limits, self)
 
     def move_pages(self, moves: Sequence[tuple[int, int]]) -> None:
         check_moves(moves, self.limits, self.network.kv_shape)
@@ -82,21 +90,22 @@ class ReferenceExecutor:
             self.pool.bytes_of(page)[:] = row
 
     def close(self) -> None:
-        self.arrays.close()
+        self.arrays = ReferenceOps()
         self.pool = Pool(self.network.kv_shape, 0)
 
     def _forward(self, span: Span) -> tuple[Floats, Floats]:
         buffers: dict[int, Floats] = {}
         for node in self._nodes:
             buffers[node.buffer] = self._compute(node, span, *(buffers[read.buffer] for read in node.inputs))
-        head = self._nodes[-1]
-        return buffers[head.inputs[0].buffer], buffers[head.buffer]
+        return buffers[hidden_node(self._nodes).buffer], buffers[self._nodes[-1].buffer]
 
     def _compute(self, node: Node, span: Span, *inputs: Floats) -> Floats:
         match node.layer:
             case Weight():
                 table, given = self.arrays.dense(node.layer), span.inputs.rows if span.inputs else {}
                 return np.array([given.get(index, table[token]) for index, token in enumerate(span.tokens)])
+            case TakeHidden():
+                return hidden_of([span], node.width)
             case Linear():
                 return self.arrays.linear(inputs[0], node.layer, inputs[-1] if node.residual else None)
             case Attention():

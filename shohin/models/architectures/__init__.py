@@ -1,5 +1,7 @@
 """The networks that Shohin runs, under GGUF's names for them. Each is one file."""
 
+from dataclasses import replace
+
 from shohin.errors import ModelError
 from shohin.models.architectures import dense, qwen35
 from shohin.models.architectures.qwen35_vision import Qwen35Tower
@@ -8,6 +10,7 @@ from shohin.models.architectures.vit import Tower, TowerConfig
 from shohin.models.assembly import Assembly
 from shohin.models.checkpoint import Checkpoint, Config, Tensor
 from shohin.models.decoder import Decoder
+from shohin.models.draft_head import DraftHead
 from shohin.models.inventory import Inventory
 
 _BLOCKS = {"llama": dense.blocks, "qwen2": dense.blocks, "qwen3": dense.blocks, "qwen35": qwen35.blocks}
@@ -26,6 +29,15 @@ def check_architecture(name: str) -> None:
 def assemble(checkpoint: Checkpoint) -> Decoder:
     parts = Assembly(checkpoint)
     return parts.decoder(_BLOCKS[checkpoint.config.architecture](parts, checkpoint.config))
+
+
+def assemble_head(checkpoint: Checkpoint, target: Decoder) -> DraftHead:
+    tensors = checkpoint.head_tensors
+    parts = Assembly(Checkpoint(checkpoint.config, tensors))
+    network = qwen35.draft_head(parts, checkpoint.config, target)
+    parts.refuse_leftovers()
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    return DraftHead(replace(target, gives_hidden=True), network, network.likely_part(), size)
 
 
 def check_tower(name: str) -> None:

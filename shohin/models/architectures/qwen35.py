@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from shohin.kernels.layers import Attention, DeltaNet, Linear, Rope
 from shohin.models.assembly import Assembly
 from shohin.models.checkpoint import Config, Recurrence
-from shohin.models.decoder import Block
+from shohin.models.decoder import Block, Decoder
+from shohin.models.draft_head import HeadNetwork
+from shohin.models.matrices import split_columns
 
 _Mixing = tuple[Linear, Attention | DeltaNet, Linear]
 
@@ -23,6 +25,21 @@ def blocks(parts: Assembly, config: Config) -> Iterator[Block]:
         else:
             mixing = _attention(block, config, rope, layer - recurrent_before)
         yield Block(*mixing, *block.swiglu(norm="post_attention_norm"))
+
+
+def draft_head(parts: Assembly, config: Config, target: Decoder) -> HeadNetwork:
+    """One more attention block. `eh_proj` takes the embedding and the hidden state side by side."""
+    block, hidden = parts.block(config.layers), config.hidden_size
+    rope = next(each.mixer.rope for each in target.blocks if isinstance(each.mixer, Attention))
+    from_token, from_hidden = split_columns(block.matrix("nextn.eh_proj", hidden, 2 * hidden), hidden, hidden)
+    output = block.matrix_or("nextn.shared_head_head", target.head.weights[0])
+    return HeadNetwork(
+        block.matrix_or("nextn.embed_tokens", target.embedding),
+        Linear((from_token,), block.norm("nextn.enorm", hidden)),
+        Linear((from_hidden,), block.norm("nextn.hnorm", hidden)),
+        Block(*_attention(block, config, rope, 0), *block.swiglu(norm="post_attention_norm")),
+        Linear((output,), block.norm("nextn.shared_head_norm", hidden)),
+    )
 
 
 def _attention(block: Assembly, config: Config, rope: Rope, place: int) -> _Mixing:

@@ -45,6 +45,8 @@ def convert_model(
     _check_apart(output, [path] if override is None else [path, override])
     contents, name = read_contents(path, override, progress, notify), model_name(source, path)
     checkpoint, vocabulary, old, _ = contents
+    if checkpoint.head_tensors:
+        notify("Leaving out the draft head")
     with reading(path):
         vocab_size = assemble(checkpoint).vocab_size
         metadata: dict[str, Any] = {

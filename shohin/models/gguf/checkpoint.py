@@ -78,14 +78,15 @@ def omits_rope_scaling(gguf: Gguf) -> bool:
 def gguf_checkpoint(gguf: Gguf, notify: Notify) -> Checkpoint:
     gguf = replace(gguf, tensors=with_rotations(gguf.tensors, gguf.metadata))
     config, drafting = _config(gguf)
-    unused = [name for name in gguf.tensors if (at := _BLOCK.match(name)) and int(at[1]) in drafting]
-    report_skipped(gguf.skipped + unused, notify)
-    tensors = dict(gguf.tensors)
-    for name in unused:
-        del tensors[name]
+    extra = [name for name in gguf.tensors if (at := _BLOCK.match(name)) and int(at[1]) in drafting]
+    tensors, head = {name: each for name, each in gguf.tensors.items() if name not in extra}, {}
     if config.recurrence:
         tensors = _unmerged(tensors, config.recurrence)
-    return Checkpoint(config, {name: from_file_order(name, each, config) for name, each in tensors.items()})
+        head = {name: gguf.tensors[name] for name in extra if name.startswith(f"blk.{config.layers}.")}
+    report_skipped(gguf.skipped + [name for name in extra if name not in head], notify)
+    return Checkpoint(
+        config, {name: from_file_order(name, each, config) for name, each in tensors.items()}, head
+    )
 
 
 def _config(gguf: Gguf) -> tuple[Config, range]:

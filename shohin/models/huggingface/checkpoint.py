@@ -18,6 +18,7 @@ from shohin.models.checkpoint import (
     Epsilon,
     Notify,
     Tensor,
+    report_faulty_head,
     report_skipped,
 )
 from shohin.models.files import read_json, reading, without_nulls
@@ -36,6 +37,7 @@ class Wrapper(NamedTuple):
 
 
 CONFIG_FILE = "config.json"
+HEAD_FILE = "mtp/mtp-v2-head.safetensors"
 WRAPPERS = {
     **dict.fromkeys(("qwen3_5", ROTATED_TYPE), Wrapper("qwen3_5_text", "qwen3vl_merger")),
     **dict.fromkeys(("idefics3", "smolvlm"), Wrapper("llama", "idefics3")),
@@ -51,6 +53,7 @@ _UNUSED_TENSORS = (
     "rotary_emb.inv_freq",
     "mtp.",
 )
+_HEAD_PACKING = {"bits": 4, "group_size": 32}
 _NEUTRAL_VALUES = {"hidden_act": "silu", "rope_traditional": False}
 _ARCHITECTURES = {"mistral": "llama", "qwen3_5_text": "qwen35"}  # where GGUF has another name
 # What transformers takes for a key that is absent, which is not always what it takes for null.
@@ -141,7 +144,21 @@ def folder_checkpoint(
             _tie(tensors)
         elif needs_head and "output.weight" not in tensors:
             raise ModelError("tensor 'lm_head.weight' is missing, and tie_word_embeddings is not set")
-    return Checkpoint(config, repack_low_bit(tensors, progress))
+    return Checkpoint(config, repack_low_bit(tensors, progress), _head_tensors(folder, config, notify))
+
+
+def _head_tensors(folder: Path, config: Config, notify: Notify) -> dict[str, Tensor]:
+    """Bonsai 2.5's MLX pack has a draft head in a file of its own, with GGUF's names and gains."""
+    if not (config.recurrence and (path := folder / HEAD_FILE).exists()):
+        return {}
+    try:
+        stored = read_safetensors(path, ())[0]
+        with reading(path):
+            stored = join_mlx_packs(stored, _HEAD_PACKING)
+    except ModelError as error:
+        report_faulty_head(error, notify)
+        return {}
+    return {f"blk.{config.layers}.{name}": tensor for name, tensor in stored.items()}
 
 
 def _tie(tensors: dict[str, Tensor]) -> None:

@@ -7,7 +7,7 @@ from shohin.grammar.vocabulary import allows
 from shohin.kernels.batch import Draw
 from shohin.runtime.guide import Guide
 from shohin.runtime.plan import Proposal, Source
-from shohin.runtime.speculation.draft_model import Question
+from shohin.runtime.speculation.guesser import Question
 from shohin.runtime.speculation.history import History
 from shohin.runtime.speculation.odds import Odds
 
@@ -24,7 +24,7 @@ class Draft:
     """The sequence's guide, if it has one, has taken `tokens` as guesses."""
 
     def __init__(self, history: History, guide: Guide | None, longest: int, unsure: int) -> None:
-        """At most `longest` tokens, of which at most `unsure` are doubtful or cost a round of the model."""
+        """At most `longest` tokens, of which at most `unsure` are doubtful or cost a round of the guesser."""
         self.history = history
         self.tokens: list[int] = []
         self.reaches: list[float] = []
@@ -45,7 +45,7 @@ class Draft:
 
     @property
     def lag(self) -> int:
-        """The tokens that the draft model would have to read before its next guess."""
+        """The tokens that the guesser would have to read before its next guess."""
         return self.length - self.history.kv.computed
 
     def question(self) -> Question:
@@ -64,12 +64,12 @@ class Draft:
             self.unsure_left -= free.chance < SURE
             self._push(free)
 
-    def offer(self, token: int, odds: Odds, *other_odds: Odds) -> None:
-        """Add the draft model's guess, unless a free one is likelier."""
+    def offer(self, token: int, source: Source, odds: Odds, *other_odds: Odds) -> None:
+        """Add the guesser's token, unless a free one is likelier."""
         self._bets += [(len(self.tokens), token, each) for each in (odds, *other_odds)]
         self.unsure_left -= 1
         free = self._free
-        self._push(free if free and free.chance > odds.chance else Guess(token, odds.chance, "model"))
+        self._push(free if free and free.chance > odds.chance else Guess(token, odds.chance, source))
 
     def seconds_guess(self, token: int) -> bool:
         """Whether the free guess for the next position is `token`."""

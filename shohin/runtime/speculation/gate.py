@@ -15,7 +15,7 @@ _LEAST_PRICE = 0.04  # of a drafted token, whatever noisy timings say
 _MARGIN = 1.05  # by which a gain must exceed its cost, since both are estimates
 _PACE_STEP = 0.1
 _PLAIN_EVERY = 96  # steps; drafting is judged against a plain step, so that must be timed too
-_PROBING_SHARE = 0.005  # of the time, for trying a draft model that has not been paying
+_PROBING_SHARE = 0.005  # of the time, for trying a guesser that has not been paying
 _MOST_PROBING_SECONDS = 2.0
 
 
@@ -57,7 +57,7 @@ class Gate:
     def worth_guessing(
         self, reaches: Sequence[float], prospects: Sequence[Sequence[float]], each: float, once: float
     ) -> bool:
-        """Whether further rounds of the draft model should pay, at `each` seconds and `once` for all.
+        """Whether further rounds of the guesser should pay, at `each` seconds and `once` for all.
 
         `prospects` has the reaches expected of each round. One alone may not fill the tile that it opens.
         """
@@ -72,12 +72,12 @@ class Gate:
     def afford_probe(self, seconds: float) -> bool:
         """Whether enough has been saved up to spend `seconds` on a guess that is not expected to pay."""
         if min(self._probing_seconds, _MOST_PROBING_SECONDS) <= 2 * seconds:
-            return False  # half is kept for the cheap guesses that follow once the model has caught up
+            return False  # half is kept for the cheap guesses that follow once it has caught up
         self._probing_seconds = min(self._probing_seconds, _MOST_PROBING_SECONDS) - seconds
         return True
 
     def observe(self, batch: int, drafted: int, accepted: int, seconds: float, guessing: float) -> None:
-        """Note a step that took `seconds`, of which `guessing` went on rounds of the draft model."""
+        """Note a step that took `seconds`, of which `guessing` went on rounds of the guesser."""
         effort = seconds / (self.costs.scale * self._plain) if drafted else 1.0
         self._effort += _PACE_STEP * (effort - self._effort)
         self._yield += _PACE_STEP * (1 + accepted / batch - self._yield)

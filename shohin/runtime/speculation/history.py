@@ -5,7 +5,7 @@ from functools import cached_property
 
 from shohin.runtime.plan import Newcomer
 from shohin.runtime.sampling import Draws
-from shohin.runtime.speculation.draft_model import DraftKv
+from shohin.runtime.speculation.guesser import DraftKv
 from shohin.runtime.speculation.lookahead import AdaptiveLookahead
 from shohin.runtime.speculation.lookup import Lookup
 from shohin.runtime.speculation.odds import Odds
@@ -13,15 +13,15 @@ from shohin.runtime.speculation.odds import Odds
 
 class History:
     def __init__(
-        self, newcomer: Newcomer, lookahead: AdaptiveLookahead, model_odds: Odds, *, has_model: bool
+        self, newcomer: Newcomer, lookahead: AdaptiveLookahead, guesser_odds: Odds, *, has_guesser: bool
     ) -> None:
         self.terms = terms = newcomer.terms
         self.tokens = list(terms.prompt)
         self.lookahead = lookahead
         self.kv = DraftKv(terms.salt, terms.landmarks)
-        # The draft model samples as the target does.
-        self.draws: Draws | None = newcomer.open_draws() if has_model else None
-        self.model_odds = model_odds
+        # The guesser samples as the target does.
+        self.draws: Draws | None = newcomer.open_draws() if has_guesser else None
+        self.guesser_odds = guesser_odds
         # The model often joins the end of forced text to what follows, in one token.
         self.forced_odds, self.last_forced_odds = Odds(0.95), Odds(0.7)
 

@@ -1,4 +1,4 @@
-"""Choosing each step's drafts, from the grammar, from lookup and from the draft model."""
+"""Choosing each step's drafts, from the grammar, from lookup and from a draft model or head."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,8 @@ from shohin.runtime.plan import Clock, Gain, Newcomer, Plan, Proposal
 from shohin.runtime.settings import LONGEST_DRAFT
 from shohin.runtime.sizing import DRAFT_TOKENS
 from shohin.runtime.speculation.draft import SURE, Draft
-from shohin.runtime.speculation.draft_model import Answer, DraftModel
 from shohin.runtime.speculation.gate import Gate
+from shohin.runtime.speculation.guesser import Answer, Guesser, Reading
 from shohin.runtime.speculation.history import History
 from shohin.runtime.speculation.lookahead import AdaptiveLookahead, AdaptiveLookaheadConfig
 from shohin.runtime.speculation.odds import Odds
@@ -23,12 +23,12 @@ _TOKENS_A_STEP = 2
 class Speculator:
     """Call `draft`, run the plan, then call `learn`. With `fixed`, drafts have that length, paying or not."""
 
-    def __init__(self, model: DraftModel | None, fixed: int | None, clock: Clock) -> None:
-        self.model = model
+    def __init__(self, guesser: Guesser | None, fixed: int | None, clock: Clock) -> None:
+        self._guesser = guesser
         self._clock = clock
         self._fixed = fixed
         self._gate = Gate()
-        self._model_odds = Odds(0.65)
+        self._guesser_odds = Odds(0.65)
         self._odds_by_kind: dict[tuple[bool, bool, int], Odds] = {}
         self._histories: dict[int, History] = {}
         self._drafts: dict[int, Draft] = {}  # of the step that is out
@@ -45,7 +45,7 @@ class Speculator:
             return {}
         for share in plan.shares:
             history, guide = self._histories[share.sequence], guides.get(share.sequence)
-            is_promising = history.lookup.catch_up() > least_reach or self.model
+            is_promising = history.lookup.catch_up() > least_reach or self._guesser
             if guide or (is_promising and share.sequence not in guides):
                 longest = min(self._fixed or LONGEST_DRAFT, share.room)
                 self._drafts[share.sequence] = Draft(history, guide, longest, history.lookahead.k)
@@ -54,32 +54,42 @@ class Speculator:
     def learn(self, plan: Plan, gains: Sequence[Gain], seconds: float) -> None:
         """Note the outcome, and that the whole step, drafting included, took `seconds`."""
         drafted = accepted = 0
+        readings = []
         for share, gain in zip(plan.shares, gains, strict=True):
-            self._histories[share.sequence].extend(gain.tokens)
+            history = self._histories[share.sequence]
+            history.extend(gain.tokens)
+            if gain.hidden is not None:
+                readings.append(
+                    Reading(history.kv, history.tokens, share.start, gain.hidden, history.terms.gallery)
+                )
             if draft := self._drafts.pop(share.sequence, None):
                 draft.learn(gain.tokens)
                 drafted += len(draft.tokens)
                 accepted += len(gain.tokens[1:])
         if plan.shares and not (plan.has_prompts or self._fixed):
             self._gate.observe(len(plan.shares), drafted, accepted, seconds, self._guessing_seconds)
+        if self._guesser and readings:
+            self._guesser.follow(readings)
 
     def _follow(self, plan: Plan) -> None:
         for sequence in plan.leavers:
             history = self._histories.pop(sequence)
-            if self.model:
-                self.model.forget(history.kv)
+            if self._guesser:
+                self._guesser.forget(history.kv)
         for newcomer in plan.newcomers:
             self._histories[newcomer.sequence] = self._begin(newcomer)
 
     def _begin(self, newcomer: Newcomer) -> History:
         k = self._fixed
         lookahead = AdaptiveLookahead(AdaptiveLookaheadConfig(initial=k, min=k, max=k) if k else _LOOKAHEAD)
-        return History(newcomer, lookahead, Odds(self._model_odds.chance), has_model=self.model is not None)
+        return History(
+            newcomer, lookahead, Odds(self._guesser_odds.chance), has_guesser=self._guesser is not None
+        )
 
     def _propose(self, least_reach: float) -> dict[int, Proposal]:
         drafts = list(self._drafts.values())
-        if self.model:
-            self._consult(self.model, drafts, least_reach)
+        if self._guesser:
+            self._consult(self._guesser, drafts, least_reach)
         for draft in drafts:
             draft.extend(0.0, least_reach)
         ranked = [(reach, draft) for draft in drafts for reach in draft.reaches]
@@ -89,46 +99,48 @@ class Speculator:
         proposals = {sequence: draft.propose(counts[draft]) for sequence, draft in self._drafts.items()}
         return {sequence: proposal for sequence, proposal in proposals.items() if proposal.tokens}
 
-    def _consult(self, model: DraftModel, drafts: list[Draft], least_reach: float) -> None:
-        """Run rounds of the draft model, for all sequences at once, while they should pay."""
+    def _consult(self, guesser: Guesser, drafts: list[Draft], least_reach: float) -> None:
+        """Run rounds of the guesser, for all sequences at once, while they should pay."""
         for draft in drafts:
-            model.recall(draft.history.kv, draft.history.tokens)
+            guesser.recall(draft.history.kv, draft.history.tokens)
             draft.extend(SURE, least_reach)
         asking = drafts
-        while asking := self._choose_askers(model, asking, drafts, least_reach):
+        while asking := self._choose_askers(guesser, asking, drafts, least_reach):
             started = self._clock()
-            answers = model.answer(questions := [draft.question() for draft in asking])
+            answers = guesser.answer(questions := [draft.question() for draft in asking])
             self._guessing_seconds += self._clock() - started
             for draft, question, answer in zip(asking, questions, answers, strict=True):
                 if answer:
                     odds = self._odds_of(answer, draft, is_sampled=question.draw.sampler.temperature > 0)
-                    draft.offer(answer.token, odds, draft.history.model_odds, self._model_odds)
+                    draft.offer(
+                        answer.token, guesser.source, odds, draft.history.guesser_odds, self._guesser_odds
+                    )
                     draft.extend(SURE, least_reach)
             asking = [draft for draft, answer in zip(asking, answers, strict=True) if answer]
 
     def _choose_askers(
-        self, model: DraftModel, candidates: list[Draft], drafts: list[Draft], least_reach: float
+        self, guesser: Guesser, candidates: list[Draft], drafts: list[Draft], least_reach: float
     ) -> list[Draft]:
         able = [
             draft
             for draft in candidates
-            if draft.room > 0 and draft.unsure_left and draft.length <= model.context
+            if draft.room > 0 and draft.unsure_left and guesser.can_answer(draft.history.kv, draft.length)
         ]
         if self._fixed or not able:
             return able
-        hopeful = [draft for draft in able if draft.reach * draft.history.model_odds.chance > least_reach]
+        hopeful = [draft for draft in able if draft.reach * draft.history.guesser_odds.chance > least_reach]
         caught_up = [draft for draft in hopeful if draft.lag <= LONGEST_DRAFT + 1]
         in_hand = [reach for draft in drafts for reach in draft.reaches]
         for group in (hopeful, caught_up) if caught_up != hopeful else (hopeful,):
-            if group and self._gate.worth_guessing(in_hand, _prospects(group), *_seconds(model, group)):
+            if group and self._gate.worth_guessing(in_hand, _prospects(group), *_seconds(guesser, group)):
                 return group
         if self._guessing_seconds:
             return []
         nearest = min(able, key=lambda draft: draft.lag)
-        return [nearest] if self._gate.afford_probe(model.seconds(nearest.lag)) else []
+        return [nearest] if self._gate.afford_probe(guesser.seconds(nearest.lag)) else []
 
     def _odds_of(self, answer: Answer, draft: Draft, *, is_sampled: bool) -> Odds:
-        """Guesses are told apart by the model's confidence, by sampling, and by a free guess that agrees."""
+        """Guesses are told apart by their confidence, by sampling, and by a free guess that agrees."""
         band = min(int(answer.confidence * _CONFIDENCE_BANDS), _CONFIDENCE_BANDS - 1)
         seconded = draft.seconds_guess(answer.token)
         kind = is_sampled, seconded, band
@@ -143,14 +155,14 @@ def _prospects(drafts: list[Draft]) -> list[list[float]]:
     rounds: list[list[float]] = [[] for _ in range(LONGEST_DRAFT)]
     for draft in drafts:
         for depth in range(min(draft.room, draft.unsure_left)):
-            rounds[depth].append(draft.reach * draft.history.model_odds.chance ** (depth + 1))
+            rounds[depth].append(draft.reach * draft.history.guesser_odds.chance ** (depth + 1))
     return [reaches for reaches in rounds if reaches]
 
 
-def _seconds(model: DraftModel, drafts: list[Draft]) -> tuple[float, float]:
-    """The time of one round, and this step's share of the time for reading what the model has not."""
-    one_round = model.seconds(len(drafts))
-    reading = model.seconds(sum(draft.lag for draft in drafts)) - one_round
+def _seconds(guesser: Guesser, drafts: list[Draft]) -> tuple[float, float]:
+    """The time of one round, and this step's share of the time for reading what the guesser has not."""
+    one_round = guesser.seconds(len(drafts))
+    reading = guesser.seconds(sum(draft.lag for draft in drafts)) - one_round
     tokens_to_come = max(
         min(draft.history.tokens_left, max(_HOPED_FOR_TOKENS, draft.history.generated)) for draft in drafts
     )

@@ -100,7 +100,7 @@ def test_text_after_a_picture_runs_ahead_and_keeps_its_hidden_states(hasty, earl
     for position in 0, 1, 2, 3, 9:
         generation.spans[0].inputs = Inputs({}, np.array([[position + 5, position, position + 9]]))
         generation.step()
-        assert np.array_equal(hasty.tested.hidden(0), hasty.reference.hidden(0))
+        assert np.array_equal(hasty.tested.hidden(), hasty.reference.hidden())
     assert early_steps[-3:] == [True, True, False]
 
 

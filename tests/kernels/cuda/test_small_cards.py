@@ -1,13 +1,18 @@
 """Bonsai's shapes on the cards that people own, with their memory simulated and no weight read."""
 
 from contextlib import closing
+from dataclasses import replace
 from functools import cache
 from itertools import count
+from time import perf_counter
 
 import numpy as np
 import pytest
 
 from shohin import BackendError, EngineSettings
+from shohin.actors.crew import Crew
+from shohin.actors.post import Post
+from shohin.kernels.backend import no_progress
 from shohin.kernels.cuda import CudaBackend
 from shohin.kernels.cuda.kernels import round_up
 from shohin.kernels.cuda.parameters import Matrix
@@ -16,6 +21,7 @@ from shohin.kernels.layers import Attention, DeltaNet, Linear, Norm, Rope
 from shohin.kernels.rotation import Rotation
 from shohin.kernels.weights import Weight
 from shohin.models.decoder import Block, Decoder
+from shohin.models.draft_head import DraftHead, HeadNetwork
 from shohin.runtime.sizing import choose_capacity
 from tests.kernels.cuda.emulator import Emulator
 from tests.support.toy_model import toy_model
@@ -100,6 +106,31 @@ def test_it_loads_with_a_useful_context(monkeypatch, model, card):
     assert capacity.context >= 4096
     with closing(backend.load(model.network, capacity.limits)):
         assert backend.free_memory() >= 200 << 20  # for the kernels and their graphs
+
+
+@pytest.mark.parametrize(("gigabytes", "has_likely"), [(8, False), (12, True)])
+def test_a_draft_head_borrows_the_tables_and_fits_beside_27b(monkeypatch, gigabytes, has_likely):
+    def weights(columns, *rows):
+        return tuple(Weight(FORMATS["Q4_0"].layout, each, columns, None) for each in rows)
+
+    monkeypatch.setattr(Matrix, "tiles", lambda _: ())
+    monkeypatch.setattr(Weight, "nbytes", 0)
+    model, backend = bonsai("27B", "PTQ1_0", rotated=True), CudaBackend(Card(gigabytes, 46, (8, 6)))
+    target, attention, norm = model.network, model.network.blocks[3].mixer, model.network.head.norm
+    block = Block(
+        Linear(weights(5120, attention.columns), norm),
+        attention,
+        Linear(weights(attention.rows, 5120)),
+        Linear(weights(5120, 17408, 17408), norm, gated=True),
+        Linear(weights(17408, 5120)),
+    )
+    inputs = (Linear(weights(5120, 5120), norm) for _ in range(2))
+    network = HeadNetwork(target.embedding, *inputs, block, target.head)
+    model.draft_head = DraftHead(replace(target, gives_hidden=True), network, network.likely_part(), 0)
+    capacity = choose_capacity(settings := EngineSettings(), model, backend)
+    assert capacity.head.has_likely == has_likely and capacity.context >= 4096
+    with closing(Crew(Post(), model, None, backend, capacity, settings, no_progress, perf_counter)):
+        assert backend.free_memory() >= 200 << 20
 
 
 def test_what_does_not_fit_is_refused_with_the_sizes():

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from shohin import EngineError
 from shohin.grammar import Matcher
-from shohin.runtime.speculation.draft_model import DraftKv
+from shohin.runtime.speculation.guesser import DraftKv
 from tests.support.rig import Rig, prompt
 from tests.support.toy_model import (
     END,
@@ -116,6 +116,10 @@ def test_no_schedule_changes_an_answer(
         step_tokens=step_tokens,
         prefix_cache=prefix_cache,
     )
+    play(rig, events)
+
+
+def play(rig, events):
     expected = {}
     for event, (tokens, max_tokens, options), number in events:
         if event == "add" or not expected:
