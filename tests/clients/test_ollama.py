@@ -7,8 +7,10 @@ import pydantic
 import pytest
 
 from tests.support.encoders import TEXTS, expected, write_encoder
+from tests.support.photos import swatch
 from tests.support.server import HELLO, live_server
 from tests.support.tools import tagged
+from tests.support.vision_files import write_seeing_model
 
 pytestmark = pytest.mark.slow
 
@@ -119,3 +121,14 @@ def test_langchains_streamed_tool_loop(server, langchain):
 
 def test_langchains_structured_output_from_random_weights(langchain):
     assert isinstance(langchain(reasoning=False).with_structured_output(Verdict).invoke("Well?"), Verdict)
+
+
+def test_pictures_as_paths_and_bytes(ollama, tmp_path):
+    (path := tmp_path / "red.png").write_bytes(swatch())
+    with live_server(write_seeing_model(tmp_path)) as server, ollama.Client(server.url) as client:
+        options = {"num_predict": 1}
+        plain = client.generate("any", "Hello", options=options)
+        once = client.generate("any", "Hello", images=[swatch()], options=options)
+        twice = client.chat("any", [HELLO[0] | {"images": [path, str(path)]}], options=options)
+    tokens = [each.prompt_eval_count - plain.prompt_eval_count for each in (once, twice)]
+    assert tokens == [66, 132]

@@ -43,7 +43,8 @@ def test_pages_and_a_checkpoint_on_disk_are_found(path, tmp_path):
 @each_stored("chat.json")
 def test_a_saved_chat_is_loaded_whole(path):
     stored, loaded = json.loads(path.read_text(encoding="utf-8")), load_transcript(path)
-    assert msgspec.to_builtins(loaded) == {key: stored[key] for key in ("model", "settings", "messages")}
+    saved = json.loads(msgspec.json.encode(loaded))
+    assert saved == {key: stored[key] for key in ("model", "settings", "messages")}
     assert loaded.settings.keys() <= SETTABLE.keys()
 
 

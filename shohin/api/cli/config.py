@@ -49,12 +49,14 @@ def read_text(path: str, most_bytes: int = MAX_TEXT_BYTES) -> str:
 def read_bytes(path: str, most: int) -> bytes:
     try:
         with Path(path).expanduser().open("rb") as file:
-            raw = file.read(most + 1)
+            raw = bytearray()
+            while len(raw) <= most and (piece := file.read(1 << 20)):  # a read allocates all that it asks for
+                raw += piece
     except (OSError, ValueError, RuntimeError) as error:  # a name may hold a NUL, or ~ and no user's name
         raise SettingsError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     if len(raw) > most:
         raise SettingsError(f"{path} is larger than {most >> 20} MiB")
-    return raw
+    return bytes(raw)
 
 
 def read_config(path: str) -> dict[str, Any]:

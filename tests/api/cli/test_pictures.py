@@ -82,7 +82,7 @@ def test_a_batch_names_files_as_the_library_does(shohin, flags, seeing_model):
     sources = "red.png", RED, Image.new("RGB", (64, 64), "red"), BLUE
     with SyncEngine(seeing_model, backend="reference", picture_tokens=4) as engine:
         inputs = [{"messages": "Hi", "images": [each]} for each in sources]
-        answers = engine.map(inputs, progress_bar=False, top_logprobs=0, **OPTIONS)
+        answers = engine.map(inputs, progress_bar=False, top_logprobs=1, **OPTIONS)
         *red, blue = (each.choices[0].logprobs[0].logprob for each in answers)
     in_batch = first["response"]["body"]["choices"][0]["logprobs"]["content"][0]["logprob"]
     assert red == pytest.approx([in_batch] * 3) and blue != pytest.approx(in_batch)

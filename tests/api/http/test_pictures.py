@@ -78,7 +78,9 @@ def test_every_protocol_shows_the_model_the_same(seeing, bodies):
 
 def test_the_sdks_get_answers_that_depend_on_the_pixels(seeing):
     def answer(file):
-        [choice] = seeing.chat(**from_the_user(data_url(file))[CHAT], logprobs=True, extra_body=OPTIONS).choices
+        [choice] = seeing.chat(
+            **from_the_user(data_url(file))[CHAT], logprobs=True, extra_body=OPTIONS
+        ).choices
         return choice.message.content, choice.logprobs
 
     assert answer(RED)[1] != answer(BLUE)[1]
@@ -132,7 +134,8 @@ def test_a_damaged_one_gets_a_400_and_none_is_logged(seeing, caplog):
         replies = post_each(seeing, from_the_user(in_base64(file)))
         assert {each.status_code for each in replies} == {status}
     assert all("damaged or cut short" in each.text for each in replies)
-    assert "invalid_image" in caplog.text and in_base64(RED)[:12] not in caplog.text
+    logged = repr([vars(record) for record in caplog.records])
+    assert "invalid_image" in logged and in_base64(RED)[:12] not in logged and "IHDR" not in logged
 
 
 def test_only_pictures_may_make_a_body_large(seeing, monkeypatch):

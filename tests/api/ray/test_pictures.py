@@ -14,10 +14,15 @@ pytestmark = [pytest.mark.ray, pytest.mark.skipif(sys.platform == "win32", reaso
 
 
 def test_a_large_picture_reaches_a_replica_and_a_follow_up_finds_it_there(tmp_path):
-    model, asked = write_seeing_model(tmp_path), said("user", [image_part(data_url(swatch().ljust(12 << 20)))])
+    model, asked = (
+        write_seeing_model(tmp_path),
+        said("user", [image_part(data_url(swatch().ljust(12 << 20)))]),
+    )
     with (
         tempfile.TemporaryDirectory(dir="/tmp") as folder,  # pytest's are too long for a socket's path
-        serving_replicas(model, tmp_path / "log", "--replicas", "2", env=os.environ | {"RAY_TMPDIR": folder}) as ray,
+        serving_replicas(
+            model, tmp_path / "log", "--replicas", "2", env=os.environ | {"RAY_TMPDIR": folder}
+        ) as ray,
         ray.client() as client,
     ):
         first, second, damaged = (

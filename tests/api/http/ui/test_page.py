@@ -1,14 +1,12 @@
 """The page in real browsers, against live servers."""
 
 import base64
-import io
 import json
 import re
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from PIL import Image
 from playwright.sync_api import expect
 
 from tests.support.browser import (
@@ -24,8 +22,10 @@ from tests.support.browser import (
     sent_by,
     wait_for_the_answer,
 )
+from tests.support.photos import swatch
 from tests.support.renders import OPTIONS, PROMPT, pixels_of
 from tests.support.server import CHAT, HELLO, eventually, live_server
+from tests.support.vision_files import write_seeing_model
 
 pytestmark = pytest.mark.slow
 
@@ -196,19 +196,27 @@ class TestAnswers:
         sent = sent_by(page, lambda: ask(page, "Hello"))
         assert said_in(sent) == ["a.md:\n````\n```\né\n````\n\nB.TXT:\n```\n木\n```\n\nHello"]
 
-    def test_pictures_go_to_a_model_that_sees(self, visit, served_model, monkeypatch):
-        monkeypatch.setattr("shohin.api.catalog.entry.abilities_of", lambda _: {"chat", "see"})
-        small, wide = io.BytesIO(), io.BytesIO()
-        Image.new("RGB", (4, 4), "red").save(small, "png")
-        Image.new("RGB", (3072, 8), "red").save(wide, "png")
-        with live_server(served_model) as server:
+    @pytest.mark.each_browser
+    def test_pictures_go_to_a_model_that_sees_and_another_is_told_of_them(
+        self, visit, served_model, tmp_path
+    ):
+        small, wide = swatch(size=(4, 4)), swatch(size=(3072, 32))
+        other = {"blind": {"model": str(served_model)}}
+        with live_server(write_seeing_model(tmp_path), models=other, max_tokens=1) as server:
             page = visit(server.url)
-            give_files(page, "paste", [("a.png", "image/png", each.getvalue()) for each in (small, wide)])
+            give_files(page, "paste", [("a.png", "image/png", each) for each in (small, wide)])
             expect(page.locator(".entry img")).to_have_count(2)
+            server.will_say("A")
             [[*pictures, text]] = said_in(sent_by(page, lambda: ask(page, "Hello")))
+            expect(page.locator(".answer")).to_have_text("A")
+            page.reload()
+            expect(page.locator(".asked img")).to_have_count(2)
+            page.get_by_role("combobox", name="Model").select_option("blind")
+            told, _, _ = said_in(sent_by(page, lambda: ask(page, "More")))
         assert text == {"type": "text", "text": "Hello"}
+        assert told == "(picture left out: a.png)\n" * 2 + "Hello"
         first, second = (content_of(each["image_url"]["url"]) for each in pictures)
-        assert first == small.getvalue() and pixels_of(second)[0] == (1536, 4)
+        assert first == small and pixels_of(second)[0] == (1536, 16)
 
 
 class TestOptions:
