@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 from PIL import Image
@@ -15,6 +16,7 @@ MOST_BYTES = 256 << 20
 
 Source = str | bytes | bytearray | memoryview | os.PathLike[str] | Image.Image  # text is base64
 
+_KINDS = "image", "image_url", "input_image"
 _OBJECTS = bytes, bytearray, memoryview, os.PathLike, Image.Image
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 _ADDRESS = re.compile(r"\s*(\w{1,16}://|(file|blob):)", re.IGNORECASE)
@@ -29,7 +31,7 @@ class UnusablePictureError(Exception):
 def source_in(part: Any) -> Source | None:
     """The picture in a part, as OpenAI, Anthropic, MCP or transformers writes it. Empty if it lacks one."""
     match part:
-        case {"type": "image" | "image_url" | "input_image"}:
+        case {"type": kind} if kind in _KINDS:
             outer = part.get("image_url") or part.get("source") or part
             held = map(outer.get, ("url", "data", "image", "path")) if isinstance(outer, Mapping) else [outer]
             return next((each for each in held if isinstance(each, (str, *_OBJECTS))), "")
@@ -45,12 +47,19 @@ def sources_in(messages: object) -> Iterator[object]:
     """Those of messages that have yet to be checked. Anthropic's user hands back a tool's result."""
     for message in (each for each in listed(messages) if isinstance(each, Mapping)):
         yield from listed(message.get("images"))
-        for part in (each for each in listed(message.get("content")) if not isinstance(each, str)):
+        for part in filter(_may_hold_one, listed(message.get("content"))):
             match message, part:
                 case {"role": "user"}, {"type": "tool_result", "content": list(inner)}:
                     yield from filter(None, map(source_in, inner))
                 case _ if source := source_in(part):
                     yield source
+
+
+def _may_hold_one(part: object) -> bool:
+    """Quickly, since the event loop may be asking it of every value in a body."""
+    if isinstance(part, dict):
+        return (kind := part.get("type")) in _KINDS or kind == "tool_result"
+    return not isinstance(part, (str, int, float, list, NoneType))
 
 
 def with_images(messages: object, images: object) -> list[Any]:
@@ -70,7 +79,7 @@ def with_images(messages: object, images: object) -> list[Any]:
 def listed(value: object) -> list[Any]:
     if isinstance(value, list | tuple):
         return list(value)
-    return [] if value is None else [value]
+    return [] if value is None or (isinstance(value, str) and not value) else [value]
 
 
 def file_of(source: Source) -> bytes | Image.Image:

@@ -66,7 +66,7 @@ def test_every_spelling_gives_the_same_pixels(write, tmp_path, monkeypatch):
 def test_they_keep_their_places_when_results_are_put_in_order(write):
     a, b, c, d = (swatch(size=(side, side)) for side in (1, 2, 3, 4))
     messages = [said("user", ["x", "y", a, "z"]), calls("p", "q"), result("q", [c]), result("p", [b])]
-    text, pictures = write([*messages, said("user", "w")], images=d)
+    text, pictures = write([*messages, said("user", "w", images="")], images=d)
     assert text.startswith("user:x\ny#z;") and text.endswith("#</tool_response>;user:#w;")
     assert [each.size[0] for each in pictures] == [1, 2, 3, 4]
 
