@@ -8,7 +8,7 @@ ARG EXTRAS=""
 WORKDIR /src
 COPY pyproject.toml README.md LICENSE ./
 COPY shohin shohin
-RUN python3 -m venv /opt/shohin && /opt/shohin/bin/pip install --no-cache-dir ".[${EXTRAS}]"
+RUN python3 -m venv /opt/shohin && /opt/shohin/bin/pip install --no-cache-dir ".${EXTRAS:+[$EXTRAS]}"
 
 FROM ${BASE}
 COPY --from=installed /opt/shohin /opt/shohin

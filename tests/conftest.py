@@ -1,4 +1,6 @@
+import ctypes
 import signal
+import sys
 
 import pytest
 from hypothesis import settings
@@ -15,6 +17,8 @@ settings.load_profile("repeatable")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 if hasattr(signal, "SIGHUP"):  # nohup does the same to this one
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
+if sys.platform == "win32":  # as a new group of processes does to Ctrl-C
+    ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
 
 
 def pytest_runtest_setup():

@@ -17,12 +17,32 @@ from shohin.api.stream import Stream, SyncStream
 from shohin.errors import EngineError
 from shohin.models.encoder import Task
 from shohin.runtime.language import Language
-from shohin.runtime.results import Result, WorkloadStats
+from shohin.runtime.results import Delta, Result, WorkloadStats
 from shohin.runtime.typed import Value
 
 __all__ = ["SyncEncoder", "SyncEngine", "SyncStream"]
 
 Inner = TypeVar("Inner", Engine, Encoder)
+
+
+class Streaming:
+    """A request that `with` gives as a `SyncStream`, and that `for` reads delta by delta.
+
+    Either validates and admits it. Leaving the block or the loop cancels it.
+    """
+
+    def __init__(self, block: AbstractContextManager[SyncStream]) -> None:
+        self._block = block
+
+    def __enter__(self) -> SyncStream:
+        return self._block.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._block.__exit__(*exception)
+
+    def __iter__(self) -> Iterator[Delta]:
+        with self as stream:
+            yield from stream
 
 
 class _Blocking(Generic[Inner]):
@@ -121,15 +141,11 @@ class SyncEngine(_Blocking[Engine]):
     def tokenize_chat(self, messages: Messages, **options: Any) -> list[int]:
         return self._opened().held.tokenize_chat(messages, **options)
 
-    def stream_chat(self, messages: Messages, **options: Any) -> AbstractContextManager[SyncStream]:
-        """Entering validates and admits the request, and leaving cancels it."""
-        return self._stream(lambda engine: engine.stream_chat(messages, **options))
+    def stream_chat(self, messages: Messages, **options: Any) -> Streaming:
+        return Streaming(self._stream(lambda engine: engine.stream_chat(messages, **options)))
 
-    def stream_complete(
-        self, prompt: str | Sequence[int], **options: Any
-    ) -> AbstractContextManager[SyncStream]:
-        """Entering validates and admits the request, and leaving cancels it."""
-        return self._stream(lambda engine: engine.stream_complete(prompt, **options))
+    def stream_complete(self, prompt: str | Sequence[int], **options: Any) -> Streaming:
+        return Streaming(self._stream(lambda engine: engine.stream_complete(prompt, **options)))
 
     @overload
     def map(

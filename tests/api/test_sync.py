@@ -49,7 +49,7 @@ def ctrl_c_when(condition):
 
     def press():
         eventually(condition)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
@@ -95,6 +95,15 @@ def test_threads_share_batches_and_get_their_own_answers(toy):
             eventually(lambda: len(engine._portal.held._supervisor._open) == 8)
         assert list(together) == alone
     assert max(map(len, toy.steps)) > 1
+
+
+def test_a_stream_needs_no_with_and_leaving_its_loop_cancels_it(toy):
+    with SyncEngine() as engine:
+        deltas = engine.stream_complete("a", seed=1, max_tokens=20)
+        assert "".join(delta.text for delta in deltas) == engine.complete("a", seed=1, max_tokens=20).text
+        for _ in engine.stream_complete("a"):
+            break
+        eventually(lambda: ended(engine, "cancelled") == 1)
 
 
 def test_errors_arrive_as_they_are(toy):

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from shohin.api.batch.output import open_output
 from shohin.api.cli.commands import app
 from shohin.kernels.reference.executor import ReferenceExecutor
 from tests.support.encoders import write_encoder
+from tests.support.processes import started, stop
 from tests.support.server import PATIENCE, eventually
 
 OPTIONS = {"seed": 1, "max_tokens": 4, "ignore_eos": True}
@@ -200,21 +202,18 @@ def test_an_engine_that_fails_leaves_its_lines_for_the_next_run(batch, library, 
     assert written("text") == [library["hi"]] * 2
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_after_ctrl_c_and_a_kill_no_line_is_lost_or_doubled(batch, on_tiny_model, library):
     content, output = jsonl(*({"id": number, "prompt": "hi"} for number in range(60))), Path("out.jsonl")
     command = [sys.executable, "-m", "shohin", "batch", "-", "-o", output, *on_tiny_model, *FLAGS]
     output.touch()
-    for number, status in (signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL):
+    for end in partial(stop, number=signal.SIGINT), subprocess.Popen.kill:
         size = output.stat().st_size
-        with subprocess.Popen([*command, "--max-sequences", "1"], stdin=subprocess.PIPE) as process:
+        with started(*command, "--max-sequences", "1", stdin=subprocess.PIPE) as process:
             # The pipe stays open, so the batch cannot end first.
             process.stdin.write(b"".join(content.splitlines(keepends=True)[: len(written()) + 20]))
             process.stdin.flush()
-            try:
-                eventually(lambda: output.stat().st_size > size)  # noqa: B023
-            finally:
-                process.send_signal(number)
-            assert process.wait(PATIENCE) == status
+            eventually(lambda: output.stat().st_size > size)  # noqa: B023
+            end(process)
+            assert (process.wait(PATIENCE) == 130) == (end is not subprocess.Popen.kill)
     assert "Going on after" in batch(content)[1]
     assert (written("custom_id"), set(written("text"))) == (list(range(60)), {library["hi"]})

@@ -7,28 +7,20 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
 import pytest
 
 from shohin.models import load_model
+from tests.support.processes import started, stop
 from tests.support.server import CHAT, HELLO, LOOPS, PATIENCE, events_in
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and terminals")
+needs_a_pty = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no pseudo-terminal device")
 
 SHOHIN = (sys.executable, "-m", "shohin")
+LOGGED = {"stderr": subprocess.PIPE, "text": True}
 REQUEST_ID, TRACE_ID = "ab" * 16, "cd" * 16
-
-
-@contextmanager
-def started(*command, **streams):
-    with subprocess.Popen(command, **(streams or {"stderr": subprocess.PIPE, "text": True})) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 def with_patch(patch):
@@ -50,10 +42,10 @@ def serving(on_tiny_model):
 def test_sigterm_drains_and_the_log_follows_the_request(serving, loop):
     headers = {"X-Request-ID": REQUEST_ID, "traceparent": f"00-{TRACE_ID}-{'e' * 16}-01"}
     body = {"messages": HELLO, "stream": True, "max_tokens": 100}
-    with started(*SHOHIN, *serving, "--loop", loop, "--ignore-eos") as process:
+    with started(*SHOHIN, *serving, "--loop", loop, "--ignore-eos", **LOGGED) as process:
         url = wait_for_line(process, "ready")["url"]
         with httpx.stream("POST", url + CHAT, json=body, headers=headers, trust_env=False) as response:
-            process.send_signal(signal.SIGTERM)
+            stop(process)
             *_, last, done = events_in(response.read().decode())
         log = process.stderr.read()
         assert process.wait(PATIENCE) == 0
@@ -69,7 +61,7 @@ def test_a_dead_engine_ends_the_process_with_a_failure(serving):
     patch = (
         "ReferenceBackend.load = lambda *_: types.SimpleNamespace(run=lambda _: 1 / 0, close=lambda: None)"
     )
-    with started(*with_patch(patch), *serving) as process:
+    with started(*with_patch(patch), *serving, **LOGGED) as process:
         url = wait_for_line(process, "ready")["url"]
         assert httpx.post(url + CHAT, json={"messages": HELLO}, trust_env=False).status_code == 500
         assert "the engine has failed" in process.stderr.readlines()[-1]
@@ -78,15 +70,15 @@ def test_a_dead_engine_ends_the_process_with_a_failure(serving):
 
 def test_a_signal_does_not_wait_for_loading(serving):
     patch = "ReferenceBackend.load = lambda *given: (given[-1]('Compiling', 0, 1), time.sleep(3600))"
-    with started(*with_patch(patch), *serving) as process:
+    with started(*with_patch(patch), *serving, **LOGGED) as process:
         wait_for_line(process, "Compiling")
-        process.send_signal(signal.SIGINT)
+        stop(process, signal.SIGINT)
         assert process.wait(PATIENCE) == 130
 
 
 def test_a_log_that_nobody_reads_is_dropped_and_counted(serving):
     patch = "import shohin.api.cli.stderr as stderr; stderr._BACKLOG_BYTES = 4096"
-    with started(*with_patch(patch), *serving) as process:
+    with started(*with_patch(patch), *serving, **LOGGED) as process:
         url = wait_for_line(process, "ready")["url"]
         with httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE) as http:
             for _ in range(300):
@@ -94,7 +86,7 @@ def test_a_log_that_nobody_reads_is_dropped_and_counted(serving):
             [counted] = re.findall(
                 r"^shohin_dropped_log_lines_total (.+)", http.get("/metrics").text, re.MULTILINE
             )
-        process.terminate()
+        stop(process)
         lines = [json.loads(line) for line in process.stderr]
     told = sum(line.get("lines", 0) for line in lines)
     assert 0 < float(counted) == 300 - sum(line["event"] == "replied" for line in lines) <= told
@@ -102,12 +94,12 @@ def test_a_log_that_nobody_reads_is_dropped_and_counted(serving):
 
 @pytest.mark.slow
 def test_a_stalled_log_does_not_delay_the_exit(serving):
-    with started(*SHOHIN, *serving) as process:
+    with started(*SHOHIN, *serving, **LOGGED) as process:
         url = wait_for_line(process, "ready")["url"]
         with httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE) as http:
             for _ in range(300):
                 http.get("/" + "a" * 200)
-        process.terminate()
+        stop(process)
         assert process.wait(PATIENCE) == 0
 
 
@@ -118,7 +110,7 @@ def test_ctrl_c_during_an_import_is_one_line(on_tiny_model, module):
     done = subprocess.run(
         [sys.executable, "-c", program, "info", *on_tiny_model], capture_output=True, check=False
     )
-    assert (done.returncode, done.stderr) == (130, b"shohin: interrupted\n")
+    assert (done.returncode, done.stderr.splitlines()) == (130, [b"shohin: interrupted"])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
@@ -141,6 +133,7 @@ def test_a_taken_port_is_reported_before_the_model_is_looked_for(tmp_path):
     )
 
 
+@needs_a_pty
 def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(on_tiny_model, tiny_model, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("PROMPT_TOOLKIT_NO_CPR", "1")
@@ -160,13 +153,14 @@ def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(on_tiny_model, tiny_model, mo
         for _ in range(2):
             os.write(keyboard, b"go\r")
             read_until(b"zzz")
-            process.send_signal(signal.SIGINT)
+            stop(process, signal.SIGINT)
             assert read_until(b">").count(b"z") < 4000
         os.write(keyboard, b"\x04")
         assert process.wait(PATIENCE) == 0
     os.close(keyboard)
 
 
+@needs_a_pty
 def test_a_server_greets_a_terminal(tiny_model):
     keyboard, terminal = os.openpty()
     command = [*SHOHIN, "serve", tiny_model, "--backend", "reference", "--port", "0", "-c", "2048"]
