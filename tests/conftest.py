@@ -1,6 +1,7 @@
 import ctypes
 import signal
 import sys
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -23,6 +24,13 @@ if sys.platform == "win32":  # as a new group of processes does to Ctrl-C
 
 def pytest_runtest_setup():
     forget_threads()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_metal_by_default():
+    """On a Mac, a test that names no back end would get MLX, which has a suite of its own."""
+    with mock.patch("shohin.kernels.registry.is_apple_silicon", lambda: False):
+        yield
 
 
 @pytest.fixture(params=["asyncio", "trio"])

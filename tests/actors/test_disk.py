@@ -13,14 +13,14 @@ import pytest
 from shohin import Engine, EngineError, SettingsError
 from shohin.runtime.disk.folder import Folder
 from tests.support.backends import open_for_test
-from tests.support.disk_rig import files_in
+from tests.support.disk_rig import files_in, needs_kv_disk
 from tests.support.hybrid_files import write_tiny_hybrid
 from tests.support.model_files import write_tiny_model
 from tests.support.rig import prompt
 from tests.support.threads import engine_threads
 from tests.support.toy_model import until
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, needs_kv_disk]
 
 PROMPT, OPTIONS = prompt(200), {"max_tokens": 6, "seed": 1, "logprobs": True, "ignore_eos": True}
 

@@ -58,7 +58,6 @@ def loads(monkeypatch):
             """The hybrid stands for a large model."""
             return Footprint(6000 << 20 if network.kv_shape.slot_pages else 0, 300 << 20)
 
-    monkeypatch.setattr(registry, "is_apple_silicon", lambda: False)
     monkeypatch.setattr(registry, "find_spec", lambda name: name == "cupy")
     monkeypatch.setattr(registry, "probe", lambda *_: 0)
     monkeypatch.setattr(registry, "CpuBackend", Cpu)

@@ -17,6 +17,7 @@ from shohin.api.cli.commands import app
 from shohin.api.cli.config import FROM_FILE, KINDS, read_config, resolve
 from shohin.api.cli.transcript import load_transcript
 from tests.stored.make_files import ask_with_disk, behaviour_of
+from tests.support.disk_rig import needs_kv_disk
 
 HERE = Path(__file__).parent
 
@@ -34,6 +35,7 @@ def test_a_converted_model_behaves_as_it_did(path):
     assert anyio.run(behaviour_of, path) == expected
 
 
+@needs_kv_disk
 @each_stored("kv_disk")
 def test_pages_and_a_checkpoint_on_disk_are_found(path, tmp_path):
     shutil.copytree(path, tmp_path / f"shohin-kv-{os.geteuid()}")

@@ -1,7 +1,10 @@
 """The rig with a disk, whose jobs are done by hand as its steps are."""
 
+import sys
 from collections import deque
 from concurrent.futures import Future
+
+import pytest
 
 from shohin.kernels.kv import PAGE_TOKENS, page_precision, pages_for
 from shohin.runtime.disk.cache import DiskCache
@@ -12,6 +15,8 @@ from tests.support.rig import Rig
 from tests.support.toy_model import KV_SHAPE, ToyBackend
 
 FILE_BYTES = 48 + KV_SHAPE.page_bytes
+
+needs_kv_disk = pytest.mark.skipif(sys.platform == "win32", reason="kv_disk is not available on Windows")
 
 
 class Helper:

@@ -114,7 +114,8 @@ def installed_hub(folder):
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
         }.items():
             patch.setattr(f"huggingface_hub.constants.{name}", value)
-        patch.setenv("HOME", str(folder / "home"))  # where Ollama and LM Studio would have models
+        for name in "HOME", "USERPROFILE":  # where Ollama and LM Studio would have models
+            patch.setenv(name, str(folder / "home"))
         patch.setenv("OLLAMA_MODELS", str(folder / "home/.ollama/models"))
         patch.setattr("shohin.models.hub.remote.sleep", hub.waited.append)
         yield hub

@@ -1,6 +1,8 @@
 """Commands in processes of their own, as a user starts and stops them."""
 
+import os
 import re
+import select
 import signal
 import subprocess
 import sys
@@ -40,6 +42,14 @@ def stop(process, number=signal.SIGTERM):
         subprocess.run([sys.executable, "-S", "-c", _PRESS_CTRL_C, str(process.pid)], check=True)
     else:
         process.send_signal(number)
+
+
+def exit_status(process, terminal):
+    """On macOS, a process does not end until all that it wrote to its terminal has been read."""
+    with suppress(OSError):  # which is how Linux tells of the end
+        while select.select([terminal], [], [], PATIENCE)[0] and os.read(terminal, 1 << 16):
+            pass
+    return process.wait(PATIENCE)
 
 
 @contextmanager

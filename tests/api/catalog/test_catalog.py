@@ -20,6 +20,7 @@ from shohin.api.catalog.catalog import Catalog
 from shohin.api.catalog.lineup import Lineup
 from shohin.kernels.backend import no_progress
 from shohin.kernels.reference import ReferenceBackend
+from tests.support.disk_rig import needs_kv_disk
 from tests.support.encoders import write_encoder
 from tests.support.hub import installed_hub
 from tests.support.model_files import write_tiny_model
@@ -304,6 +305,7 @@ async def test_the_image_model_and_an_engine_take_turns_in_one_budget(memory, pa
 
 
 @on_one_loop
+@needs_kv_disk
 async def test_a_prompt_outlives_its_models_unloading_if_pages_go_to_disk(memory):
     async def cached(name):
         async with borrow(catalog, name) as engine:

@@ -13,7 +13,7 @@ import httpx
 import pytest
 
 from shohin.models import load_model
-from tests.support.processes import started, stop
+from tests.support.processes import exit_status, started, stop
 from tests.support.server import CHAT, HELLO, LOOPS, PATIENCE, events_in
 
 needs_a_pty = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no pseudo-terminal device")
@@ -156,7 +156,7 @@ def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(on_tiny_model, tiny_model, mo
             stop(process, signal.SIGINT)
             assert read_until(b">").count(b"z") < 4000
         os.write(keyboard, b"\x04")
-        assert process.wait(PATIENCE) == 0
+        assert exit_status(process, keyboard) == 0
     os.close(keyboard)
 
 

@@ -12,6 +12,7 @@ import pytest
 from prompt_toolkit.history import FileHistory
 
 from tests.support.pictures import iterm2_pictures, kitty_pictures
+from tests.support.processes import exit_status
 from tests.support.renders import FLAGS, PROMPT, pixels_of
 from tests.support.server import PATIENCE
 
@@ -39,6 +40,9 @@ class Terminal:
                 assert select.select([self._device], [], [], PATIENCE)[0], self.screen
                 self.screen += os.read(self._device, 1 << 16)
             self._seen = found + len(text)
+
+    def exit_status(self):
+        return exit_status(self.process, self._device)
 
 
 @pytest.fixture
@@ -74,7 +78,7 @@ def test_a_session_in_kitty(start, tmp_path, expected):
     terminal.type(b" 1\r:size 48x32\r" + PROMPT.encode() + b"\r")
     terminal.wait_for(b"a-red-fox-7.png", b"sampling", READY)
     terminal.type(b"\x04")
-    assert terminal.process.wait(PATIENCE) == 0
+    assert terminal.exit_status() == 0
     [(_, shown)], [saved] = kitty_pictures(terminal.screen), tmp_path.glob("*.png")
     assert shown == saved.read_bytes() and pixels_of(shown) == expected
     [history] = tmp_path.rglob("repl-history")
@@ -102,7 +106,7 @@ def test_an_unknown_terminal_is_asked(start, answer, pictures):
     terminal.wait_for(b"a=q", b"\x1b[c")
     terminal.type(answer + b"\x1b[?62;4c")
     terminal.wait_for(b"a-red-fox-7.png", b"sampling")
-    assert (terminal.process.wait(PATIENCE), len(kitty_pictures(terminal.screen))) == (0, pictures)
+    assert (terminal.exit_status(), len(kitty_pictures(terminal.screen))) == (0, pictures)
 
 
 @pytest.mark.slow
@@ -126,4 +130,4 @@ def test_ctrl_c_ends_the_command_and_leaves_no_file(start, tmp_path):
     terminal.wait_for(b"Sampling")
     terminal.type(b"\x03")
     terminal.wait_for(b"\x1b[?25h")  # the cursor is back
-    assert terminal.process.wait(PATIENCE) == 130 and not list(tmp_path.iterdir())
+    assert terminal.exit_status() == 130 and not list(tmp_path.iterdir())

@@ -33,14 +33,18 @@ def leave_with_a_request_waiting(server):
         assert b" 200" in connection.recv(20)
 
 
+def descriptors():
+    return psutil.Process().num_handles() if psutil.WINDOWS else psutil.Process().num_fds()
+
+
 def wait_until_closed(descriptors_before):
     """A socket that was reset is in no table of connections, so only the descriptors show it."""
-    eventually(lambda: psutil.Process().num_fds() <= descriptors_before)
+    eventually(lambda: descriptors() <= descriptors_before)
 
 
 def test_a_kept_connection_serves_again_and_closes_with_its_client(start):
     server = start()
-    before = psutil.Process().num_fds()
+    before = descriptors()
     for _ in range(5):
         connect(server).close()
         with httpx.Client(base_url=server.url, trust_env=False, verify=False) as client:
@@ -51,7 +55,7 @@ def test_a_kept_connection_serves_again_and_closes_with_its_client(start):
 
 def test_a_client_may_leave_with_a_second_request_waiting_behind_its_stream(start):
     server = start()
-    before = psutil.Process().num_fds()
+    before = descriptors()
     leave_with_a_request_waiting(server)
     wait_until_closed(before)
     eventually(lambda: server.metric("requests_total", outcome="cancelled") == 1)

@@ -61,11 +61,6 @@ FAULTS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _not_a_mac(monkeypatch):
-    monkeypatch.setattr(registry, "is_apple_silicon", lambda: False)
-
-
 @pytest.fixture
 def gpu(monkeypatch):
     """Act as if CuPy were installed, and opening the GPU gave this."""

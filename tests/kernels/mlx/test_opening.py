@@ -8,6 +8,7 @@ import pytest
 from shohin.errors import BackendError
 from shohin.kernels import registry
 from shohin.kernels.reference import ReferenceBackend
+from shohin.kernels.registry import is_apple_silicon
 
 
 def core(version="0.32.4", device="cpu"):
@@ -32,6 +33,7 @@ FAULTS = {
 def mac(monkeypatch):
     monkeypatch.setattr("platform.system", lambda: "Darwin")
     monkeypatch.setattr("platform.machine", lambda: "arm64")
+    monkeypatch.setattr(registry, "is_apple_silicon", is_apple_silicon)  # the real one
     monkeypatch.setattr(registry, "CpuBackend", lambda *_, **__: SimpleNamespace(name="cpu"))
 
 

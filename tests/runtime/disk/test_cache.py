@@ -11,9 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shohin import KvCacheLevel
-from tests.support.disk_rig import FILE_BYTES, DiskRig, files_in
+from tests.support.disk_rig import FILE_BYTES, DiskRig, files_in, needs_kv_disk
 from tests.support.rig import alone, prompt
 from tests.support.toy_model import HYBRID_SHAPE, KV_SHAPE
+
+pytestmark = needs_kv_disk
 
 each_shape = pytest.mark.parametrize("shape", [KV_SHAPE, HYBRID_SHAPE], ids=["dense", "hybrid"])
 

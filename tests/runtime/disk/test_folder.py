@@ -1,7 +1,6 @@
 """The files: what counts as a hit, who can read them, and what the limit removes."""
 
 import errno
-import fcntl
 import hashlib
 import os
 import shutil
@@ -17,7 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shohin.runtime.disk.folder import NOTE_BYTES, Folder
-from tests.support.disk_rig import files_in
+from tests.support.disk_rig import files_in, needs_kv_disk
+
+pytestmark = needs_kv_disk
 
 SIZE, FILE = 52, 100
 
@@ -162,6 +163,8 @@ def test_a_failing_disk_is_reported_once_and_may_recover(folder, monkeypatch, ca
 
 
 def test_a_stopped_process_with_the_lock_holds_up_no_read_and_no_write_for_long(folder, monkeypatch):
+    import fcntl  # which Windows lacks
+
     monkeypatch.setattr("shohin.runtime.disk.folder._LOCK_SECONDS", 0.01)
     write(folder, 0)
     with (folder.path / "ledger.shohin-kv").open() as ledger:

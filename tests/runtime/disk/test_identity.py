@@ -13,8 +13,11 @@ from shohin.kernels.backend import no_progress
 from shohin.models import load_model
 from shohin.runtime.disk import identity
 from shohin.runtime.disk.opening import Opening
+from tests.support.disk_rig import needs_kv_disk
 from tests.support.hybrid_files import write_hybrid_pack, write_tiny_hybrid
 from tests.support.model_files import write_tiny_folder, write_tiny_model
+
+pytestmark = needs_kv_disk
 
 KINDS = {
     "gguf": lambda path: write_tiny_model(path / "model.gguf", layers=1),
