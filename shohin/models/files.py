@@ -90,10 +90,10 @@ def names_under(folder: Path) -> list[str]:
 
 
 def read_text(path: Path) -> str:
-    with reading(path):
-        if path.stat().st_size > MAX_HEADER_BYTES:
+    with reading(path), path.open(encoding="utf-8-sig") as file:
+        if os.fstat(file.fileno()).st_size > MAX_HEADER_BYTES:
             raise ModelError(f"larger than {MAX_HEADER_BYTES >> 20} MB")
-        return path.read_text(encoding="utf-8-sig")
+        return file.read()
 
 
 def read_json(path: Path, shape: type[T]) -> T:

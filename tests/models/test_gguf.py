@@ -185,6 +185,7 @@ def test_a_split_model_needs_every_part(tmp_path):
         np.testing.assert_array_equal(
             model.network.head.weights[0].to_floats(), tiny.weights()["output.weight"]
         )
+    del model  # Windows deletes no file that is open
     parts[1].unlink()
     with pytest.raises(ModelError, match="part 2 of this model's 3 is missing"):
         load_model(parts[0])

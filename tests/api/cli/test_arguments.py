@@ -1,6 +1,5 @@
 """What the hands of a newcomer type: models and prompts with no flag, and other programs' flags."""
 
-import sys
 from importlib.metadata import version
 
 import pytest
@@ -124,7 +123,6 @@ def test_the_version(shohin):
     assert shohin("--version")[:2] == (0, f"shohin {version('shohin')}\n")
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="completes for bash")
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [("ch", ["chat"]), ("run -ngl 9 --cont", ["--context-length"]), ("serve --kv-precision q", ["q4", "q8"])],

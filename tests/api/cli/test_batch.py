@@ -1,10 +1,12 @@
 """`shohin batch`: what its lines may be, and that its output is never lost, doubled or mixed."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -214,6 +216,9 @@ def test_after_ctrl_c_and_a_kill_no_line_is_lost_or_doubled(batch, on_tiny_model
             process.stdin.flush()
             eventually(lambda: output.stat().st_size > size)  # noqa: B023
             end(process)
+            while sys.platform == "win32" and process.poll() is None:  # Ctrl-C does not end a read there
+                with suppress(OSError):
+                    os.write(process.stdin.fileno(), b"\n")
             assert (process.wait(PATIENCE) == 130) == (end is not subprocess.Popen.kill)
     assert "Going on after" in batch(content)[1]
     assert (written("custom_id"), set(written("text"))) == (list(range(60)), {library["hi"]})

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 from shohin.api.cli.commands import app
 from shohin.errors import ShohinError
 from shohin.models.export.tensors import TARGETS
+from tests.support.links import needs_links
 from tests.support.model_cases import GOLDEN, PERPLEXITY_CASES, PERPLEXITY_CHUNK, PERPLEXITY_TEXT
 from tests.support.model_files import write_tiny_model
 
@@ -52,19 +53,20 @@ def test_convert_crushes_a_model_only_by_force(tiny_model, tmp_path):
 
 
 def test_convert_replaces_a_file_only_when_asked(tiny_model, tmp_path, monkeypatch):
-    output, link = tmp_path / "out.gguf", tmp_path / "link.gguf"
-    output.write_bytes(b"old")
-    link.symlink_to("on an absent drive")
-    for taken in (output, link):
-        assert "--overwrite replaces it" in refusal(
-            shohin("convert", tiny_model, taken, "-q", "f16", "--force")
-        )
+    (output := tmp_path / "out.gguf").write_bytes(b"old")
+    assert "--overwrite replaces it" in refusal(shohin("convert", tiny_model, output, "-q", "f16", "--force"))
     arguments = ["convert", tiny_model, output, "-q", "f16", "--overwrite"]
     with monkeypatch.context() as read_only:  # permission bits would not bind root
         read_only.setattr(os, "access", lambda *_: False)
         assert "out.gguf: Permission denied" in refusal(shohin(*arguments))
     assert output.read_bytes() == b"old"
     assert shohin(*arguments).exit_code == 0 and output.read_bytes().startswith(b"GGUF")
+
+
+@needs_links
+def test_convert_spares_a_link_that_leads_nowhere(tiny_model, tmp_path):
+    (link := tmp_path / "link.gguf").symlink_to("on an absent drive")
+    assert "--overwrite replaces it" in refusal(shohin("convert", tiny_model, link, "-q", "f16", "--force"))
 
 
 def test_convert_spares_a_file_that_appears_meanwhile(tiny_model, tmp_path, monkeypatch):

@@ -17,6 +17,7 @@ from shohin.kernels.backend import no_progress
 from shohin.models import load_model
 from tests.support.hub import installed_hub
 from tests.support.image_packs import TEXT_ENCODER, write_tiny_pack
+from tests.support.links import CAN_LINK, needs_links
 from tests.support.model_files import write_tiny_folder, write_tiny_model
 
 TINY = {"layers": 1, "hidden": 32, "inner": 32, "heads": 1, "kv_heads": 1}
@@ -168,13 +169,14 @@ def test_rm_deletes_every_copy_of_one_model_and_nothing_else(hub, tmp_path):
     links = set(tmp_path.glob("cache/*/snapshots/*/m-Q8_0.gguf"))
     doomed, before = links | {link.resolve() for link in links}, files_under(tmp_path)
     result = shohin("rm", "a/b:q8_0", stdin="y\n")
-    assert len(doomed) == 4 and files_under(tmp_path) == before - doomed
-    assert {Path(line.split()[2]) for line in result.stdout.splitlines() if "/" in line} == links
+    assert len(doomed) == (4 if CAN_LINK else 2) and files_under(tmp_path) == before - doomed
+    assert {Path(line.split()[2]) for line in result.stdout.splitlines() if ".gguf" in line} == links
     shohin("rm", "a/b", "--yes")
     hub.go_down()
     assert list(listed()) == ["a/b:Q4_0"] and load_model("a/b:Q4_0", notify=pytest.fail)
 
 
+@needs_links
 def test_rm_keeps_a_blob_that_another_revision_shares(hub):
     hub.tags["v1"] = hub.commit("a/b")
     write_quants(hub / "a/b", "Q4_0", seed=1)
@@ -208,6 +210,7 @@ def test_what_a_killed_download_left_is_pointed_out(hub, tmp_path):
         assert f"takes 0.2 MB; unless it is still running, delete {unfinished}\n" in result.stderr
 
 
+@needs_links
 def test_rm_does_not_follow_a_link_out_of_the_cache(hub):
     shohin("pull", "a/b")
     link = Path(listed()["a/b:Q4_0"]["path"]).with_name("m-Q8_0.gguf")
@@ -216,6 +219,7 @@ def test_rm_does_not_follow_a_link_out_of_the_cache(hub):
     assert own.exists() and not link.is_symlink()
 
 
+@needs_links
 def test_rm_of_an_alias_leaves_the_file_that_it_stands_for(hub):
     shohin("pull", "a/b")
     Path(listed()["a/b:Q4_0"]["path"]).with_name("alias.gguf").symlink_to("m-Q4_0.gguf")
@@ -244,6 +248,7 @@ def test_one_bad_name_stops_rm(hub, tmp_path, weights, name, cause):
     assert files_under(tmp_path) == before
 
 
+@needs_links
 def test_rm_warns_of_another_programs_link(hub):
     shohin("pull", "a/b")
     (folder := Path.home() / ".lmstudio/models/a/b").mkdir(parents=True)
