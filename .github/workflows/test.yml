@@ -33,5 +33,5 @@ jobs:
         run: make test
       - if: runner.os == 'Windows'
         run: |
-          python -m pip install --editable ".[dev]"
-          python -m pytest -n auto --dist loadfile
+          pip install -e ".[dev]"
+          pytest -n auto --dist loadfile

@@ -108,7 +108,7 @@ def test_a_block_is_well_formed(example, tmp_path):
         case "json":
             json.loads(example.code)
         case other:
-            assert other in ("text", "yaml"), "a block in any other language would go unchecked"
+            assert other in ("text", "yaml", "powershell"), "a block in any other language would go unchecked"
 
 
 def test_every_excuse_is_still_needed():

@@ -61,7 +61,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypat
         ("file/cat.png", "cannot write"),
         ("file/", "cannot write"),
         ("cat.jpg", r"\.png"),
-        ("c" * 300 + ".png", "cannot write"),
+        ("c?t.png" if os.name == "nt" else "c" * 300 + ".png", "cannot write"),
         ("c\0t.png", "cannot write"),
     ],
 )
