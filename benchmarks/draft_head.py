@@ -16,7 +16,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, closing
 from statistics import median
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import anyio
@@ -31,15 +31,25 @@ from shohin.models import Model, load_model
 from shohin.models.draft_head import LIKELY_TOKENS
 from shohin.runtime.sizing import choose_capacity
 from shohin.runtime.speculation.guesser import DraftKv, Question, Reading
+from shohin.runtime.speculation.speculator import Speculator
 
 SETTINGS = {"context_length": 4096, "max_sequences": 1, "prefix_cache": False, "kv_precision": "f16"}
 GREEDY = Draw(Sampler())
 DRAFT = 3  # tokens, as is usual
 ACCEPTANCES = 0.42, 0.57  # as published for Bonsai 2.5
 SAMPLING = {"useless": {"temperature": 1.0, "top_k": 20}, "lucky": {"temperature": 1.3, "top_k": 0}}
-TURN_TOKENS = 32
+
+
+class Sizes(NamedTuple):
+    steps: int  # of each kind
+    prompt: int
+    answer: int
+
+
+CPU, GPU = Sizes(5, 64, 32), Sizes(20, 2048, 128)
 
 random = np.random.default_rng(0)
+drafter_seconds: list[float] = []
 
 
 def seconds(work: Callable[..., object], *arguments: object) -> float:
@@ -118,18 +128,30 @@ async def measure_prompt(pair: tuple[Engine, Engine], tokens: int, rounds: int) 
 
 
 async def measure_decoding(pair: tuple[Engine, Engine], part: str, tokens: int, rounds: int) -> None:
-    speeds, accepted = [], []
-    for seed in range(1 + rounds):
+    """The drafter's share of the time is far steadier than a ratio of speeds."""
+    print(f"a {part} head, in turns of {tokens} tokens from a new engine:")
+    for seed in range(rounds):
         options = {"max_tokens": tokens, "ignore_eos": True, "seed": seed, "top_p": 1, "min_p": 0}
-        plain, drafting = [await each.complete([seed], **options, **SAMPLING[part]) for each in pair]
-        assert plain.text == drafting.text or pair[0].settings.backend == "mlx"
-        speeds.append(drafting.metrics.tokens_per_second / plain.metrics.tokens_per_second)
-        accepted.append(drafting.metrics.acceptance_rate)
-    print(
-        f"a {part} head: {speeds[0]:.3f} of plain decoding's speed in an engine's first {tokens} tokens, "
-        f"and then {median(speeds[1:]):.3f} ({min(speeds[1:]):.3f} to {max(speeds[1:]):.3f}), "
-        f"with {median(accepted):.0f}% of checked guesses accepted"
-    )
+        plain = await pair[0].complete([seed], **options, **SAMPLING[part])
+        drafter_seconds.clear()
+        drafting = await pair[1].complete([seed], **options, **SAMPLING[part])
+        metrics = drafting.metrics
+        speed, plain_speed = metrics.tokens_per_second, plain.metrics.tokens_per_second
+        print(
+            f"  {speed / plain_speed:.3f} of {plain_speed:.1f} tokens/s,",
+            f"{sum(drafter_seconds) * speed / tokens:.1%} of the time in the drafter,",
+            f"{metrics.speculative_iterations} drafts checked, {metrics.acceptance_rate:.0f}% accepted,",
+            "the same text" if plain.text == drafting.text else "ANOTHER TEXT",
+        )
+
+
+def timed(method: Callable[..., object]) -> Callable[..., object]:
+    def wrapper(*arguments: object) -> object:
+        began, result = perf_counter(), method(*arguments)
+        drafter_seconds.append(perf_counter() - began)
+        return result
+
+    return wrapper
 
 
 def hold_weights(model: Model, backend: Backend, stack: ExitStack) -> None:
@@ -145,21 +167,22 @@ async def main(arguments: argparse.Namespace) -> None:
     model, device, stack = load_model(arguments.model), Device(), ExitStack()
     if model.draft_head is None:
         raise SystemExit(f"{arguments.model} has no draft head")
+    Speculator.draft, Speculator.learn = timed(Speculator.draft), timed(Speculator.learn)
     with device.visit() as worker:
         backend = await worker.run(device.backend, arguments.backend, print)
         await worker.run(hold_weights, model, backend, stack)
         print(backend.description)
-        scale = 1 if backend.name == "cpu" else 4
+        sizes = CPU if backend.name == "cpu" else GPU
         try:
             for part in arguments.parts:
                 if part == "costs":
-                    await worker.run(measure_costs, model, backend, arguments.rounds * scale)
+                    await worker.run(measure_costs, model, backend, sizes.steps)
                     continue
                 async with engines(device, backend.name) as pair:
                     if part == "prompt":
-                        await measure_prompt(pair, backend.step_tokens, arguments.rounds)
+                        await measure_prompt(pair, sizes.prompt, arguments.rounds)
                     else:
-                        await measure_decoding(pair, part, TURN_TOKENS * scale, arguments.rounds)
+                        await measure_decoding(pair, part, sizes.answer, arguments.rounds)
         finally:
             await worker.run(stack.close)
 
