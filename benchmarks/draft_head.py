@@ -9,11 +9,13 @@ useless  Decoding with top-k, under which a random head is never right.
 lucky    Hot sampling. The head shares the target's noise, so it is right about half the time.
 
 The last three go through two engines, which take turns. The weights are loaded once for them all.
+With --texts, it says only how many of each file's tokens are among the likely ones.
 """
 
 import argparse
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, closing
+from pathlib import Path
 from statistics import median
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -154,6 +156,12 @@ def timed(method: Callable[..., object]) -> Callable[..., object]:
     return wrapper
 
 
+def measure_coverage(model: Model, paths: list[Path]) -> None:
+    for path in paths:
+        tokens = np.array(model.tokenizer.encode(path.read_text(encoding="utf-8")))
+        print(f"{path}: {np.mean(tokens < LIKELY_TOKENS):.1%} of {len(tokens)} tokens")
+
+
 def hold_weights(model: Model, backend: Backend, stack: ExitStack) -> None:
     """From now on, whatever is loaded borrows them."""
     limits, free = choose_capacity(EngineSettings(**SETTINGS), model, backend).limits, backend.free_memory()
@@ -194,4 +202,8 @@ if __name__ == "__main__":
     parser.add_argument("--backend", default="cpu")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rounds", type=int, default=3)
-    anyio.run(main, parser.parse_args())
+    parser.add_argument("--texts", nargs="+", type=Path)
+    if (given := parser.parse_args()).texts:
+        measure_coverage(load_model(given.model), given.texts)
+    else:
+        anyio.run(main, given)
