@@ -24,6 +24,7 @@ from servers import Server, serving
 Body = dict[str, Any]
 
 VOCABULARY = 49_152
+COMPLETIONS = "/v1/completions"
 PROBE_SECONDS = 0.01
 PLAIN = {"max_tokens": 24, "temperature": 0.7}
 ECHO = {"n": 128, "echo": True, "logprobs": 20, "max_tokens": 1}
@@ -88,9 +89,9 @@ def plain_like(body: Body, random: Random) -> Body:
     return PLAIN | {"prompt": tokens(random, length), "n": choices, "max_tokens": body["max_tokens"]}
 
 
-def encode(body: Body) -> bytes:
+def encode(body: Body, route: str = COMPLETIONS) -> bytes:
     data = json.dumps(body).encode()
-    return b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data)
+    return b"POST %b HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (route.encode(), len(data), data)
 
 
 async def listen(port: int, arrivals: list[float]) -> None:
@@ -104,22 +105,23 @@ async def listen(port: int, arrivals: list[float]) -> None:
 
 
 async def probe(server: Server, latencies: list[float], sizes: list[int]) -> None:
-    reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
     process = psutil.Process(server.pid)
-    try:
-        while True:
-            began = time.perf_counter()
-            writer.write(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
-            await reader.readuntil(b'"ok"}')
-            latencies.append(time.perf_counter() - began)
-            sizes.append(process.memory_info().rss)
-            await asyncio.sleep(PROBE_SECONDS)
-    finally:
-        writer.close()
+    while True:
+        reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
+        try:
+            for _ in range(500):  # Hypercorn closes a connection after 1,000 requests
+                began = time.perf_counter()
+                writer.write(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+                await reader.readuntil(b'"ok"}')
+                latencies.append(time.perf_counter() - began)
+                sizes.append(process.memory_info().rss)
+                await asyncio.sleep(PROBE_SECONDS)
+        finally:
+            writer.close()
 
 
-async def beside_a_stream(server: Server, body: Body) -> Outcome:
-    request, arrivals, latencies, sizes = encode(body), [], [], []
+async def beside_a_stream(server: Server, body: Body, route: str = COMPLETIONS) -> Outcome:
+    request, arrivals, latencies, sizes = encode(body, route), [], [], []
     watchers = [asyncio.create_task(listen(server.port, arrivals))]
     watchers.append(asyncio.create_task(probe(server, latencies, sizes)))
     await asyncio.sleep(0.3)

@@ -73,6 +73,7 @@ QUANTS = ("q1_0", "q2_0", "pq2_0", "ptq1_0", "tq2_0")
 IQ_QUANTS = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "iq4_xs")
 # By their places after the ordinary tokens, which are the same in both families.
 CONTROL_TOKENS = {0: "<|endoftext|>", 1: "<|im_start|>", 2: "<|im_end|>"}
+CONTROL_TOKENS |= {9: "<|vision_start|>", 10: "<|vision_end|>", 12: "<|image_pad|>"}
 TAG_TOKENS = {
     14: "<tool_call>",
     15: "</tool_call>",

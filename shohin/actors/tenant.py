@@ -94,12 +94,12 @@ class Tenant:
             notify(f"Not using the draft head, because {reason}.")
         kv_bytes = sum(each.limits.kv_bytes for each in pools)
         device.claim(self, backend, sum(capacity.footprint) + capacity.vision_bytes + kv_bytes)
+        seeing = backend
         if model.vision:
-            if not (has_room := capacity.vision_bytes or backend.in_main_memory):
+            if not (capacity.vision_bytes or backend.in_main_memory):
                 notify("Pictures are encoded on the CPU, because the GPU has no room for the vision tower.")
-            self.looker = Looker(
-                device, backend if has_room else device.backend("cpu", notify), model.vision.tower
-            )
+                seeing = device.backend("cpu", notify)
+            self.looker = Looker(device, seeing, model.vision.tower)
         if capacity.context < (settings.context_length or model.context_length):
             notify(f"The KV cache limits the context to {capacity.context} of {model.context_length} tokens.")
         opening = (
@@ -107,7 +107,7 @@ class Tenant:
         )
         self._crew = Crew(self._post, model, draft, backend, capacity, settings, progress, perf_counter)
         if opening:
-            self.store = device.aside(partial(opening.finish, self._crew.executor.arithmetic))
+            self.store = device.aside(partial(opening.finish, self._crew.executor.arithmetic, seeing.name))
         self._crew.seat(self._worker)
         _log.info(
             "engine ready",

@@ -76,10 +76,10 @@ def spread_rows(source: Weight, places: Order, rows: int) -> Weight:
 
         def spread(part: NDArray[Any]) -> NDArray[Any]:
             zeros = np.zeros((stop - start, part.shape[1]), part.dtype)
-            zeros[places[first:end] - start] = part
+            zeros[places[first:end] - start] = part[: end - first]
             return zeros
 
-        planes, *factors = source.read(first, end)
+        planes, *factors = source.read(first, end) if first < end else source.read(0, 1)
         return Blocks(
             tuple(map(spread, planes)), *(None if part is None else spread(part) for part in factors)
         )

@@ -11,7 +11,7 @@ from shohin.errors import ModelError, SettingsError
 from shohin.kernels.backend import Network, Progress, no_progress
 from shohin.kernels.formats import FORMATS, Format
 from shohin.models.architectures import assemble, assemble_head
-from shohin.models.checkpoint import Checkpoint, Notify, report_faulty_head, stays_in_floats
+from shohin.models.checkpoint import Checkpoint, Notify, Tensor, report_faulty_head, stays_in_floats
 from shohin.models.contents import Contents, contents_check, read_contents
 from shohin.models.decoder import Decoder
 from shohin.models.draft_head import DraftHead
@@ -49,6 +49,16 @@ class Model:
     profiles: Profiles = field(default_factory=Profiles)
     vision: Vision | None = None
     draft_head: DraftHead | None = None
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """With those of its draft head and its vision."""
+        parts = (
+            self.checkpoint.tensors,
+            self.checkpoint.head_tensors,
+            self.vision.tensors if self.vision else {},
+        )
+        return [tensor for part in parts for tensor in part.values()]
 
     def describe(self) -> dict[str, Any]:
         """Facts for people, as JSON values."""
@@ -110,7 +120,9 @@ def load_model(
     if source is None:
         source, quantize, path = find_default(quantize, progress, notify)
     else:
-        path = find_model(source, progress, notify, contents_check(override))
+        path = find_model(
+            source, progress, notify, contents_check(override), sees=mmproj is None and picture_tokens != 0
+        )
     contents = read_contents(path, override, progress, notify)
     if quantize is not None:
         form = _QUANTIZERS[quantize.lower()]

@@ -36,13 +36,14 @@ _FORMAT_WORDS = re.compile(rf"(?:^|[-._])(?:{_QUANT}|ud|imatrix|mtp|\d{{5}}-of-\
 _MTP = re.compile(r"(?:^|[-._])mtp(?=(-\d{5}-of-\d{5})?\.gguf$|$)", re.IGNORECASE)  # with a draft block
 
 
-def model_files(names: Sequence[str], get: Get, selector: str | None) -> list[str]:
-    """Weights come last, so that a cache which has them has the rest."""
+def model_files(names: Sequence[str], get: Get, selector: str | None, *, sees: bool = False) -> list[str]:
+    """Weights come last, so that a cache which has them has the rest. One that `sees` gets a projector."""
     has_safetensors = CONFIG_FILE in names and any(map(_USUAL_SAFETENSORS.fullmatch, names))
     if selector not in (None, SINGLE_FILE) or (ggufs(names) and not has_safetensors):
         beside = [name for name in (CONFIG_FILE, *TOKENIZER_FILES) if name in names]
         weights = gguf_files(names, selector)
-        return [*beside, *filter(None, [projector_of(weights[0], names)]), *weights]
+        projector = projector_of(weights[0], names) if sees else None
+        return [*beside, projector, *weights] if projector else beside + weights
     weights = weight_names(names, get)
     _require(names, [CONFIG_FILE])
     index = [INDEX_FILE] if INDEX_FILE in names and SINGLE_FILE not in names else []
@@ -65,12 +66,12 @@ def tokenizer_files(names: Sequence[str], selector: str | None) -> list[str]:
 
 def model_path(folder: Path, chosen: Sequence[str]) -> Path:
     """The first GGUF file that was chosen, and by preference no projector, or else the folder."""
-    return folder / min(ggufs(chosen), key=_is_projector, default="")
+    return folder / min(ggufs(chosen), key=is_projector, default="")
 
 
 def projector_of(model: str, names: Sequence[str]) -> str | None:
     """The mmproj file that bears the name of a GGUF model or, if there is no other model, any."""
-    projectors = sorted(name for name in ggufs(names) if _is_projector(name) and name != model)
+    projectors = sorted(name for name in ggufs(names) if is_projector(name) and name != model)
     fitting = [name for name in projectors if _stem(name) == _stem(model)]
     if not fitting and {*map(_stem, language_models(names))} == {_stem(model)}:
         fitting = projectors
@@ -78,7 +79,7 @@ def projector_of(model: str, names: Sequence[str]) -> str | None:
     return next(iter(next(filter(None, preferred), fitting)), None)
 
 
-def _is_projector(name: str) -> bool:
+def is_projector(name: str) -> bool:
     """macOS leaves a hidden file of the same name beside each."""
     file = PurePosixPath(name).name
     return bool(_PROJECTOR.search(file)) and not file.startswith(".")

@@ -41,13 +41,18 @@ ModelChooser = Callable[[Sequence[str], Get, str | None], list[str]]  # the same
 Read = Callable[[Path, Progress, Notify], object]  # opens a model, or raises ModelError
 
 
-def find_model(source: Source, progress: Progress, notify: Notify, read: Read | None = None) -> Path:
-    """A GGUF file, or a folder of safetensors. No weights are downloaded if `read` refuses their headers."""
+def find_model(
+    source: Source, progress: Progress, notify: Notify, read: Read | None = None, *, sees: bool = False
+) -> Path:
+    """A GGUF file, or a folder of safetensors. No weights are downloaded if `read` refuses their headers.
+
+    If it is wanted as a model that `sees`, any projector is downloaded with it.
+    """
     if (name := _as_name(source)) and (path := _held_elsewhere(name, notify)):
         return path
     if hub_id := _hub_id(source):
-        check = read or any_model_check()
-        return model_path(*_fetch_model(hub_id, model_files, check, progress, notify, update=False))
+        choose, check = partial(model_files, sees=sees), read or any_model_check()
+        return model_path(*_fetch_model(hub_id, choose, check, progress, notify, update=False))
     path = _existing(source)
     if path.is_file() and path.suffix.lower() == ".safetensors":
         if not any(each.exists() and each.samefile(path) for each in weight_files(path.parent)):

@@ -1,10 +1,12 @@
 """Looking through every weight of a model for damage that its header cannot show."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from shohin.kernels.backend import Progress, no_progress
 from shohin.kernels.weights import Blocks, Coding, Layout
-from shohin.models.checkpoint import Checkpoint, Tensor
+from shohin.models.checkpoint import Tensor
 
 # A float is infinite or not a number exactly when all of these bits are set.
 _NOT_FINITE_BITS = {
@@ -16,9 +18,8 @@ _NOT_FINITE_BITS = {
 }
 
 
-def find_damage(checkpoint: Checkpoint, progress: Progress = no_progress) -> list[str]:
+def find_damage(tensors: Collection[Tensor], progress: Progress = no_progress) -> list[str]:
     """A line for each damaged tensor."""
-    tensors = [*checkpoint.tensors.values(), *checkpoint.head_tensors.values()]
     problems, done, total = [], 0, sum(tensor.nbytes for tensor in tensors)
     for tensor in tensors:
         if problem := _problem(tensor):

@@ -80,7 +80,7 @@ def exercise(path):
     try:
         model = load_model(path, notify=lambda line: None)
         model.describe()
-        find_damage(model.checkpoint)
+        find_damage(model.tensors)
         tokens = model.tokenizer.encode("hello é<|im_end|>", add_bos=True, parse_control=True)
         if model.template:
             tokens += model.template.encode([{"role": "user", "content": "hello"}])

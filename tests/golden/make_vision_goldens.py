@@ -25,8 +25,8 @@ from tests.support.model_cases import GOLDEN
 def generated(folder, inputs):
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    steps = dict.fromkeys(("min_new_tokens", "max_new_tokens"), cases.STEPS)
-    logits = torch.cat(model.generate(**inputs, **options, **steps).logits)
+    model.generation_config.eos_token_id = None
+    logits = torch.cat(model.generate(**inputs, **options, max_new_tokens=cases.STEPS).logits)
     return {"prompt": inputs["input_ids"][0].numpy(), "logprobs": logits.log_softmax(-1).numpy()}
 
 

@@ -125,6 +125,6 @@ def test_validating_reads_the_head_and_converting_says_that_it_drops_it(path):
     head, lines = head_tensors(), []
     head["attn_k.weight"][:] = 0
     model = load_model(write_with_head(path, head), notify=pytest.fail)
-    assert [BLOCK + "attn_k" in line for line in find_damage(model.checkpoint)] == [True]
+    assert [BLOCK + "attn_k" in line for line in find_damage(model.tensors)] == [True]
     convert_model(path, converted := path.with_name("converted.gguf"), "f32", notify=lines.append)
     assert lines == ["Leaving out the draft head"] and load_model(converted).draft_head is None

@@ -132,8 +132,8 @@ def test_a_damaged_trit_scale_is_found(path):
         rows.view(FORMATS["PTQ1_0"].record)["d"][5] = np.inf
         return [replace(tensors[0], pieces=lambda: [rows]), *tensors[1:]]
 
-    assert find_damage(load_model(write_tiny_hybrid(path, format="PTQ1_0")).checkpoint) == []
-    (line,) = find_damage(load_model(write_tiny_hybrid(path, format="PTQ1_0", edit=spoil)).checkpoint)
+    assert find_damage(load_model(write_tiny_hybrid(path, format="PTQ1_0")).tensors) == []
+    (line,) = find_damage(load_model(write_tiny_hybrid(path, format="PTQ1_0", edit=spoil)).tensors)
     assert "'token_embd.weight' (PTQ1_0)" in line and "row 5" in line
 
 

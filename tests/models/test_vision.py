@@ -11,9 +11,11 @@ from shohin import Engine, ModelError
 from shohin.models import load_model
 from shohin.models.architectures.qwen35_vision import Qwen35Sight
 from shohin.models.architectures.smolvlm import SmolVlmSight
+from shohin.models.export import convert_model
 from shohin.models.gguf.tower import gguf_tower
 from shohin.models.picture import Picture
 from shohin.models.selection import projector_of
+from shohin.models.validation import find_damage
 from tests.support import vision_cases as cases
 from tests.support import vision_files as files
 from tests.support.backends import BACKENDS, open_for_test
@@ -162,6 +164,8 @@ def test_a_projector_is_downloaded_with_its_model(tmp_path, place):
         (path.parent / place).mkdir(exist_ok=True)
         path.rename(path.parent / place / path.name)
         files.write_mmproj(path.with_name("tiny-mmproj-Q8_0.gguf"), format="Q8_0")
+        assert load_model("owner/repo", picture_tokens=0).vision is None
+        assert not any("mmproj" in name for name in hub.sent)
         assert load_model("owner/repo").vision.path.name == "tiny-mmproj-Q8_0.gguf"
         assert "tiny-mmproj-F32.gguf" not in hub.sent
         assert (
@@ -228,3 +232,13 @@ def test_an_older_projector_has_up_and_down_the_wrong_way_round(tmp_path):
 
     _, tensors = gguf_tower(files.write_mmproj(tmp_path / "old.gguf", edit=swapped))
     assert [tensors[f"v.blk.1.ffn_up.{part}"].shape for part in ("weight", "bias")] == [(80, 96), (80,)]
+
+
+def test_validating_covers_the_tower_and_converting_says_that_it_does_not(tmp_path):
+    damage = {"mm.2.weight": np.full((128, 384), np.nan, np.float32)}
+    projector = files.write_mmproj(tmp_path / "mmproj.gguf", edit=lambda tensors: tensors | damage)
+    lines, folder = [], files.write_seeing_folder(tmp_path / "folder")
+    convert_model(folder, tmp_path / "model.gguf", "f16", notify=lines.append)
+    assert "The vision tower is left out" in lines[-1]
+    (problem,) = find_damage(load_model(tmp_path / "model.gguf", mmproj=projector).tensors)
+    assert "'mm.2.weight'" in problem

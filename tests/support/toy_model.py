@@ -59,6 +59,7 @@ def toy_model(context_length=1024, shape=KV_SHAPE):
         stop_tokens=frozenset({END}),
         weight_bytes=1 << 20,
         vision=None,
+        tensors=[],
         draft_head=None,
     )
 

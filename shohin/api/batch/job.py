@@ -29,6 +29,8 @@ class Job(msgspec.Struct, frozen=True):
             "model": _identify(settings.model),
             "tokenizer": _identify(settings.tokenizer),
             "chat_template": _identify(settings.chat_template),
+            "mmproj": _identify(settings.mmproj),
+            "picture_tokens": settings.picture_tokens,
             "quantize": settings.quantize,
             "system": self.system,
             "reasoning_effort": self.reasoning_effort,

@@ -21,7 +21,7 @@ from shohin.kernels.backend import Progress, no_progress
 from shohin.models.encoders.detection import is_encoder
 from shohin.models.hub.offline import cached_only
 from shohin.models.model import find_default
-from shohin.models.sources import any_model_check, find_model, find_tokenizer, model_name
+from shohin.models.sources import any_model_check, find_mmproj, find_model, find_tokenizer, model_name
 from shohin.retrieval.settings import EncoderSettings
 from shohin.runtime.fields import parse_settings
 from shohin.runtime.logs import get_log
@@ -180,7 +180,10 @@ class Entry:
             settings["model"], settings["quantize"], path = found
         else:
             check = any_model_check(tokenizer, settings["pooling"])
-            path = find_model(settings["model"], progress, log.info, check)
+            mmproj, sees = settings["mmproj"], settings["picture_tokens"] != 0
+            path = find_model(settings["model"], progress, log.info, check, sees=sees and not mmproj)
+            if mmproj:
+                find_mmproj(mmproj, progress, log.info)
         if settings["draft"] is not None and settings["speculation"] != "off":
             find_model(settings["draft"], progress, log.info)
         self.path, self.modified = path, path.stat().st_mtime

@@ -60,7 +60,11 @@ async def language_facts(settings: EngineSettings, device: Device) -> Facts:
     load = partial(load_model, quantize=settings.quantize, notify=_in_silence)
     model = await run_apart(_THREAD, partial(load, settings.model, **settings.model_parts))
     has_draft = settings.draft is not None and settings.speculation != "off"
-    models = [model, await run_apart(_THREAD, load, settings.draft)] if has_draft else [model]
+    models = (
+        [model, await run_apart(_THREAD, partial(load, settings.draft, picture_tokens=0))]
+        if has_draft
+        else [model]
+    )
     with device.visit() as worker:
         backend, capacity = await worker.run(_size, settings, device, *models)
     context = settings.context_length or min(capacity.context, _USEFUL_CONTEXT)

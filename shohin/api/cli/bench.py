@@ -52,7 +52,7 @@ def bench(
         if (needed := prompt_tokens + decode_tokens + 1) > engine.context_length:
             raise SettingsError(f"the run needs {needed} tokens; the context has {engine.context_length}")
         model = load_model(
-            settings.model, tokenizer=settings.tokenizer, quantize=settings.quantize, notify=_said_already
+            settings.model, **settings.model_parts, quantize=settings.quantize, notify=_said_already
         )
         prompt = random.Random(0).choices(range(model.network.vocab_size), k=prompt_tokens)
         _warm_up, *runs = [_time(engine, prompt, decode_tokens) for _ in range(1 + repeats)]

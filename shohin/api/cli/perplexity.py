@@ -43,6 +43,7 @@ def perplexity(
             settings.model,
             tokenizer=settings.tokenizer,
             quantize=settings.quantize,
+            picture_tokens=0,
             progress=progress,
             notify=say,
         )

@@ -33,7 +33,7 @@ def pull(
         tokenizer = find_tokenizer(settings.tokenizer, progress, say)
 
     def choose(names: Sequence[str], get: Get, selector: str | None) -> list[str]:
-        return pack_files(names, selector) if is_pack(names) else model_files(names, get, selector)
+        return pack_files(names, selector) if is_pack(names) else model_files(names, get, selector, sees=True)
 
     def check(path: Path, progress: Progress, notify: Notify) -> None:
         if is_pack(names_under(path)):

@@ -23,9 +23,9 @@ def validate(
 
     with show_progress(say) as progress:
         model = load_model(source, tokenizer=settings.tokenizer, progress=progress, notify=say)
-        problems = find_damage(model.checkpoint, progress)
-    count = len(model.checkpoint.tensors)
-    for line in problems or [f"{model.path}: valid, with {count} tensors in {model.weight_bytes:,} bytes"]:
+        problems = find_damage(model.tensors, progress)
+    count, size = len(model.tensors), sum(tensor.nbytes for tensor in model.tensors)
+    for line in problems or [f"{model.path}: valid, with {count} tensors in {size:,} bytes"]:
         show(one_line(line) + "\n")
     if problems:
         raise ModelError(f"{model.path}: damage in {len(problems)} of its {count} tensors")

@@ -16,6 +16,7 @@ from shohin.models.export.vocabulary import vocabulary_metadata
 from shohin.models.files import reading
 from shohin.models.gguf.reader import split_names
 from shohin.models.gguf.writer import write_gguf
+from shohin.models.huggingface.tower import tower_tensors
 from shohin.models.profiles import profile_metadata
 from shohin.models.sources import Source, find_model, find_tokenizer, model_name
 from shohin.saving import check_replaceable
@@ -45,6 +46,8 @@ def convert_model(
     _check_apart(output, [path] if override is None else [path, override])
     contents, name = read_contents(path, override, progress, notify), model_name(source, path)
     checkpoint, vocabulary, old, _ = contents
+    if path.is_dir() and tower_tensors(path):
+        notify("The vision tower is left out; to see, the file needs an mmproj beside it")
     if checkpoint.head_tensors:
         notify("Leaving out the draft head")
     with reading(path):

@@ -78,10 +78,7 @@ class _Preprocessor(msgspec.Struct):
 
 def folder_tower(folder: Path) -> tuple[TowerConfig, dict[str, Tensor]] | None:
     values = without_nulls(read_json(folder / CONFIG_FILE, dict[str, Any]))
-    if values["model_type"] not in WRAPPERS:
-        return None
-    stored, _ = read_safetensors(folder, ())
-    if not (stored := {name: each for name, each in stored.items() if TOWER_TENSORS.match(name)}):
+    if values["model_type"] not in WRAPPERS or not (stored := tower_tensors(folder)):
         return None
     path = folder / PREPROCESSOR_FILE
     preprocessor = read_json(path, _Preprocessor) if path.exists() else _Preprocessor()
@@ -91,6 +88,10 @@ def folder_tower(folder: Path) -> tuple[TowerConfig, dict[str, Tensor]] | None:
         config = _config(whole, preprocessor)
     tensors = {_gguf_name(name): tensor for name, tensor in stored.items()}
     return config, tensors | ({_KERNEL: _flat_kernel(tensors[_KERNEL])} if _KERNEL in tensors else {})
+
+
+def tower_tensors(folder: Path) -> dict[str, Tensor]:
+    return {name: each for name, each in read_safetensors(folder, ())[0].items() if TOWER_TENSORS.match(name)}
 
 
 def _config(whole: _Whole, preprocessor: _Preprocessor) -> TowerConfig:

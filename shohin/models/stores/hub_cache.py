@@ -13,7 +13,7 @@ from shohin.models.gguf.reader import split_names
 from shohin.models.hub.cache import Cache, listed_revisions
 from shohin.models.huggingface.safetensors import SINGLE_FILE
 from shohin.models.names import HubId, parse_hub_id
-from shohin.models.selection import model_path, select_gguf
+from shohin.models.selection import is_projector, model_path, select_gguf
 from shohin.models.stores.stored import StoredModel, models_among
 
 STORE = "Hugging Face"
@@ -73,7 +73,7 @@ def stored_models(notify: Notify) -> list[StoredModel]:
 
 
 def plan_removal(names: Iterable[str], notify: Notify) -> Removal:
-    """Their weights, and the small files of any repository that would be left with nothing else."""
+    """Their weights, and the small files and projectors of a repository that would have nothing else."""
     cache = _scan(notify)
     doomed: dict[CachedRepoInfo, set[CachedFileInfo]] = {}
     for name in names:
@@ -81,11 +81,11 @@ def plan_removal(names: Iterable[str], notify: Notify) -> Removal:
             raise NotCachedError(name)
         weights = _weights(repo, model)
         # A repository that was refused, or whose download was cut short, has only small files.
-        if not weights and (model.selector or model.revision or not _are_small(_files(repo))):
+        if not weights and (model.selector or model.revision or not _are_companions(_files(repo))):
             raise NotCachedError(name)
         doomed.setdefault(repo, set()).update(weights)
     for repo, files in doomed.items():
-        if _are_small(rest := _files(repo) - files):
+        if _are_companions(rest := _files(repo) - files):
             files |= rest
     chosen = [_own_part(repo, file) for repo, files in doomed.items() for file in files]
     strategy = cache.delete_files(*chosen)
@@ -109,8 +109,8 @@ def _files(repo: CachedRepoInfo) -> set[CachedFileInfo]:
     return {file for snapshot in repo.revisions for file in snapshot.files}
 
 
-def _are_small(files: Iterable[CachedFileInfo]) -> bool:
-    return all(file.file_name.endswith(_SMALL_FILES) for file in files)
+def _are_companions(files: Iterable[CachedFileInfo]) -> bool:
+    return all(file.file_name.endswith(_SMALL_FILES) or is_projector(file.file_name) for file in files)
 
 
 def _weights(repo: CachedRepoInfo, model: HubId) -> list[CachedFileInfo]:

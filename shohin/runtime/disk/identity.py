@@ -29,8 +29,7 @@ _READ_BYTES = 8 << 20
 
 def model_digest(model: Model, folder: Folder, progress: Progress) -> bytes:
     """Each file is read once. After that, `folder` has its digest for as long as it stays untouched."""
-    tensors, parts = [*model.checkpoint.tensors.values()], (model.checkpoint.config, model.network)
-    tensors += model.vision.tensors.values() if model.vision else ()
+    tensors, parts = model.tensors, (model.checkpoint.config, model.network)
     outline = _digest_of((*parts, model.vision.tower.config) if model.vision else parts)
     files = dict.fromkeys(file for tensor in tensors for file in tensor.files)
     digests = [_file_digest(file, outline, folder, progress) for file in files]

@@ -32,9 +32,9 @@ class Opening:
             notify(f"The KV cache cannot be written to {path} for now: {error.strerror}.")
         self._weights = model_digest(model, self._folder, progress)
 
-    def finish(self, arithmetic: str) -> Store | None:
+    def finish(self, arithmetic: str, tower_backend: str = "") -> Store | None:
         if model_digest(self._model, self._folder, self._progress) != self._weights:
             self._notify("The KV cache is not kept on disk, because the model changed while it was loading.")
             return None
-        identity = hashlib.sha256(self._weights + arithmetic_digest(arithmetic)).digest()
+        identity = hashlib.sha256(self._weights + arithmetic_digest(arithmetic + tower_backend)).digest()
         return Store(self._folder, self._model.network.kv_shape, identity, arithmetic)

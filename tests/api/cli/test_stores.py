@@ -145,6 +145,15 @@ def test_an_image_model_is_pulled_listed_and_removed(hub, tmp_path, tokenizer_fo
     assert not list(tmp_path.glob("cache/models--*"))
 
 
+def test_a_projector_is_pulled_with_a_model_and_removed_with_the_last(hub, tmp_path):
+    (hub / "a/b/mmproj-F16.gguf").write_text("a tower")
+    shohin("pull", "a/b:Q4_0", "a/b:Q8_0")
+    shohin("rm", "-y", "a/b:Q4_0")
+    assert list(tmp_path.glob("cache/models--*/snapshots/*/mmproj-F16.gguf"))
+    shohin("rm", "-y", "a/b:Q8_0")
+    assert not list(tmp_path.glob("cache/models--*"))
+
+
 def test_an_image_model_of_another_kind_is_refused_before_its_download(hub):
     write_tiny_pack(hub / "a/image")
     (hub / "a/image" / TEXT_ENCODER / "config.json").write_text('{"model_type": "t5"}')
