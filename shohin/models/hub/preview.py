@@ -36,7 +36,8 @@ def preview(remote: Remote, commit: str, names: Sequence[str], check: Check) -> 
             with reading_headers_from(streams), suppress(WeightsAbsentError):
                 check(model_path(folder, names))
         except ModelError as error:
-            raise _hub_error_behind(error) or ModelError(str(error).replace(scratch, remote.repo)) from None
+            message = str(error).replace(scratch + os.sep, f"{remote.repo}/").replace(scratch, remote.repo)
+            raise _hub_error_behind(error) or ModelError(message) from None
 
 
 def _hub_error_behind(error: BaseException | None) -> HubError | None:
