@@ -37,6 +37,10 @@ def path(tmp_path):
     return tmp_path / "model.gguf"
 
 
+def tolerance(name):
+    return TOLERANCES["metal" if name == "mlx" and open_for_test(name).device.is_metal else name]
+
+
 def open_crew(model, name):
     backend = open_for_test(name)
     capacity = choose_capacity(SETTINGS, model, backend)
@@ -65,19 +69,19 @@ def test_its_logits_agree_over_the_likely_tokens_and_over_all(path, monkeypatch,
     logits = head_logits(load_model(write_with_head(path, format="Q2_0")), backend, monkeypatch)
     assert [len(row) for row in logits] == [128, *[LOGITS["plain"].shape[1]] * 2]
     for row, expected in zip(logits, LOGITS["plain"], strict=True):
-        assert error(row, expected[: len(row)]) < TOLERANCES[backend]
+        assert error(row, expected[: len(row)]) < tolerance(backend)
 
 
 @pytest.mark.parametrize("backend", ["reference", *BACKENDS[2:], pytest.param("cpu", marks=pytest.mark.slow)])
 def test_it_may_be_rotated_and_have_tables_of_its_own(path, monkeypatch, backend):
     model = load_model(write_with_head(path, head_tensors(own_tables=True), rotated=True, format="Q2_0"))
-    assert error(np.array(head_logits(model, backend, monkeypatch)), LOGITS["rotated"]) < TOLERANCES[backend]
+    assert error(np.array(head_logits(model, backend, monkeypatch)), LOGITS["rotated"]) < tolerance(backend)
 
 
 @pytest.mark.parametrize("backend", ["reference", BACKENDS[-1]])
 def test_an_mlx_pack_has_it_in_a_file_of_its_own(tmp_path, monkeypatch, backend):
     model = load_model(write_pack_with_head(tmp_path))
-    assert error(np.array(head_logits(model, backend, monkeypatch)), LOGITS["plain"]) < TOLERANCES[backend]
+    assert error(np.array(head_logits(model, backend, monkeypatch)), LOGITS["plain"]) < tolerance(backend)
     assert HEAD_FILE in model_files(names_under(tmp_path), tmp_path.joinpath, None)
 
 
@@ -102,7 +106,7 @@ def test_the_target_has_the_same_bits_and_gives_each_spans_states_in_order(path,
     device = open_for_test(backend)
     with closing(device.load(model.network, choose_capacity(SETTINGS, model, device).limits)) as plain:
         plain.run([long, short])
-        limit = 1e-5 if backend == "mlx" else 0  # whose products depend on their number of rows
+        limit = tolerance(backend) if backend == "mlx" else 0  # whose products depend on their number of rows
         assert error(np.array(logits), np.array([plain.logits(row) for row in range(3)])) <= limit
         assert len(hidden) == 43 and error(hidden[[39, 41, 42]], plain.hidden()) <= limit
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from shohin.kernels.backend import Executor
 from shohin.kernels.batch import Draw, Sampler, Span
@@ -67,9 +67,10 @@ class HeadGuesser(Guesser):
     def follow(self, readings: Sequence[Reading]) -> None:
         due = []
         for reading in readings:
-            kv, start, hidden, place = reading.kv, reading.start, reading.hidden, self._place_for(reading)
+            kv, start, hidden = reading.kv, reading.start, reading.hidden
+            place = self._place_for(reading)
             place.unread = np.concatenate([place.unread, _normalise(hidden, self._target_norm)])
-            if kv.unsettled:  # it was asked, and so has read up to the token at `start` as it should
+            if kv.unsettled:  # it was asked, so its rows up to `start` are made of the target's states
                 place.unread, kv.settled = place.unread[start + 1 - kv.settled :], start + 1
             place.guessed, kv.unsettled = None, []
             if start % PAGE_TOKENS + len(hidden) >= PAGE_TOKENS:
@@ -140,10 +141,8 @@ class HeadGuesser(Guesser):
         """As many at a time as fit in a step."""
         group: list[Question] = []
         for question in questions:
-            if (
-                len(group) == self._most_spans
-                or sum(each.lag for each in (*group, question)) > self.step_tokens
-            ):
+            tokens = sum(each.lag for each in (*group, question))
+            if len(group) == self._most_spans or tokens > self.step_tokens:
                 yield group
                 group = []
             group.append(question)
@@ -171,9 +170,7 @@ class HeadGuesser(Guesser):
         read, hidden = (drafted[-1:], place.guessed) if drafted else (tokens[start:], place.unread)
         kv.unsettled += read
         if place.origin:
-            draw = Draw(
-                _ShiftedSampler(**asdict(draw.sampler), origin=place.origin), draw.adjustments, draw.mask
-            )
+            draw = replace(draw, sampler=_ShiftedSampler(**asdict(draw.sampler), origin=place.origin))
         return Span(read, start - place.origin, kv.table.references, [draw], hidden=hidden)
 
 

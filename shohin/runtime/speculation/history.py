@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from functools import cached_property
 
+from shohin.kernels.weights import Floats
 from shohin.runtime.plan import Newcomer
 from shohin.runtime.sampling import Draws
-from shohin.runtime.speculation.guesser import DraftKv
+from shohin.runtime.speculation.guesser import DraftKv, Reading
 from shohin.runtime.speculation.lookahead import AdaptiveLookahead
 from shohin.runtime.speculation.lookup import Lookup
 from shohin.runtime.speculation.odds import Odds
@@ -36,6 +37,9 @@ class History:
     @property
     def tokens_left(self) -> int:
         return self.terms.max_tokens - self.generated
+
+    def reading(self, start: int, hidden: Floats) -> Reading:
+        return Reading(self.kv, self.tokens, start, hidden, self.terms.gallery)
 
     def extend(self, tokens: Sequence[int]) -> None:
         self.tokens += tokens

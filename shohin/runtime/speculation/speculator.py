@@ -9,7 +9,7 @@ from shohin.runtime.settings import LONGEST_DRAFT
 from shohin.runtime.sizing import DRAFT_TOKENS
 from shohin.runtime.speculation.draft import SURE, Draft
 from shohin.runtime.speculation.gate import Gate
-from shohin.runtime.speculation.guesser import Answer, Guesser, Reading
+from shohin.runtime.speculation.guesser import Answer, Guesser
 from shohin.runtime.speculation.history import History
 from shohin.runtime.speculation.lookahead import AdaptiveLookahead, AdaptiveLookaheadConfig
 from shohin.runtime.speculation.odds import Odds
@@ -59,9 +59,7 @@ class Speculator:
             history = self._histories[share.sequence]
             history.extend(gain.tokens)
             if gain.hidden is not None:
-                readings.append(
-                    Reading(history.kv, history.tokens, share.start, gain.hidden, history.terms.gallery)
-                )
+                readings.append(history.reading(share.start, gain.hidden))
             if draft := self._drafts.pop(share.sequence, None):
                 draft.learn(gain.tokens)
                 drafted += len(draft.tokens)

@@ -1,5 +1,6 @@
 """The draft head's bookkeeping, on a toy that checks every hidden state that it is given."""
 
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,7 +17,7 @@ from tests.runtime.speculation.test_answers import EVENTS, few_words, finish, pl
 from tests.runtime.speculation.test_gate import SCRIPT, reciting, tiled
 from tests.support.clock import Clock
 from tests.support.rig import Rig, prompt
-from tests.support.toy_model import HYBRID_SHAPE, KV_SHAPE, VOCAB_SIZE, ToyBackend, babble, toy_model
+from tests.support.toy_model import END, HYBRID_SHAPE, KV_SHAPE, VOCAB_SIZE, ToyBackend, babble, toy_model
 
 TRUE, GUESSED = 1, -1
 
@@ -128,6 +129,20 @@ def test_the_grammar_masks_it():
     rig = HeadRig(draft_tokens=3)
     rig.add(prompt(5), 60, regex="[0-9]{40}")  # blind, it would guess letters
     assert rig.run_without_a_miss().accepted.count("mtp") > 15
+
+
+def test_it_keeps_its_place_when_a_late_mask_has_a_step_repeated():
+    class Slow:
+        def allowed_tokens(self, output):
+            time.sleep(0.02 * (len(output) == 5))
+
+        def is_satisfied(self, output):
+            return True
+
+    rig = HeadRig(draft_tokens=3)
+    finish(rig, prompt(20), 50, constraints=[Slow()], ignore_eos=True, logit_bias={END: -100})
+    assert rig.backend.steps.count([(24, 1)]) == 2
+    assert rig.backend.head.steps == [[(0, 32)], [(32, 32)]]
 
 
 @pytest.mark.parametrize(("is_right", "least"), [(True, 2), (False, 0.97)])
