@@ -48,7 +48,9 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     speculation: Annotated[
         Literal["auto", "off"],
-        Meta(description="Guess tokens from the grammar, the request's own text and any draft model."),
+        Meta(
+            description="Guess tokens from the grammar, the request's own text and any draft head or model."
+        ),
     ] = "auto"
     backend: BackendName = "auto"
     threads: Threads = None
