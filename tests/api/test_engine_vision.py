@@ -36,7 +36,9 @@ def anyio_backend():
 
 
 @pytest.fixture(
-    scope="module", params=[files.write_seeing_model, files.write_smolvlm_folder], ids=["qwen35", "smolvlm"]
+    scope="module",
+    params=[files.write_seeing_model, pytest.param(files.write_smolvlm_folder, marks=pytest.mark.slow)],
+    ids=["qwen35", "smolvlm"],
 )
 def model(request, tmp_path_factory):
     return request.param(tmp_path_factory.mktemp("model"))

@@ -177,6 +177,7 @@ def write_seeing_folder(folder, *, is_pack=False):
     config = json.loads((folder / "config.json").read_text()) | {f"{k}_token_id": v for k, v in ids.items()}
     size = {"shortest_edge": 64 * 32**2, "longest_edge": 16384 * 32**2}
     preprocessor = {"size": size, "patch_size": 16, "merge_size": 2, "temporal_patch_size": 2}
+    preprocessor |= {"max_image_size": None}
     return _finish(folder, config | {"vision_config": vision}, preprocessor, QWEN_TOKENS)
 
 

@@ -81,7 +81,9 @@ def folder_tower(folder: Path) -> tuple[TowerConfig, dict[str, Tensor]] | None:
     if values["model_type"] not in WRAPPERS or not (stored := tower_tensors(folder)):
         return None
     path = folder / PREPROCESSOR_FILE
-    preprocessor = read_json(path, _Preprocessor) if path.exists() else _Preprocessor()
+    given = without_nulls(read_json(path, dict[str, Any])) if path.exists() else {}
+    with reading(path):
+        preprocessor = msgspec.convert(given, _Preprocessor, strict=False)
     with reading(folder):
         whole = msgspec.convert(values, _Whole, strict=False)
         stored = join_mlx_packs(stored, whole.quantization or whole.quantization_config)
