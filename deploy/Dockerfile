@@ -6,7 +6,7 @@ FROM ${BASE} AS installed
 # cuda12 or cuda13, for an NVIDIA GPU
 ARG EXTRAS=""
 WORKDIR /src
-COPY pyproject.toml README.md LICENSE ./
+COPY pyproject.toml hatch_build.py README.md LICENSE ./
 COPY shohin shohin
 RUN python3 -m venv /opt/shohin && /opt/shohin/bin/pip install --no-cache-dir ".${EXTRAS:+[$EXTRAS]}"
 

@@ -31,9 +31,10 @@ class ChatTemplate:
         self.named_tokens = named_tokens
         control = {text for text, token in tokenizer.added_tokens.items() if token.special}
         tags = {text for text in tokenizer.added_tokens if text[0] + text[-1] in ("<>", "[]")}
-        self._quoted = _Quoter(control | tags)
+        self.quoted_tokens = control | tags
         # The model wrote its own reasoning and tool-call tags as tokens, and templates look for them.
-        self._quoted_reply = _Quoter(control - _REASONING_TAGS)
+        self.quoted_reply_tokens = control - _REASONING_TAGS
+        self._quoted, self._quoted_reply = _Quoter(self.quoted_tokens), _Quoter(self.quoted_reply_tokens)
 
     def encode(
         self,

@@ -12,6 +12,7 @@ from shohin.api.cli import (
     chat,
     convert,
     doctor,
+    export,
     image,
     info,
     perplexity,
@@ -60,6 +61,7 @@ _model_command(with_settings_flags(batch.batch))
 _OTHERS: list[Callable[..., None]] = [image.image, image.repl, convert.convert, validate.validate]
 for command in _OTHERS:
     app.command()(with_settings_flags(command))
+app.command()(with_settings_flags(export.export, model_argument=True))
 _model_command(with_settings_flags(perplexity.perplexity))
 app.command()(with_settings_flags(pull.pull))
 app.command("list")(stores.list_models)

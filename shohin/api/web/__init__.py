@@ -1,0 +1,1 @@
+"""`shohin export --web`: a static site that runs a model in its visitor's browser."""
