@@ -18,7 +18,7 @@ from shohin.runtime.language import Language
 from shohin.sampling import SamplingOptions
 
 VERSION = 1
-PIECE_BYTES = 8 << 20  # Cloudflare Pages, the strictest of the common hosts, takes 25 MiB
+PIECE_BYTES = 4 << 20  # Cloudflare Pages, the strictest of the common hosts, takes 25 MiB
 
 
 def write_model(

@@ -18,12 +18,12 @@ export async function countThreads(wanted) {
   return wanted ?? Math.min(processors, Math.max(4, processors >> 1), 8);
 }
 
-/** @param {URL} url @param {RequestCache} cache @returns {Promise<Uint8Array<ArrayBuffer>>} */
-export async function read(url, cache) {
-  if (isNode) return (await fromNode("fs/promises")).readFile(url);
+/** @param {URL} url @param {RequestCache} cache */
+export async function request(url, cache) {
+  if (isNode) return new Response(await (await fromNode("fs/promises")).readFile(url));
   const response = await fetch(url, { cache });
   if (!response.ok) throw new Error(`the host answered ${response.status}`);
-  return new Uint8Array(await response.arrayBuffer());
+  return response;
 }
 
 /** Starts a worker that calls `serve`. @param {URL} url @param {(...values: any[]) => void} [onReport] */

@@ -5,7 +5,7 @@
 import { countThreads, spawn, UNSUPPORTED } from "./host.js";
 import { instantiate } from "./kernels.js";
 
-const DOWNLOADS = 3; // at a time
+const DOWNLOADS = 2; // at a time
 // A template writes the start of an answer in one way for a prompt, and in another once it is history.
 const CHECKPOINT_BEFORE_END = 16;
 
@@ -49,11 +49,11 @@ async function fill(memory, image, pieces, report) {
   const [left, total] = [image.values(), image.reduce((sum, { bytes }) => sum + bytes, 0)];
   let done = 0;
   async function work() {
+    let bytes;
     for (const piece of left) {
-      const bytes = await pieces.get(piece);
+      bytes = await pieces.get(piece, bytes?.buffer);
       let start = 0;
       for (const [address, size] of piece.places) memory.set(bytes.subarray(start, (start += size)), address);
-      bytes.buffer.transfer?.(0); // frees it without waiting for the collector
       report((done += piece.bytes), total);
     }
   }

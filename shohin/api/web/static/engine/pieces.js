@@ -1,7 +1,9 @@
 // The model's files. Each is named by its hash, checked against it, and stored, so a download resumes.
 
 /** @import {Piece} from "./types.js" */
-import { read } from "./host.js";
+import { request } from "./host.js";
+
+/** @typedef {Uint8Array<ArrayBuffer>} Bytes */
 
 const FOLDER = new URL("../pieces/", import.meta.url);
 const PAUSES_MS = [500, 2000]; // before each further try
@@ -13,49 +15,66 @@ export class Pieces {
   #cache = Promise.resolve(globalThis.caches?.open(FOLDER.href)).catch(() => undefined);
   isStored = true;
 
-  /** @param {Piece} piece */
-  async get(piece) {
-    const [cache, url] = [await this.#cache, urlOf(piece)];
-    const stored = await cache
-      ?.match(url)
-      .then((response) => response?.arrayBuffer())
-      .catch(() => undefined);
-    if (stored && (await isIntact(piece, stored))) return new Uint8Array(stored);
-    const bytes = await download(piece);
-    const isStored = await cache?.put(url, new Response(bytes)).then(
-      () => true,
-      () => false,
-    );
-    if (!isStored) this.isStored = false;
-    return bytes;
+  /** @param {Piece} piece @param {ArrayBuffer} [spare] An earlier result's, which is used up. */
+  async get(piece, spare) {
+    const url = urlOf(piece);
+    for (let tries = 0; ; tries++, spare = undefined) {
+      try {
+        const room = spare && spare.byteLength > piece.bytes ? spare : new ArrayBuffer(piece.bytes + 1);
+        const bytes = await readInto(room, await this.#open(url));
+        if ((await hashOf(bytes)) === piece.sha256) return bytes;
+        throw new Error("it is corrupt, since it does not match its hash");
+      } catch (error) {
+        await (await this.#cache)?.delete(url);
+        if (tries === PAUSES_MS.length) throw new Error(`Cannot load ${url}: ${Object(error).message}`);
+        await new Promise((resolve) => setTimeout(resolve, PAUSES_MS[tries]));
+      }
+    }
   }
 
   /** Drops what an earlier export at this address left. @param {Piece[]} pieces */
   async keepOnly(pieces) {
     const [cache, wanted] = [await this.#cache, new Set(pieces.map((piece) => urlOf(piece).href))];
-    for (const request of (await cache?.keys()) ?? []) {
-      if (!wanted.has(request.url)) await cache?.delete(request);
+    for (const stored of (await cache?.keys()) ?? []) {
+      if (!wanted.has(stored.url)) await cache?.delete(stored);
     }
+  }
+
+  /** @param {URL} url */
+  async #open(url) {
+    const cache = await this.#cache;
+    let stored = await cache?.match(url);
+    if (cache && !stored && this.isStored) {
+      await cache.put(url, await request(url, "no-store")).catch((error) => {
+        if (error.name !== "QuotaExceededError") throw error;
+      });
+      stored = await cache.match(url);
+    }
+    this.isStored &&= Boolean(stored);
+    return stored ?? request(url, "no-store");
   }
 }
 
-/** @param {Piece} piece */
-async function download(piece) {
-  for (let tries = 0; ; tries++) {
-    try {
-      const bytes = await read(urlOf(piece), "no-store");
-      if (await isIntact(piece, bytes)) return bytes;
-      throw new Error("it is corrupt, since it does not match its hash");
-    } catch (error) {
-      const cause = /** @type {Error} */ (error).message;
-      if (tries === PAUSES_MS.length) throw new Error(`Cannot load ${urlOf(piece)}: ${cause}`);
-      await new Promise((resolve) => setTimeout(resolve, PAUSES_MS[tries]));
-    }
+/**
+ * Browsers free a response's own buffers so late that they would double the model's memory.
+ * @param {ArrayBuffer} buffer @param {Response} response @returns {Promise<Bytes>}
+ */
+async function readInto(buffer, response) {
+  let reader;
+  try {
+    reader = /** @type {ReadableStream} */ (response.body).getReader({ mode: "byob" });
+  } catch {
+    return new Uint8Array(await response.arrayBuffer()); // as in Safari
+  }
+  for (let size = 0; ; ) {
+    const { value, done } = await reader.read(new Uint8Array(buffer, size));
+    [buffer, size] = [/** @type {Bytes} */ (value).buffer, size + (value?.length ?? 0)];
+    if (done || size === buffer.byteLength) return new Uint8Array(buffer, 0, size);
   }
 }
 
-/** @param {Piece} piece @param {BufferSource} bytes */
-async function isIntact({ sha256 }, bytes) {
+/** @param {Bytes} bytes */
+async function hashOf(bytes) {
   const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", bytes));
-  return Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("") === sha256;
+  return Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("");
 }

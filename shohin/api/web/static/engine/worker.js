@@ -3,15 +3,13 @@
 /** @import {ChatOptions, Delta, End, Facts, Message} from "../shohin.js" */
 /** @import {Manifest} from "./types.js" */
 import { Answer, speller } from "./answer.js";
-import { read, serve } from "./host.js";
+import { request, serve } from "./host.js";
 import { startMachine } from "./machine.js";
 import { Pieces } from "./pieces.js";
 import { promptWriter } from "./prompt.js";
 import { checkNumbers, drawAfter } from "./sampling.js";
 
 const VERSION = 1; // of model.json and the pieces
-
-const parse = (/** @type {Uint8Array} */ bytes) => JSON.parse(new TextDecoder().decode(bytes));
 
 serve((report) => {
   /** @type {Awaited<ReturnType<typeof open>>} */
@@ -30,8 +28,8 @@ serve((report) => {
 async function open(wanted, report) {
   const url = new URL("../model.json", import.meta.url);
   /** @type {Manifest} */
-  const manifest = await read(url, "no-cache")
-    .then(parse)
+  const manifest = await request(url, "no-cache")
+    .then((response) => response.json())
     .catch((error) => Promise.reject(new Error(`Cannot load ${url}: ${error.message}`)));
   if (manifest.version !== VERSION) throw new Error(`${url} is from another version of Shohin than its scripts.`);
   const { name, map, language, code, image, pipeline, spellings } = manifest;
