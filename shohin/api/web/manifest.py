@@ -43,7 +43,7 @@ def write_model(
         places = [(address, len(part)) for address, part in parts]
         image.append(write(b"".join(part.data for _, part in parts)) | {"places": places})
         progress("Writing the site", sum(piece["bytes"] for piece in image), total)
-    pipeline, tokenizer = vocabulary.pipeline.encode(), model.tokenizer
+    (pipeline, lines), tokenizer = _split_pipeline(vocabulary), model.tokenizer
     spellings = [
         b"" if token in tokenizer.control_tokens else data for token, data in enumerate(tokenizer.token_bytes)
     ]
@@ -56,7 +56,8 @@ def write_model(
             for simd, modules in machine.modules.items()
         ],
         "image": image,
-        "pipeline": [write(pipeline[at : at + PIECE_BYTES]) for at in range(0, len(pipeline), PIECE_BYTES)],
+        "pipeline": pipeline,
+        "vocabulary": [write(lines[at : at + PIECE_BYTES]) for at in range(0, len(lines), PIECE_BYTES)],
         "spellings": write(np.array(list(map(len, spellings)), "<u2").tobytes() + b"".join(spellings)),
         "language": _language(model, template, vocabulary),
         "profiles": {
@@ -78,6 +79,23 @@ def _in_pieces(contents: Iterable[tuple[Address, Bytes]]) -> Iterator[list[tuple
                 parts, room = [], PIECE_BYTES
     if parts:
         yield parts
+
+
+def _split_pipeline(vocabulary: Vocabulary) -> tuple[dict[str, Any], bytes]:
+    """A tokenizer.json without its tokens and merges, and those as lines that JavaScript finds sorted.
+
+    A line is a token or a pair in JSON, and then its id or rank.
+    """
+    pipeline = msgspec.json.decode(vocabulary.pipeline)
+    bpe = pipeline["model"]
+    ids, unknown = bpe["vocab"], bpe.get("unk_token")
+    ranks = {
+        tuple(pair.split(" ") if isinstance(pair, str) else pair): rank
+        for rank, pair in enumerate(bpe["merges"])
+    }
+    lines = [f"{msgspec.json.encode(key).decode()}{number}\n" for key, number in (ids | ranks).items()]
+    bpe.update(type="BPE", vocab={unknown: ids[unknown]} if unknown in ids else {}, merges=[])
+    return pipeline, "".join(sorted(lines, key=lambda line: line.encode("utf-16-be"))).encode()
 
 
 def _language(model: Model, template: ChatTemplate, vocabulary: Vocabulary) -> dict[str, Any]:

@@ -33,12 +33,13 @@ for (const [messages, options] of input) {
 """
 LANGUAGE = """
 const read = (await import("node:fs")).readFileSync;
-const { language, pipeline, spellings, map } = JSON.parse(read("model.json"));
+const manifest = JSON.parse(read("model.json"));
+const { language, vocabulary, spellings, map } = manifest;
 const piece = ({ sha256 }) => read(`pieces/${sha256}.bin`);
 """
 PROMPTS = f"""{LANGUAGE}
 const {{ promptWriter }} = await import("./engine/prompt.js");
-const write = promptWriter(language, JSON.parse(Buffer.concat(pipeline.map(piece))));
+const write = promptWriter(manifest, String(Buffer.concat(vocabulary.map(piece))));
 const results = input.map((messages) => write(messages, {{}}));
 """
 TEXTS = [

@@ -1,7 +1,7 @@
 // Messages to tokens. As in models/template.py, only the template's own markup gives control tokens.
 
 /** @import {Message} from "../shohin.js" */
-/** @import {Language} from "./types.js" */
+/** @import {Manifest} from "./types.js" */
 import { Template } from "../libraries/jinja.js";
 import { Tokenizer } from "../libraries/tokenizers.js";
 
@@ -22,10 +22,30 @@ function quoter(texts) {
   return (/** @type {string} */ text) => text.replace(pattern, (first) => first + MARK);
 }
 
-/** @param {Language} language @param {object} pipeline A tokenizer.json with no added tokens. */
-export function promptWriter(language, pipeline) {
-  const template = new Template(language.template);
+/** The number on the line that begins with `key`. @param {string} lines Sorted. @param {string} key */
+function lookUp(lines, key) {
+  for (let [low, high] = [0, lines.length]; low < high; ) {
+    const start = lines.lastIndexOf("\n", ((low + high) >> 1) - 1) + 1;
+    const line = lines.slice(start, lines.indexOf("\n", start));
+    if (line.startsWith(key)) return Number(line.slice(key.length));
+    [low, high] = line < key ? [start + line.length + 1, high] : [low, start];
+  }
+}
+
+/** The library's own two maps would take 70 MB for Qwen's vocabulary. @param {object} pipeline @param {string} lines */
+function openTokenizer(pipeline, lines) {
   const tokenizer = new Tokenizer({ ...pipeline, decoder: null, post_processor: null }, {});
+  const idOf = (/** @type {string} */ token) => lookUp(lines, JSON.stringify(token));
+  Object.assign(/** @type {object} */ (tokenizer.model), {
+    tokens_to_ids: { get: idOf, has: (/** @type {string} */ token) => idOf(token) !== undefined },
+    bpe_ranks: { get: (/** @type {string} */ pair) => lookUp(lines, pair) },
+  });
+  return tokenizer;
+}
+
+/** @param {Manifest} manifest @param {string} vocabulary */
+export function promptWriter({ language, pipeline }, vocabulary) {
+  const [template, tokenizer] = [new Template(language.template), openTokenizer(pipeline, vocabulary)];
   const added = new Map(language.added.map((token) => [token.content, token]));
   const atAdded = new RegExp(`(${anyOf([...added.keys()])})(?!${MARK})`, "u");
   const [quote, quoteReply] = [quoter(language.quoted), quoter(language.quotedInReplies)];

@@ -40,7 +40,8 @@ export interface Manifest {
   map: MemoryMap;
   code: (Piece & { simd: "relaxed" | "plain"; ends: number[] })[];
   image: (Piece & { places: [address: number, size: number][] })[];
-  pipeline: Piece[];
+  pipeline: object;
+  vocabulary: Piece[];
   spellings: Piece;
   language: Language;
   profiles: Record<"thinking" | "otherwise", Settled>;

@@ -32,11 +32,11 @@ async function open(wanted, report) {
     .then((response) => response.json())
     .catch((error) => Promise.reject(new Error(`Cannot load ${url}: ${error.message}`)));
   if (manifest.version !== VERSION) throw new Error(`${url} is from another version of Shohin than its scripts.`);
-  const { name, map, language, code, image, pipeline, spellings } = manifest;
+  const { name, map, code, image, vocabulary, spellings } = manifest;
   const pieces = new Pieces();
-  await pieces.keepOnly([...code, ...image, ...pipeline, spellings]);
-  const parts = await Promise.all(pipeline.map((piece) => pieces.get(piece)));
-  const writePrompt = promptWriter(language, JSON.parse(await new Blob(parts).text()));
+  await pieces.keepOnly([...code, ...image, ...vocabulary, spellings]);
+  const parts = await Promise.all(vocabulary.map((piece) => pieces.get(piece)));
+  const writePrompt = promptWriter(manifest, await new Blob(parts).text());
   const spell = speller(await pieces.get(spellings), map.vocabSize);
   const { machine, simd, threads } = await startMachine(manifest, pieces, wanted, report);
   /** @type {Facts} */
