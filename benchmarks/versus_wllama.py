@@ -16,6 +16,7 @@ import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from queue import Queue
 from statistics import median
 
 import psutil
@@ -51,8 +52,24 @@ WLLAMA = """async ({ threads, context }) => {
     return model.getNumThreads();
 }"""
 
+WEIGHING = """<script type="module">
+    await new Promise((settled) => setTimeout(settled, 2000));
+    await fetch("weigh", { method: "POST" });
+    const model = await (await import("./site/shohin.js")).load({ threads: THREADS });
+    for await (const _ of model.chat([{ role: "user", content: "Hello" }], { max_tokens: 16 }));
+    await fetch("weigh", { method: "POST" });
+</script>"""
+weighings: Queue[int] = Queue()
+
 
 class Isolating(SimpleHTTPRequestHandler):
+    def do_POST(self) -> None:
+        """Note what the tabs' processes hold that no other process shares."""
+        tabs = [each for each in psutil.Process().children(True) if "--type=renderer" in str(each.cmdline())]
+        weighings.put(sum(each.memory_full_info().uss for each in tabs))
+        self.send_response(204)
+        self.end_headers()
+
     def end_headers(self) -> None:
         self.send_header("Cross-Origin-Opener-Policy", "same-origin")
         self.send_header("Cross-Origin-Embedder-Policy", "require-corp")
@@ -69,37 +86,31 @@ def speeds(page: Page, words: int, tokens: int) -> tuple[float, float]:
     return run([long, 1])[0], run([short, tokens])[1]
 
 
-def renderers_bytes() -> int:
-    """What the tabs' processes hold that no other process shares."""
-    children = psutil.Process().children(recursive=True)
-    return sum(each.memory_full_info().uss for each in children if "--type=renderer" in str(each.cmdline()))
+def memory_of_site(url: str, profile: Path) -> int:
+    """Without Playwright, for which Chromium would keep a copy of each download."""
+    command = ["chromium", "--headless", "--no-sandbox", f"--user-data-dir={profile}", *OFFLINE, url]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as browser:
+        try:
+            empty, loaded = weighings.get(timeout=60), weighings.get(timeout=600)
+        finally:
+            browser.terminate()
+    return loaded - empty
 
 
 def compare(url: str, arguments: argparse.Namespace) -> None:
     command = ["env", "SHOHIN_CPU_ISA=avx2", *shohin_command(arguments.model, arguments.threads)]
-    with (
-        serving(command) as native,
-        sync_playwright() as playwright,
-        tempfile.TemporaryDirectory() as profile,
-    ):
-        # A private window would hold its stored files in memory.
-        browser = playwright.chromium.launch_persistent_context(
-            profile, executable_path=shutil.which("chromium"), args=OFFLINE
-        )
-        pages = {}
-        for name, script in ("Shohin", OURS), ("wllama", WLLAMA):
-            page = pages[name] = browser.new_page()
+    with serving(command) as native, sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
+        pages = [browser.new_page(), browser.new_page()]
+        for page, script in zip(pages, (OURS, WLLAMA), strict=True):
             page.goto(url)
-            empty = renderers_bytes()
             threads = page.evaluate(script, {"threads": arguments.threads, "context": CONTEXT})
-            speeds(page, 1, 4)
-            used = renderers_bytes() - empty
-            print(
-                f"{name}: {threads} threads, {used / 1e6:.0f} MB, {used / arguments.model.stat().st_size:.2f}x the file"
-            )
+            if threads != arguments.threads:
+                sys.exit(f"a page runs on {threads} threads")
+            speeds(page, 1, 2)
         rounds = []
         for seed in range(arguments.rounds):
-            in_pages = [speeds(page, arguments.words, arguments.tokens) for page in pages.values()]
+            in_pages = [speeds(page, arguments.words, arguments.tokens) for page in pages]
             rounds.append([*in_pages, (prefill(native, seed, arguments.words), decode(native, seed))])
         browser.close()
     for column, work in enumerate(("prefill", "decode")):
@@ -119,8 +130,8 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--words", type=int, default=64, help="in a prompt; each is about a token")
-    parser.add_argument("--tokens", type=int, default=17, help="in an answer")
+    parser.add_argument("--words", type=int, default=32, help="in a prompt; each is about a token")
+    parser.add_argument("--tokens", type=int, default=9, help="in an answer")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -128,9 +139,13 @@ def main() -> None:
         (folder / "model.gguf").symlink_to(arguments.model.resolve())
         export = "export", arguments.model, "--web", folder / "site", "--context-length", str(CONTEXT)
         subprocess.run([sys.executable, "-m", "shohin", *export], check=True)
+        (folder / "weigh.html").write_text(WEIGHING.replace("THREADS", str(arguments.threads)))
         with ThreadingHTTPServer(("127.0.0.1", 0), partial(Isolating, directory=scratch)) as host:
             threading.Thread(target=host.serve_forever, daemon=True).start()
-            compare(f"http://127.0.0.1:{host.server_port}/", arguments)
+            url = f"http://127.0.0.1:{host.server_port}/"
+            used = memory_of_site(f"{url}weigh.html", folder / "profile")
+            print(f"memory  {used / 1e6:.0f} MB, {used / arguments.model.stat().st_size:.2f}x the file")
+            compare(url, arguments)
 
 
 if __name__ == "__main__":

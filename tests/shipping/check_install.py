@@ -114,3 +114,12 @@ def test_what_is_wrong_is_named_in_one_line(first_answer, home, arguments, cause
         each for each in done.stderr.splitlines() if not re.search("trying again in|^Waiting for", each)
     )
     assert done.returncode == 1 and cause in line
+
+
+def test_a_site_is_exported_with_its_libraries_and_without_npm(home):
+    model = write_tiny_model(home / "tiny.gguf", format="Q8_0", tied=True)
+    subprocess.run([SHOHIN, "export", model, "--web", "site"], check=True, **as_user(home))
+    script = """const model = await (await import("./site/shohin.js")).load();
+        const deltas = model.chat([{ role: "user", content: "Hello" }], { max_tokens: 1 });
+        console.log((await deltas.next()).value.end.completionTokens);"""
+    assert subprocess.check_output(["node", "--input-type=module", "--eval", script], cwd=home) == b"1\n"

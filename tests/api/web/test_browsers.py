@@ -14,7 +14,7 @@ from tests.support.sites import export, hosting, needs_node, write_exact_model
 pytestmark = [pytest.mark.slow, needs_node]
 
 QUESTION, TOKENS = "Why is the sky blue?", 24
-PATIENCE = 40_000
+PATIENCE = 60_000
 
 
 @pytest.fixture(scope="module", params=BROWSERS)

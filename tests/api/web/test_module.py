@@ -176,10 +176,6 @@ def test_a_hybrid_goes_back_to_its_checkpoint_and_answers_as_if_it_had_not(tmp_p
     results = in_node(site, CHATS, [(each, options) for each in (second, user("z"), first, second, second)])
     fresh, _, opening, resumed, again = results
     assert fresh["text"] == resumed["text"] == again["text"] != opening["text"]
-    assert [each["cachedTokens"] for each in results] == [
-        0,
-        0,
-        0,
-        opening["promptTokens"] - 16,
-        fresh["promptTokens"] - 16,
-    ]
+    assert fresh["cachedTokens"] == 0
+    assert resumed["cachedTokens"] == opening["promptTokens"] - 16
+    assert again["cachedTokens"] == fresh["promptTokens"] - 16

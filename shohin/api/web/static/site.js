@@ -64,6 +64,7 @@ async function showModel({ name, contextLength, threads, simd, isStored }) {
 
 function start() {
   showStatus("loading", "Loading");
+  element("cause").textContent = "";
   const model = load({ onProgress });
   model.then(showModel, (error) => {
     element("cause").textContent = messageOf(error);
