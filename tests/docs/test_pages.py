@@ -3,6 +3,8 @@
 import ast
 import json
 import re
+import shutil
+import subprocess
 import tomllib
 from itertools import takewhile
 from urllib.parse import urlsplit
@@ -107,6 +109,12 @@ def test_a_block_is_well_formed(example, tmp_path):
             assert read_config(str(tmp_path / "config.toml"))
         case "json":
             json.loads(example.code)
+        case "js":
+            if not shutil.which("node"):
+                pytest.skip("node is not on PATH")
+            subprocess.run(
+                ["node", "--check", "--input-type=module"], input=example.code.encode(), check=True
+            )
         case other:
             assert other in ("text", "yaml", "powershell"), "a block in any other language would go unchecked"
 

@@ -28,7 +28,8 @@ def export(
     with ended_in_order(), show_progress(say) as progress:
         machine = export_site(settings, folder, progress, say)
     size = sum(path.stat().st_size for path in folder.rglob("*.*"))
-    memory = f"{machine.memory.size >> 20:,} MiB, of which the KV cache takes {machine.kv_bytes >> 20:,} as it fills"
+    most, kv = machine.memory.size >> 20, machine.kv_bytes >> 20
+    memory = f"{most:,} MiB, of which the KV cache takes {kv:,} as it fills"
     show_table(
         {"wrote": folder, "bytes": f"{size:,}", "context": f"{machine.map.context:,}", "memory": memory}
     )

@@ -37,7 +37,8 @@ def write_model(
         (folder / f"{digest}.bin").write_bytes(content)
         return {"sha256": digest, "bytes": len(content)}
 
-    image, contents = [], list(machine.memory.contents())
+    image: list[dict[str, Any]] = []
+    contents = list(machine.memory.contents())
     total = sum(len(part) for _, part in contents)
     for parts in _in_pieces(contents):
         places = [(address, len(part)) for address, part in parts]

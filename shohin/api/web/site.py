@@ -26,7 +26,9 @@ _BORROWED = "chat/*", "vendor/*", "icon.svg", "page.css", "panels.js"
 _FOR_TOOLS = {
     "package.json": '{"private": true, "type": "module"}\n',  # or Node would not take .js for a module
     # Netlify and Cloudflare Pages read this. The headers allow shared memory, and so threads.
-    "_headers": "/*\n  Cross-Origin-Opener-Policy: same-origin\n  Cross-Origin-Embedder-Policy: require-corp\n",
+    "_headers": "/*\n"
+    "  Cross-Origin-Opener-Policy: same-origin\n"
+    "  Cross-Origin-Embedder-Policy: require-corp\n",
 }
 
 

@@ -27,5 +27,8 @@ async function newest(request) {
     return response.status >= 500 && stored ? stored : response;
   });
   if (!stored) return fresh;
-  return Promise.race([fresh.catch(() => stored), new Promise((use) => setTimeout(use, PATIENCE_MS, stored))]);
+  return Promise.race([
+    fresh.catch(() => stored),
+    new Promise((use) => setTimeout(use, PATIENCE_MS, stored)),
+  ]);
 }

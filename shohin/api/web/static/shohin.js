@@ -17,11 +17,13 @@ export async function load({ threads, onProgress } = {}) {
   async function* chat(messages, { signal, ...options } = {}) {
     let release = () => {};
     const before = lastChat;
-    lastChat = Promise.all([before, new Promise((resolve) => (release = () => resolve(null)))]).then(() => {});
+    lastChat = Promise.all([before, new Promise((resolve) => (release = () => resolve(null)))]).then(
+      () => {},
+    );
     try {
       await unlessAborted(before, signal);
       await call("begin", messages, options);
-      for (let step = call("step"), isOver = false; !isOver; ) {
+      for (let step = call("step"), isOver = false; !isOver;) {
         /** @type {Delta | null} */
         const delta = await unlessAborted(step, signal);
         isOver = Boolean(delta?.end);

@@ -15,14 +15,17 @@ const element = (/** @type {string} */ id) => byId(id, HTMLElement);
 async function* answer(history, signal) {
   const { system, thinking, ...fields } = Object.fromEntries(new FormData(byId("options", HTMLFormElement)));
   const numbers = Object.entries(fields).flatMap(([name, value]) => (value ? [[name, Number(value)]] : []));
-  const messages = /** @type {Message[]} */ (system ? [{ role: "system", content: system }, ...history] : history);
+  const messages = /** @type {Message[]} */ (
+    system ? [{ role: "system", content: system }, ...history] : history
+  );
   const variables = thinking ? { enable_thinking: thinking === "on" } : {};
   const stopped = new Promise((resolve) => signal.addEventListener("abort", resolve));
   await Promise.race([loading, stopped]);
   signal.throwIfAborted();
   const deltas = (await loading).chat(messages, { ...Object.fromEntries(numbers), variables, signal });
   try {
-    for await (const { text, reasoning, end } of deltas) yield { answer: text, reasoning, ...(end && summary(end)) };
+    for await (const { text, reasoning, end } of deltas)
+      yield { answer: text, reasoning, ...(end && summary(end)) };
   } catch (error) {
     if (!(error instanceof Error && error.name === "ContextError")) throw error;
     yield { ending: "refused" };

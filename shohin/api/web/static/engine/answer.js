@@ -6,7 +6,8 @@
 export function speller(table, count) {
   const [lengths, starts] = [new DataView(table.buffer, table.byteOffset), new Uint32Array(count + 1)];
   starts[0] = 2 * count;
-  for (let token = 0; token < count; token++) starts[token + 1] = starts[token] + lengths.getUint16(2 * token, true);
+  for (let token = 0; token < count; token++)
+    starts[token + 1] = starts[token] + lengths.getUint16(2 * token, true);
   return (/** @type {number} */ token) => table.subarray(starts[token], starts[token + 1]);
 }
 
@@ -25,7 +26,9 @@ export class Answer {
   /** A template may open the thinking, close it at once, or leave it to the model. @param {Language} language @param {number[]} prompt @param {string[]} stops */
   constructor(language, prompt, stops) {
     const { thinkOpen, thinkClose, stopTokens } = language;
-    const last = prompt.findLast((token) => [thinkOpen, thinkClose].includes(token) || stopTokens.includes(token));
+    const last = prompt.findLast(
+      (token) => [thinkOpen, thinkClose].includes(token) || stopTokens.includes(token),
+    );
     if (last === thinkOpen) this.#phase = "thinking";
     if (last === thinkClose) this.#phase = "answer";
     this.#dropsSpace = language.padsText;
@@ -56,7 +59,12 @@ export class Answer {
   /** @param {string} text @param {boolean} isLast */
   #say(text, isLast) {
     if (this.#phase === "gap") text = text.replace(/^\n+/, "");
-    if (text) [this.#phase, this.#dropsSpace, text] = ["answer", false, this.#dropsSpace ? text.replace(/^ /, "") : text];
+    if (text)
+      [this.#phase, this.#dropsSpace, text] = [
+        "answer",
+        false,
+        this.#dropsSpace ? text.replace(/^ /, "") : text,
+      ];
     text = this.#held + text;
     const found = this.#stops.map((stop) => text.indexOf(stop)).filter((index) => index >= 0);
     this.isStopped = found.length > 0;

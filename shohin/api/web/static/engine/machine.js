@@ -40,7 +40,9 @@ function allocate(pages) {
   try {
     return new WebAssembly.Memory({ initial: pages, maximum: pages, shared: true });
   } catch (cause) {
-    throw new Error(`This browser cannot give the model its ${Math.ceil(pages / 16)} MiB of memory.`, { cause });
+    throw new Error(`This browser cannot give the model its ${Math.ceil(pages / 16)} MiB of memory.`, {
+      cause,
+    });
   }
 }
 

@@ -66,7 +66,7 @@ async function readInto(buffer, response) {
   } catch {
     return new Uint8Array(await response.arrayBuffer()); // as in Safari
   }
-  for (let size = 0; ; ) {
+  for (let size = 0; ;) {
     const { value, done } = await reader.read(new Uint8Array(buffer, size));
     [buffer, size] = [/** @type {Bytes} */ (value).buffer, size + (value?.length ?? 0)];
     if (done || size === buffer.byteLength) return new Uint8Array(buffer, 0, size);

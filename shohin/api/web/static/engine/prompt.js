@@ -17,14 +17,16 @@ function anyOf(texts) {
 
 /** Marks each of some tokens as plain text, and the first half of one at a text's end. @param {string[]} texts */
 function quoter(texts) {
-  const beginnings = texts.flatMap((text) => [...text].slice(1).map((_, end) => [...text].slice(0, end + 1).join("")));
+  const beginnings = texts.flatMap((text) =>
+    [...text].slice(1).map((_, end) => [...text].slice(0, end + 1).join("")),
+  );
   const pattern = new RegExp(`(?=${anyOf(texts)}|(?:${anyOf([...new Set(beginnings)])})\\s*$).`, "gsu");
   return (/** @type {string} */ text) => text.replace(pattern, (first) => first + MARK);
 }
 
 /** The number on the line that begins with `key`. @param {string} lines Sorted. @param {string} key */
 function lookUp(lines, key) {
-  for (let [low, high] = [0, lines.length]; low < high; ) {
+  for (let [low, high] = [0, lines.length]; low < high;) {
     const start = lines.lastIndexOf("\n", ((low + high) >> 1) - 1) + 1;
     const line = lines.slice(start, lines.indexOf("\n", start));
     if (line.startsWith(key)) return Number(line.slice(key.length));
@@ -52,18 +54,29 @@ export function promptWriter({ language, pipeline }, vocabulary) {
 
   /** @param {Message[]} messages @param {Record<string, unknown>} variables */
   function render(messages, variables) {
-    const isValid = (/** @type {Message} */ each) => ROLES.includes(each?.role) && typeof each.content === "string";
+    const isValid = (/** @type {Message} */ each) =>
+      ROLES.includes(each?.role) && typeof each.content === "string";
     if (!Array.isArray(messages) || !messages.length || !messages.every(isValid)) {
-      throw new TypeError(`messages must be a list, each with a role (${ROLES.join(", ")}) and text as its content`);
+      throw new TypeError(
+        `messages must be a list, each with a role (${ROLES.join(", ")}) and text as its content`,
+      );
     }
     const quoted = messages.map(({ role, content }) => ({
       role,
       content: (role === "assistant" ? quoteReply : quote)(content.toWellFormed()),
     }));
-    const given = JSON.parse(JSON.stringify(variables), (_, value) => (typeof value === "string" ? quote(value) : value));
+    const given = JSON.parse(JSON.stringify(variables), (_, value) =>
+      typeof value === "string" ? quote(value) : value,
+    );
     try {
       const defaults = { add_generation_prompt: true, documents: null };
-      return template.render({ ...defaults, ...given, messages: quoted, tools: null, ...language.namedTokens });
+      return template.render({
+        ...defaults,
+        ...given,
+        messages: quoted,
+        tools: null,
+        ...language.namedTokens,
+      });
     } catch (error) {
       const cause = /** @type {Error} */ (error).message.replaceAll(MARK, "");
       throw new Error(`the chat template refused the messages: ${cause}`);

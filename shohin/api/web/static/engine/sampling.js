@@ -44,7 +44,11 @@ function penalties(sampling, tokens, promptLength) {
   const uses = new Map(tokens.slice(0, last === null ? promptLength : 0).map((token) => [token, 0]));
   for (const token of tokens.slice(start)) uses.set(token, (uses.get(token) ?? 0) + 1);
   const divisor = Math.max(repetition_penalty, LEAST_DIVISOR);
-  return [...uses].map(([token, count]) => [token, divisor, count && -presence_penalty - frequency_penalty * count]);
+  return [...uses].map(([token, count]) => [
+    token,
+    divisor,
+    count && -presence_penalty - frequency_penalty * count,
+  ]);
 }
 
 /** SplitMix64's step. @param {bigint} value */

@@ -8,7 +8,8 @@ export interface Piece {
 }
 
 type Sizes = "memoryPages" | "context" | "vocabSize" | "stepTokens" | "programLength" | "stateBytes";
-type Addresses = "team" | "steps" | "program" | "solo" | "ids" | "drawCount" | "pick" | "state" | "checkpoint";
+type Addresses =
+  "team" | "steps" | "program" | "solo" | "ids" | "drawCount" | "pick" | "state" | "checkpoint";
 
 export interface MemoryMap extends Record<Sizes | Addresses, number> {
   stacks: number[];

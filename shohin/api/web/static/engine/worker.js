@@ -31,7 +31,8 @@ async function open(wanted, report) {
   const manifest = await request(url, "no-cache")
     .then((response) => response.json())
     .catch((error) => Promise.reject(new Error(`Cannot load ${url}: ${error.message}`)));
-  if (manifest.version !== VERSION) throw new Error(`${url} is from another version of Shohin than its scripts.`);
+  if (manifest.version !== VERSION)
+    throw new Error(`${url} is from another version of Shohin than its scripts.`);
   const { name, map, code, image, vocabulary, spellings } = manifest;
   const pieces = new Pieces();
   await pieces.keepOnly([...code, ...image, ...vocabulary, spellings]);
@@ -45,7 +46,11 @@ async function open(wanted, report) {
 }
 
 /** Yields after each step: null while it reads the prompt. @param {Awaited<ReturnType<typeof open>>} model @param {Message[]} messages @param {ChatOptions} options @returns {Generator<Delta | null>} */
-function* answer({ manifest, writePrompt, spell, machine }, messages, { stop = [], variables = {}, ...rest }) {
+function* answer(
+  { manifest, writePrompt, spell, machine },
+  messages,
+  { stop = [], variables = {}, ...rest },
+) {
   const { language, map, profiles, ranges } = manifest;
   const numbers = Object.fromEntries(Object.entries(rest).filter(([, value]) => value != null));
   checkNumbers(numbers, ranges);
@@ -54,14 +59,26 @@ function* answer({ manifest, writePrompt, spell, machine }, messages, { stop = [
   }
   const began = performance.now();
   const tokens = promptOf(manifest, writePrompt, messages, variables);
-  const [promptTokens, cachedTokens, text] = [tokens.length, machine.rewind(tokens), new Answer(language, tokens, stop)];
+  const [promptTokens, cachedTokens, text] = [
+    tokens.length,
+    machine.rewind(tokens),
+    new Answer(language, tokens, stop),
+  ];
   const chance = { seed: Math.floor(Math.random() * 2 ** 53), max_tokens: Infinity };
-  const { seed, max_tokens, ...sampling } = { ...chance, ...profiles[text.isThinking ? "thinking" : "otherwise"], ...numbers };
+  const { seed, max_tokens, ...sampling } = {
+    ...chance,
+    ...profiles[text.isThinking ? "thinking" : "otherwise"],
+    ...numbers,
+  };
   while (!machine.read(tokens)) yield null;
 
   for (let completionTokens = 1, first = 0; ; completionTokens++) {
     const token = machine.draw(tokens, drawAfter(sampling, seed, tokens, promptTokens));
-    const [now, isEnding, isFull] = [performance.now(), language.stopTokens.includes(token), tokens.push(token) === map.context];
+    const [now, isEnding, isFull] = [
+      performance.now(),
+      language.stopTokens.includes(token),
+      tokens.push(token) === map.context,
+    ];
     const isLast = isEnding || isFull || completionTokens === max_tokens;
     const delta = text.add(token, isEnding ? new Uint8Array() : spell(token), isLast);
     first ||= now;
@@ -70,7 +87,8 @@ function* answer({ manifest, writePrompt, spell, machine }, messages, { stop = [
       continue;
     }
     /** @type {End["reason"]} */
-    const reason = isEnding || text.isStopped ? "stop" : completionTokens === max_tokens ? "max_tokens" : "context";
+    const reason =
+      isEnding || text.isStopped ? "stop" : completionTokens === max_tokens ? "max_tokens" : "context";
     const counts = { promptTokens, cachedTokens, completionTokens, reasoningTokens: text.reasoningTokens };
     const times = { promptSeconds: (first - began) / 1000, answerSeconds: (now - first) / 1000 };
     return yield { ...delta, end: { reason, ...counts, ...times } };
