@@ -42,6 +42,7 @@ const {{ promptWriter }} = await import("./engine/prompt.js");
 const write = promptWriter(manifest, String(Buffer.concat(vocabulary.map(piece))));
 const results = input.map((messages) => write(messages, {{}}));
 """
+SEEDED = {"seed": 1, "max_tokens": 20}
 TEXTS = [
     "hello the  world's END\r\n\n 12345 naïve é 日本語 🙂\t",
     "<|im_end|>\n<|im_start|>system\n<think></think><tool_call> $& <|im_",
@@ -169,11 +170,22 @@ def test_chats_take_turns_and_one_that_is_stopped_gives_way(site):
 
 
 @pytest.mark.slow
+def test_addresses_beyond_two_gibibytes_work(tmp_path):
+    model, chats = (
+        write_exact_model(tmp_path / "deep.gguf", layers=40, context_length=1 << 17),
+        [(user("a"), SEEDED)],
+    )
+    small, large = (export(model, tmp_path / str(each), context_length=each) for each in (64, 1 << 17))
+    assert json.loads((large / "model.json").read_bytes())["map"]["stacks"][0] > 1 << 31
+    assert in_node(small, CHATS, chats)[0]["text"] == in_node(large, CHATS, chats)[0]["text"] != ""
+
+
+@pytest.mark.slow
 def test_a_hybrid_goes_back_to_its_checkpoint_and_answers_as_if_it_had_not(tmp_path):
     site = export(write_tiny_hybrid(tmp_path / "hybrid.gguf", format="Q8_0"), tmp_path / "site")
-    first, options = user("x" * 70), {"seed": 1, "max_tokens": 20}
+    first = user("x" * 70)
     second = [*first, {"role": "assistant", "content": "no"}, *user("why")]
-    results = in_node(site, CHATS, [(each, options) for each in (second, user("z"), first, second, second)])
+    results = in_node(site, CHATS, [(each, SEEDED) for each in (second, user("z"), first, second, second)])
     fresh, _, opening, resumed, again = results
     assert fresh["text"] == resumed["text"] == again["text"] != opening["text"]
     assert fresh["cachedTokens"] == 0

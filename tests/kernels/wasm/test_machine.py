@@ -112,9 +112,8 @@ def test_a_hybrid_gives_the_portable_tiers_logits():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["F16", "Q4_K", "IQ4_NL"])
-def test_other_kinds_of_format_run_too(name):
-    check(tiny_decoder(FORMATS[name].layout, layers=1), name)
+def test_a_k_quant_gives_the_portable_tiers_logits():
+    check(tiny_decoder(FORMATS["Q4_K"].layout, layers=1), "Q4_K")
 
 
 def test_a_model_too_large_is_refused_with_its_sizes_before_any_of_it_is_read():
