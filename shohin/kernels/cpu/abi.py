@@ -19,6 +19,7 @@ GELU_TERMS = 5
 ROUNDED_LENGTH, SHORTEST_LENGTH = 32767, 1e-15  # of a row of 16-bit integers, and of the floats for one
 MOMENT_ROWS = 128  # rows whose mean and variance are found together
 BLOCK_QUERIES, BLOCK_KEYS = 96, 48  # of attention without a cache; each holds whole tiles of any shape
+LARGEST_BATCH = 128  # tokens to an item of a matmul
 PREPARED_COLUMNS = 1024  # of a matmul's input to an item, unless its rotation's block is wider
 LOOKUP_ROWS = 2048  # that share one building of lookups.py's tables; their sums should fit the L2 cache
 LOOKUP_BYTES = 8 * LOOKUP_ROWS + 3072  # of scratch for each token: the rows' sums, and then the tables
@@ -158,6 +159,7 @@ class EmbedArguments(NamedTuple):
 
 class PrepareArguments(NamedTuple):
     x: Rows
+    counter: Address
     columns: int
     gain: Address  # 0 without a norm
     epsilon: float

@@ -23,7 +23,7 @@ from shohin.kernels.weights import Floats, Weight
 
 SPARE_ROWS, SPARE_COLUMNS = 8, 64  # the most by which a tile overhangs a tensor
 _BATCH_BYTES = 192 << 10  # of activations, which stay in a core's L2 cache while strips stream past
-_SMALLEST_BATCH, _LARGEST_BATCH = 16, 128
+_SMALLEST_BATCH = 16
 _MOST_READERS = 4  # each holds a piece of a matrix in memory
 
 
@@ -142,7 +142,7 @@ def linear_calls(
         if (form := (tiling.activations, weight.rotation)) not in prepared:
             prepared[form] = workspace(len(prepared), tiling.activations.row_bytes(x.columns))
             factors = *parameters.norm(layer.norm), parameters.signs(weight.rotation)
-            preparing = abi.PrepareArguments(x.rows, x.columns, *factors, prepared[form])
+            preparing = abi.PrepareArguments(x.rows, x.counter, x.columns, *factors, prepared[form])
             pieces = -(
                 -x.columns // max(abi.PREPARED_COLUMNS, weight.rotation.block if weight.rotation else 0)
             )
@@ -169,5 +169,5 @@ def linear_calls(
 def _batch(tiling: Tiling, row_bytes: int) -> int:
     if tiling.lookup_tokens:
         return tiling.lookup_tokens
-    tallest = tiling.shape.heights[-1]
-    return min(max(_BATCH_BYTES // row_bytes, _SMALLEST_BATCH), _LARGEST_BATCH) // tallest * tallest
+    tallest, row_bytes = tiling.shape.heights[-1], row_bytes // (2 if tiling.activations.halved_from else 1)
+    return min(max(_BATCH_BYTES // row_bytes, _SMALLEST_BATCH), abi.LARGEST_BATCH) // tallest * tallest

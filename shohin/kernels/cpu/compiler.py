@@ -18,6 +18,7 @@ from shohin.kernels.cpu import webassembly
 from shohin.kernels.cpu.abi import Kernel
 from shohin.kernels.cpu.library import COMPILED, target_machine, write_object
 from shohin.kernels.cpu.native.language import ISA, OPTIONS
+from shohin.kernels.cpu.native.memory import on_aligned_stack
 
 
 def optimised_module(kernel: Kernel, symbol: str) -> binding.ModuleRef:
@@ -43,7 +44,7 @@ def _numba_module(kernel: Kernel, symbol: str) -> binding.ModuleRef:
     module_name, factory = kernel.factory.split(".")
     source = importlib.import_module(f"shohin.kernels.cpu.native.{module_name}")
     signature = types.void(types.int64, types.int64, types.int64)
-    compiled = cfunc(signature, **OPTIONS)(getattr(source, factory)(*kernel.parameters))
+    compiled = cfunc(signature, **OPTIONS)(on_aligned_stack(getattr(source, factory)(*kernel.parameters)))
 
     module = binding.parse_assembly(compiled.inspect_llvm())
     module.get_function(compiled.native_name).name = symbol

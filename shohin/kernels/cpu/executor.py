@@ -21,6 +21,7 @@ from shohin.kernels.cpu.isa import Isa, choose_isa
 from shohin.kernels.cpu.library import load_kernels
 from shohin.kernels.cpu.memory import address_of, reserve
 from shohin.kernels.cpu.recorder import Recorder
+from shohin.kernels.cpu.stacking import stack_weights
 from shohin.kernels.cpu.team import HELP, LEAD, Team
 from shohin.kernels.cpu.tuning import read_tuning
 from shohin.kernels.kv import KvPrecision, page_offset, page_precision
@@ -96,6 +97,7 @@ class CpuExecutor:
             lender._pool if lender and lender._kv == self._kv else reserve(limits.kv_bytes, huge_pages=True)
         )
         nodes, lent = trace(network), lender._open().parameters.matrices if lender else {}
+        stack_weights(nodes)
         weights = [weight for node in nodes for weight in node.weights if weight not in lent]
         parameters = Parameters(backend.isa, backend.threads, weights, progress)
         parameters.matrices |= lent

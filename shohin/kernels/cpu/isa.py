@@ -38,7 +38,8 @@ class Isa:
 
     @property
     def llvm_features(self) -> str:
-        return ",".join(f"+{feature}" for feature in self.features)
+        hints = ("prfchw",) * self.is_x86  # Haswell lacks that prefetch, but passes over it
+        return ",".join(f"+{feature}" for feature in (*self.features, *hints))
 
     @property
     def is_x86(self) -> bool:

@@ -35,6 +35,7 @@ TABLE_BIAS = 128  # makes the entries of narrow tables unsigned
 NARROW_UNIT = 1 << 16  # their sums are left in the upper half of a word
 TRIT_WORDS, TRITS_IN_BYTE = trits.BLOCK_BYTES // 4, 5
 _WIDEST_GROUP = 128
+_FEWEST_FOR_HALVES = 6
 
 
 class Method(StrEnum):
@@ -58,6 +59,7 @@ class Activations:
     zero: int = 0  # subtracted from each code, by starting the sum at -zero * sum(values)
     base_3: bool = False  # the steps are those of trits
     in_shares: bool = False  # the columns of a lane's two 16-bit sums are rounded apart: see Tiling
+    halved_from: int = 0  # tokens; so many get only half of each table, for native/signs.py
 
     @property
     def columns(self) -> list[int]:
@@ -154,7 +156,9 @@ class Tiling:
         zero = self.zero + self.centre - 128 * self.signed
         fields = TRITS_IN_BYTE if self.base_3 else 8 // self.layout.planes[0]
         in_shares = self.rounds_halves and self.isa.adds_in_pairs
-        return Activations(self.method, self.group, fields, zero, self.base_3, in_shares)
+        in_halves = self.method is Method.NARROW_TABLES and self.isa.is_x86 and self.group == self.block
+        halved_from = _FEWEST_FOR_HALVES * in_halves
+        return Activations(self.method, self.group, fields, zero, self.base_3, in_shares, halved_from)
 
     @cached_property
     def record(self) -> np.dtype[np.void]:

@@ -125,6 +125,18 @@ def test_logits_do_not_depend_on_chunks_neighbours_or_threads(load, name):
         done += len(part)
 
 
+@pytest.mark.parametrize("name", ["Q1_0", "Q6_K"])
+def test_stacked_matrices_give_the_results_of_each(load, monkeypatch, name):
+    monkeypatch.setattr("shohin.kernels.weights._WEIGHTS_PER_READ", 768)
+    network, rng, results = OneMatrix(LAYOUTS[name]), np.random.default_rng(3), []
+    weights = tuple(random_weight(rng, LAYOUTS[name], rows, 768) for rows in (70, 3, 228))
+    for each in (weights, *zip(weights)):
+        network.layer = Linear(each)
+        network.vocab_size = network.layer.rows
+        results.append(logits_of(load(network), [0, 1, 2], pages(network, 0)))
+    assert np.array_equal(results[0], np.hstack(results[1:]))
+
+
 def test_what_a_recycled_page_held_does_not_matter(load):
     network, tokens = tiny_decoder(), prompt(70)
     executor, table = load(network), pages(network, 0)
@@ -164,7 +176,7 @@ def test_one_network_with_each_way_of_multiplying_codes(load):
     executor, tokens, table = load(network), prompt(40), pages(network, 0)
     whole = logits_of(executor, tokens, table)
     assert error(whole, logits_of(load(network, ReferenceBackend()), tokens, table)) < 0.04
-    assert all(np.array_equal(logits_of(executor, tokens, table, step=step), whole) for step in (1, 2, 3))
+    assert all(np.array_equal(logits_of(executor, tokens, table, step=step), whole) for step in (1, 2, 3, 7))
     sampled = Draw(Sampler(0.8, top_k=20, top_p=0.9, seed=3))
     picked = executor.run([Span(tokens, 0, table, [sampled] * 40)])
     assert picked == [sample(executor.logits(index), sampled, index + 1) for index in range(40)]

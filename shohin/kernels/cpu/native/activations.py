@@ -9,6 +9,8 @@ from shohin.kernels.cpu.native.arithmetic import (
     magnitude,
     nearest,
     permuter,
+    reverse_bytes,
+    side_by_side,
     square_root,
     swap_lanes,
     to_floats,
@@ -17,6 +19,7 @@ from shohin.kernels.cpu.native.arithmetic import (
     where,
     zeros,
 )
+from shohin.kernels.cpu.native.blocks import EACH_BYTE
 from shohin.kernels.cpu.native.hadamard import transformer
 from shohin.kernels.cpu.native.language import Function, Tile, inline
 from shohin.kernels.cpu.native.memory import (
@@ -24,30 +27,31 @@ from shohin.kernels.cpu.native.memory import (
     I8,
     I16,
     I32,
+    I64,
     load,
+    peek,
     poke,
+    prefetch,
+    prefetch_to_write,
     record,
     row_at,
     stack_bytes,
     store,
 )
-from shohin.kernels.cpu.tiling import FACTOR_BYTES, NARROW_UNIT, TABLE_BIAS, Activations, Method
+from shohin.kernels.cpu.tiling import CACHE_LINE, FACTOR_BYTES, NARROW_UNIT, TABLE_BIAS, Activations, Method
 from shohin.kernels.layers import COLUMN_MULTIPLE
 
 _SMALLEST_PEAK = 1e-30  # keeps the inverse of a scale finite
 _MOST_UNITS = 32766
+_TWICE_THE_BIAS = 2 * TABLE_BIAS * EACH_BYTE % 2**32  # in each byte, with its carry in the next
 _UPWARDS = 0.501  # added before rounding, so that no multiple is 0 or too small
 
 
 def make_prepare(form: Activations, rotated_block: int) -> Function:
     """Applies the norm and the rotation, where there are any, and writes the form that the matmul wants."""
     size, group_bytes = form.group, form.value_bytes(form.group)
-    in_tables = form.method in (Method.TABLES, Method.NARROW_TABLES)
-    write = (
-        _write_floats
-        if form.method is Method.FLOATS
-        else (_table_writer if in_tables else _integer_writer)(form)
-    )
+    write, halved_from = _writer(form), form.halved_from
+    write_halved = _table_writer(form, halved=True) if halved_from else write
     run = max(size, rotated_block, COLUMN_MULTIPLE)  # all are powers of two
     piece_columns = max(run, PREPARED_COLUMNS)
     piece_groups = piece_columns // size
@@ -66,9 +70,16 @@ def make_prepare(form: Activations, rotated_block: int) -> Function:
         arguments = record(PrepareArguments, address, 0)
         token, piece = divmod(item, -(-arguments.columns // piece_columns))
         x, y, groups = row_at(arguments.x, token), row_at(arguments.y, token), arguments.columns // size
+        first, end = piece * piece_groups, min((piece + 1) * piece_groups, groups)
+        halved = 0 < halved_from <= peek(I64, arguments.counter)
+        spacing = group_bytes // 2 if halved else group_bytes
+        for line in range(x + 4 * size * first, x + 4 * size * end, CACHE_LINE):
+            prefetch(line)
+        for line in range(y + spacing * first, y + spacing * end, CACHE_LINE):
+            prefetch_to_write(line)
         inverse = _inverse_rms(x, arguments.columns, arguments.epsilon) if arguments.gain else 1.0
         rotated = stack_bytes(run_bytes)
-        for group in range(piece * piece_groups, min((piece + 1) * piece_groups, groups)):
+        for group in range(first, end):
             place = size * group % run
             if rotated_block and not place:
                 for index in range(run // size):
@@ -84,9 +95,19 @@ def make_prepare(form: Activations, rotated_block: int) -> Function:
                 if rotated_block
                 else normalised(arguments, x, inverse, group)
             )
-            write(values, y + group * group_bytes, y + groups * group_bytes + group * FACTOR_BYTES)
+            factors = y + groups * group_bytes + group * FACTOR_BYTES
+            if halved:
+                write_halved(values, y + group * spacing, factors)
+            else:
+                write(values, y + group * spacing, factors)
 
     return prepare
+
+
+def _writer(form: Activations) -> Function:
+    if form.method in (Method.TABLES, Method.NARROW_TABLES):
+        return _table_writer(form, halved=False)
+    return _write_floats if form.method is Method.FLOATS else _integer_writer(form)
 
 
 @inline
@@ -146,33 +167,41 @@ def _integer_writer(form: Activations) -> Function:
     return write_shares if form.in_shares else write
 
 
-def _table_writer(form: Activations) -> Function:
-    """A sum of four is rounded once where four values are rounded each, which is as accurate."""
+def _table_writer(form: Activations, *, halved: bool) -> Function:
+    """A sum of four is rounded once where four values are rounded each, which is as accurate.
+
+    The upper half of a table adds its fourth value, and is all that signs.py needs. The lower mirrors it.
+    """
     wide = form.method is Method.TABLES
-    # A wide table serves the same nibble of a word's four bytes; narrow tables follow the columns.
-    order = (0, 2, 4, 6, 1, 3, 5, 7) if wide else range(8)
+    # A wide table serves the same nibble of a word's four bytes, and two halves that of two bytes.
+    order = (0, 2, 4, 6, 1, 3, 5, 7) if wide else (0, 2, 1, 3, 4, 6, 5, 7) if halved else range(8)
     first, second, third, fourth = (
-        permuter([4 * at + bit for at in order for _ in range(4)]) for bit in range(4)
+        permuter([4 * at + bit for at in order for _ in range(2)]) for bit in range(4)
     )
+    in_tables = permuter([2 * table + word for table in range(8) for word in (17, 16, 0, 1)])
     size, flip, unit = form.group, 0x80808080 if wide else 0, 1 if wide else NARROW_UNIT
+    group_bytes = 4 * size
 
     @inline
-    def eight_tables(values: Tile) -> Tile:
+    def eight_halves(values: Tile) -> Tile:
         """A lane is a word of four entries, which differ in the signs of their first two values."""
-        lanes = lane_numbers(32)
-        shared = fma(to_floats((lanes & 1) * 2 - 1), third(values), TABLE_BIAS)
-        shared = fma(to_floats((lanes & 2) - 1), fourth(values), shared)
+        shared = fma(to_floats((lane_numbers(16) & 1) * 2 - 1), third(values), fourth(values))
         both, between = first(values) + second(values), first(values) - second(values)
-        words = nearest(shared - both) + (nearest(shared + between) << 8)
-        return words + (nearest(shared - between) << 16) + (nearest(shared + both) << 24) ^ flip
+        words = nearest(shared - both) + (nearest(shared + between) << 8) + TABLE_BIAS * EACH_BYTE
+        return words + (nearest(shared - between) << 16) + (nearest(shared + both) << 24)
 
     @inline
     def write(values: Tile, y: Address, factors: Address) -> None:
         pairs = magnitude(values) + swap_lanes(magnitude(values), 1)
-        peak = largest(pairs + swap_lanes(pairs, 2), _SMALLEST_PEAK)
+        peak, scaled = largest(pairs + swap_lanes(pairs, 2), _SMALLEST_PEAK), stack_bytes(group_bytes)
         poke(F32, factors, peak * (1 / (127 * unit)))
-        store(F32, y, values * (127 / peak))  # four floats take the room of the table that replaces them
-        for word in range(y, y + 4 * size, 128):
-            store(I32, word, eight_tables(load(F32, word, 32)))
+        store(F32, scaled, values * (127 / peak))
+        for offset in range(0, group_bytes, 128):
+            halves = eight_halves(load(F32, scaled + offset, 32))
+            if halved:
+                store(I32, y + offset // 2, halves)
+            else:
+                mirrored = reverse_bytes(_TWICE_THE_BIAS - halves)
+                store(I32, y + offset, in_tables(side_by_side(halves, mirrored)) ^ flip)
 
     return write

@@ -198,6 +198,11 @@ def swap_lanes(builder: Builder, x: Tile, distance: int) -> Tile:
     return [shuffle(builder, row, [i ^ distance for i in range(row.type.count)]) for row in x]
 
 
+@primitive
+def reverse_bytes(builder: Builder, x: Tile) -> Tile:
+    return [intrinsic(builder, "llvm.bswap.{}", row.type, row) for row in x]
+
+
 @inline
 def nearest(x: Tile) -> Tile:
     """Round floats below 2**22 to integers, halves to even."""

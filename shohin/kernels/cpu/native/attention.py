@@ -8,11 +8,14 @@ nor on whether one thread takes the whole run or each segment is a piece.
 from shohin.kernels.cpu.abi import SEGMENT_TOKENS, Address, AttendArguments, Cache, QueryRun, Rows
 from shohin.kernels.cpu.native.codes import QUERY_LENGTH, choose_step, store_multiples
 from shohin.kernels.cpu.native.language import Function, inline, not_unrolled
-from shohin.kernels.cpu.native.memory import F32, I64, load, peek, record, row_at
+from shohin.kernels.cpu.native.memory import F32, I64, load, peek, poke, record, row_at, stack_bytes
 from shohin.kernels.cpu.native.mixes import clear, copy, finish, merge
-from shohin.kernels.cpu.native.visits import Visit, visitor
+from shohin.kernels.cpu.native.visits import PAGES_AHEAD, Visit, visitor
 from shohin.kernels.cpu.pages import head_layout, row_layout
 from shohin.kernels.kv import PAGE_TOKENS, PRECISION_MASK, KvPrecision
+
+_SEGMENT_PAGES = SEGMENT_TOKENS // PAGE_TOKENS
+_LIST_BYTES = 8 * (_SEGMENT_PAGES + PAGES_AHEAD)
 
 
 def make_attend(size: int) -> Function:
@@ -21,11 +24,16 @@ def make_attend(size: int) -> Function:
     visit = visitor(size)
 
     @inline
-    def locate(cache: Cache, head: int, pages: Address, position: int) -> tuple[Address, int]:
-        page = peek(I64, pages + 8 * (position // PAGE_TOKENS))
-        precision = page & PRECISION_MASK
-        head_bytes = q4_bytes if precision == KvPrecision.Q4 else q8_bytes if precision else f16_bytes
-        return cache.pool + page - precision + (cache.layer * cache.kv_heads + head) * head_bytes, precision
+    def locate(cache: Cache, head: int, run: QueryRun, start: int, y: Address) -> None:
+        """List a segment's heads and some more. After the run's last page, the next head begins."""
+        number, count = start // PAGE_TOKENS, -(-(run.position + run.tokens) // PAGE_TOKENS)
+        for index in range(min(count - number, _SEGMENT_PAGES) + PAGES_AHEAD):
+            page = peek(I64, run.pages + 8 * number)
+            precision = page & PRECISION_MASK
+            head_bytes = q4_bytes if precision == KvPrecision.Q4 else q8_bytes if precision else f16_bytes
+            offset = (cache.layer * cache.kv_heads + head) * head_bytes
+            poke(I64, y + 8 * index, cache.pool + page - precision + offset)
+            head, number = (head, number + 1) if number + 1 < count else (head + 1, 0)
 
     def attend(address: Address, item: int, thread: int) -> None:
         arguments = record(AttendArguments, address, 0)
@@ -46,10 +54,11 @@ def make_attend(size: int) -> Function:
         for start in range(first, last, SEGMENT_TOKENS):
             for row in range(rows):
                 clear(scratch + row * stride, channels)
+            ahead = stack_bytes(_LIST_BYTES)
+            locate(cache, head, run, start, ahead)
             for position in range(start, min(start + SEGMENT_TOKENS, end), PAGE_TOKENS):
-                page, precision = locate(cache, head, run.pages, position)
-                ahead, _ = locate(cache, head, run.pages, min(position + PAGE_TOKENS, end - 1))
-                visible = run.position + 1 - position
+                page, ahead, visible = peek(I64, ahead), ahead + 8, run.position + 1 - position
+                precision = peek(I64, run.pages + 8 * (position // PAGE_TOKENS)) & PRECISION_MASK
                 visit(Visit(page, precision, ahead, rows, cache.sharing, visible, queries, scratch))
             for row in range(rows):
                 mix = scratch + row * stride

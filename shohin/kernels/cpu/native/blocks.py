@@ -18,13 +18,19 @@ def block_finder(tiling: Tiling) -> Function:
 
 
 def fetcher(tiling: Tiling, shares: int) -> Function:
-    """`fetch(block, share)` prefetches an equal share of a block's worth, further on in its stream."""
-    distance, size = tiling.isa.prefetch_distance, -(-tiling.record.itemsize // shares)
-    lines = -(-size // CACHE_LINE) if distance else 0
+    """`fetch(block, share)` prefetches a share of a block's worth, further on in its stream.
+
+    Lines come a tenth faster if they are asked for one by one between the products, than all at once.
+    """
+    distance = tiling.isa.prefetch_distance
+    lines, longer = divmod(-(-tiling.record.itemsize // CACHE_LINE) if distance else 0, shares)
 
     @inline
     def fetch(block: Address, share: int) -> None:
-        prefetch(block + distance + share * size, lines)
+        first = block + distance + (share * lines + min(share, longer)) * CACHE_LINE
+        prefetch(first, lines)
+        if share < longer:
+            prefetch(first + lines * CACHE_LINE)
 
     return fetch
 

@@ -97,10 +97,7 @@ def _passer(tiling: Tiling, *, begins: bool = False, closes: bool = False) -> Fu
         blocks, scratch, factors = band.columns // block_size, band.scratch, read_factors(band, index)
         sums = scratch + places.sums + part // sum_parts * LOOKUP_ROWS * entry
         number, offsets = band.first * blocks + index, scratch + places.offsets
-        block, ahead = (
-            block_at(band.streams, number),
-            3 * blocks * block_bytes,
-        )  # some strips on, in its stream
+        block, ahead = block_at(band.streams, number), blocks * block_bytes  # a few strips on, in its stream
         write_offsets(block, part, offsets)
         for strip in range(band.strips):
             prefetch(block + ahead + part % stretches * (block_bytes // stretches), lines)

@@ -6,7 +6,7 @@ A tile may be taller than the tokens that are left; its spare rows fall into the
 
 from typing import NamedTuple
 
-from shohin.kernels.cpu.abi import LOOKUP_ROWS, Address, MatmulArguments, Rows
+from shohin.kernels.cpu.abi import LARGEST_BATCH, LOOKUP_ROWS, Address, MatmulArguments, Rows
 from shohin.kernels.cpu.native.arithmetic import fma, zeros
 from shohin.kernels.cpu.native.blocks import block_finder, factor_readers, fetcher, offset_reader
 from shohin.kernels.cpu.native.finish import finisher
@@ -24,6 +24,7 @@ from shohin.kernels.cpu.native.memory import (
     stack_bytes,
 )
 from shohin.kernels.cpu.native.products import settled
+from shohin.kernels.cpu.native.signs import make_signed_sweep
 from shohin.kernels.cpu.native.steps import weigher
 from shohin.kernels.cpu.native.sums import group_summer
 from shohin.kernels.cpu.native.sweep import MOST_TOKENS, ROW, SCRATCH_BYTES, SWEPT_SHAPE, Sweep, make_sweep
@@ -43,7 +44,9 @@ def make_matmul(tiling: Tiling) -> Function:
     multiply = _by_tiles(tiling)
     if tiling.lookup_tokens:
         return _by_lookups(tiling, multiply)
-    if tiling.method is Method.BYTE_PAIRS and tiling.shape == SWEPT_SHAPE:
+    if tiling.activations.halved_from:
+        multiply = _by_signs(tiling, multiply)
+    elif tiling.method is Method.BYTE_PAIRS and tiling.shape == SWEPT_SHAPE:
         multiply = _by_sweeps(tiling, multiply)
 
     def matmul(address: Address, item: int, thread: int) -> None:
@@ -135,6 +138,25 @@ def _by_sweeps(tiling: Tiling, by_tiles: Function) -> Function:
     return multiply
 
 
+def _by_signs(tiling: Tiling, by_tiles: Function) -> Function:
+    lanes, halved_from = tiling.shape.lanes, tiling.activations.halved_from
+    sweep, write, row_bytes = make_signed_sweep(tiling), _writer(1, lanes), 4 * lanes
+    batch_bytes = LARGEST_BATCH * row_bytes
+
+    @inline
+    def multiply(arguments: MatmulArguments, index: int, first: int, last: int) -> None:
+        if peek(I64, arguments.counter) < halved_from:
+            by_tiles(arguments, index, first, last)
+            return
+        x, results = Rows(row_at(arguments.x, first), arguments.x.stride), stack_bytes(batch_bytes)
+        end = results + (last - first) * row_bytes
+        sweep(Sweep(arguments.streams, index, x, arguments.columns, results, end))
+        for token in range(first, last):
+            write(arguments, load(F32, results + (token - first) * row_bytes, lanes), token, index)
+
+    return multiply
+
+
 def _writer(height: int, lanes: int) -> Function:
     finish = finisher(height, lanes)
 
@@ -183,7 +205,6 @@ def _integer_product(tiling: Tiling, height: int) -> Function:
     block_scales, _ = factor_readers(tiling, "scales")
     read_offsets, (_, weigh) = offset_reader(tiling), weigher(tiling)
     sum_group, block_at = group_summer(tiling, height), block_finder(tiling)
-    fetch = fetcher(tiling, groups)
 
     @inline
     def product(walk: Pass) -> Tile:
@@ -194,12 +215,10 @@ def _integer_product(tiling: Tiling, height: int) -> Function:
             block = block_at(walk.streams, walk.first + index)
             block_sums = zeros(height, lanes)
             for group in range(groups):
-                fetch(block, group)
                 sums = sum_group(block, group, values, factors + 4, stride)
                 weighed = weigh(sums, read_multipliers(block, group, factors, stride))
-                block_sums = fma(weighed, load_rows(F32, factors, stride, height, 1), block_sums)
-                if groups > 1:
-                    block_sums = settled(block_sums)
+                x_scales = load_rows(F32, factors, stride, height, 1)
+                block_sums = settled(fma(weighed, x_scales, block_sums)) if groups > 1 else weighed * x_scales
                 if has_offsets:
                     x_sums = load_rows(F32, factors + 8, stride, height, 1)
                     result = fma(read_offsets(block, group), x_sums, result)

@@ -16,6 +16,7 @@ from shohin.kernels.cpu.native.language import (
     INT64,
     ISA,
     Builder,
+    Function,
     Tile,
     Value,
     inline,
@@ -151,21 +152,52 @@ def poke(builder: Builder, kind: str, address: Value, value: Value) -> None:
     _store(builder, address, number(builder, value, _STORED[kind]))
 
 
-@primitive
-def stack_bytes(builder: Builder, count: int) -> Value:
-    """The address of some scratch memory that lasts as long as the calling function."""
+def _room(builder: Builder, count: int) -> Value:
     with builder.goto_entry_block():
         room = builder.alloca(ir.ArrayType(INT8, count))
-    room.align = 64
+    room.align = CACHE_LINE
     return builder.ptrtoint(room, INT64)
 
 
 @primitive
+def stack_bytes(builder: Builder, count: int) -> Value:
+    """The address of some scratch memory that lasts as long as the calling function."""
+    return _room(builder, count)
+
+
+@primitive
+def _align_stack(builder: Builder) -> None:
+    if ISA.is_x86:
+        builder.asm(ir.FunctionType(ir.VoidType(), [INT64]), "", "r", [_room(builder, 1)], side_effect=True)
+
+
+def on_aligned_stack(kernel: Function) -> Function:
+    """Or LLVM spills registers across cache lines, in a kernel that has no `stack_bytes`."""
+    run = inline(kernel)
+
+    def aligned(address: Address, item: int, thread: int) -> None:
+        _align_stack()
+        run(address, item, thread)
+
+    return aligned
+
+
+def _prefetch(builder: Builder, address: Value, *, to_write: bool) -> None:
+    every_level, data = INT32(3), INT32(1)
+    place = pointer(builder, address, INT8)
+    intrinsic(builder, "llvm.prefetch.p0", ir.VoidType(), place, INT32(int(to_write)), every_level, data)
+
+
+@primitive
 def prefetch(builder: Builder, address: Value, lines: int = 1) -> None:
-    read, every_level, data = INT32(0), INT32(3), INT32(1)
     for line in places(builder, address, CACHE_LINE, lines):
-        place = pointer(builder, line, INT8)
-        intrinsic(builder, "llvm.prefetch.p0", ir.VoidType(), place, read, every_level, data)
+        _prefetch(builder, line, to_write=False)
+
+
+@primitive
+def prefetch_to_write(builder: Builder, address: Value) -> None:
+    """It takes the line from any other core that has read it, which a store would wait for."""
+    _prefetch(builder, address, to_write=True)
 
 
 def _numba_type(kind: type) -> Any:

@@ -22,6 +22,7 @@ from shohin.kernels.cpu.native.language import (
     shuffle,
 )
 from shohin.kernels.cpu.native.memory import places
+from shohin.kernels.cpu.tiling import TABLE_BIAS
 
 REGISTER_LANES = ISA.register_lanes
 
@@ -184,6 +185,15 @@ def add_entries(builder: Builder, sums: Tile, indices: Tile, tables: Tile) -> Ti
     return _per_register(builder, emit, sums, indices, repeated)
 
 
+def _table_at(builder: Builder, address: Value) -> Value:
+    table = builder.load(pointer(builder, address, ir.VectorType(INT8, 16)), align=1)
+    return shuffle(builder, table, list(range(16)) * (REGISTER_LANES // 4))
+
+
+def _picks(builder: Builder, table: Value, indices: Value) -> Value:
+    return intrinsic(builder, _SHUFFLE, _BYTES, table, builder.bitcast(indices, _BYTES))
+
+
 @primitive
 def add_picks(builder: Builder, sums: Tile, bits: Tile, tables: Value, stride: Value) -> Tile:
     """The two nibbles of each byte of `bits` pick unsigned bytes from a token's two 16-byte tables.
@@ -205,11 +215,8 @@ def add_picks(builder: Builder, sums: Tile, bits: Tile, tables: Value, stride: V
     def add_row(row: Value, first: Value) -> Value:
         parts = registers(builder, row)
         for indices, address in zip(nibbles, places(builder, first, 16, 2), strict=True):
-            table = builder.load(pointer(builder, address, ir.VectorType(INT8, 16)), align=1)
-            table = shuffle(builder, table, list(range(16)) * (REGISTER_LANES // 4))
-            picks = [
-                builder.bitcast(intrinsic(builder, _SHUFFLE, _BYTES, table, i), _HALVES) for i in indices
-            ]
+            table = _table_at(builder, address)
+            picks = [builder.bitcast(_picks(builder, table, part), _HALVES) for part in indices]
             terms = zip(parts, [*picks, *map(upper, picks)], strict=True)
             parts = [add_in_turn(builder, [part], [term])[0] for part, term in terms]
         return joined(builder, parts)
@@ -231,6 +238,44 @@ def part_picks(builder: Builder, sums: Tile) -> Tile:
         return shuffle(builder, first, range(4 * words), second)
 
     return list(map(part, sums))
+
+
+@primitive
+def pair_bytes(builder: Builder, first: Tile, second: Tile) -> Tile:
+    """16 bits for each byte of `first` and the same of `second`: the even bytes, and then the odd ones."""
+    count = 4 * first[0].type.count
+    lower, upper = (builder.bitcast(each[0], ir.VectorType(INT8, count)) for each in (first, second))
+    order = [place + side for place in (*range(0, count, 2), *range(1, count, 2)) for side in (0, count)]
+    return [builder.bitcast(shuffle(builder, lower, order, upper), ir.VectorType(INT32, count // 2))]
+
+
+@primitive
+def add_bytes(builder: Builder, x: Tile, y: Tile) -> Tile:
+    return _per_register(
+        builder, lambda *pair: builder.add(*(builder.bitcast(p, _BYTES) for p in pair)), x, y
+    )
+
+
+@primitive
+def add_signed_picks(
+    builder: Builder, sums: Tile, indices: Tile, signs: Tile, tables: Value, stride: Value
+) -> Tile:
+    """Each byte of `indices` picks one of a token's 16 unsigned bytes. Add them in pairs, times `signs`."""
+    parts = list(zip(registers(builder, indices[0]), registers(builder, signs[0]), strict=True))
+
+    def add_row(row: Value, address: Value) -> Value:
+        table = _table_at(builder, address)
+        terms = [_pair_products(builder, _picks(builder, table, index), sign) for index, sign in parts]
+        return joined(builder, add_in_turn(builder, registers(builder, row), terms))
+
+    return list(map(add_row, sums, places(builder, tables, stride, len(sums))))
+
+
+@primitive
+def cancel_bias(builder: Builder, signs: Tile) -> Tile:
+    """Where the sums of `add_signed_picks` start, given the sums of all the signs that it will get."""
+    bias = _BYTES(TABLE_BIAS)
+    return _per_register(builder, lambda part: builder.neg(_pair_products(builder, bias, part)), signs)
 
 
 @primitive
@@ -286,10 +331,9 @@ def looker(entries: Sequence[int]) -> Function:
     @primitive
     def look_up(builder: Builder, codes: Tile) -> Tile:
         def emit(part: Value) -> Value:
-            indices = builder.bitcast(part, _BYTES)
             if ISA.name != "portable":
-                return intrinsic(builder, _SHUFFLE, _BYTES, table, indices)
-            found = _BYTES(None)
+                return _picks(builder, table, part)
+            indices, found = builder.bitcast(part, _BYTES), _BYTES(None)
             for place in map(INT32, range(_BYTES.count)):
                 entry = builder.extract_element(table, builder.extract_element(indices, place))
                 found = builder.insert_element(found, entry, place)

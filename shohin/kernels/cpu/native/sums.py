@@ -2,7 +2,7 @@
 
 from shohin.kernels.cpu.abi import Address
 from shohin.kernels.cpu.native.arithmetic import integer_zeros, side_by_side
-from shohin.kernels.cpu.native.blocks import trit_readers
+from shohin.kernels.cpu.native.blocks import fetcher, trit_readers
 from shohin.kernels.cpu.native.language import Function, Tile, inline
 from shohin.kernels.cpu.native.memory import I32, load, load_rows
 from shohin.kernels.cpu.native.products import (
@@ -31,10 +31,16 @@ def group_summer(tiling: Tiling, height: int) -> Function:
     return (_by_nibbles if tiling.ternary and has_spare_registers else _by_steps)(tiling, height)
 
 
+def _fetcher(tiling: Tiling, turns: int) -> Function:
+    """`fetch(block, group, turn)`, for a loop that takes so many turns over each group."""
+    fetch = fetcher(tiling, tiling.block // tiling.group * turns)
+    return inline(lambda block, group, turn: fetch(block, group * turns + turn))
+
+
 def _by_steps(tiling: Tiling, height: int) -> Function:
     lanes, spacing = tiling.shape.lanes, tiling.layout.step
     words = tiling.group // (4 * tiling.activations.fields)
-    per_word, read_codes, add = steps_of(tiling)
+    (per_word, read_codes, add), fetch = steps_of(tiling), _fetcher(tiling, words)
     starts_early = spacing == 1  # beginning at the start value saves adding it
 
     @inline
@@ -43,6 +49,7 @@ def _by_steps(tiling: Tiling, height: int) -> Function:
         if starts_early:
             sums += load_rows(I32, starts, stride, height, 1)
         for word in range(words):
+            fetch(block, group, word)
             for step in range(per_word):
                 four = values + 4 * (word * per_word + step)
                 sums = add(sums, read_codes(block, group * words + word, step), four, stride)
@@ -53,18 +60,15 @@ def _by_steps(tiling: Tiling, height: int) -> Function:
 
 def _by_nibbles(tiling: Tiling, height: int) -> Function:
     """As `_by_steps`, with a third of the shifts: a nibble's upper code stays four times too large."""
-    lanes, words, codes, add = (
-        tiling.shape.lanes,
-        tiling.group // 16,
-        tiling.place("low"),
-        steps_of(tiling).add,
-    )
+    lanes, words, codes = tiling.shape.lanes, tiling.group // 16, tiling.place("low")
+    add, fetch = steps_of(tiling).add, _fetcher(tiling, words)
 
     @inline
     def sum_group(block: Address, group: int, values: Address, starts: Address, stride: int) -> Tile:
         fourfold = integer_zeros(height, lanes)
         sums = fourfold + load_rows(I32, starts, stride, height, 1)
         for word in range(words):
+            fetch(block, group, word)
             bits = load(I32, block + codes + 4 * lanes * (group * words + word), lanes)
             for nibble in range(2):
                 eight = values + 16 * word + 8 * nibble
@@ -80,11 +84,13 @@ def _by_squares(tiling: Tiling, height: int) -> Function:
     lanes, spacing, (per_word, read_codes, _) = tiling.shape.lanes, tiling.layout.step, steps_of(tiling)
     run = min(tiling.group // 4, 8)  # steps whose loop is unrolled
     runs, token_pairs, square_lanes = tiling.group // (4 * run), height // 2, 2 * lanes
+    fetch = _fetcher(tiling, runs)
 
     @inline
     def sum_group(block: Address, group: int, values: Address, starts: Address, stride: int) -> Tile:
         squares = integer_zeros(token_pairs, square_lanes)
         for index in range(runs):
+            fetch(block, group, index)
             word = (group * runs + index) * run // per_word
             for step in range(0, run, 2):
                 first = read_codes(block, word + step // per_word, step % per_word)
@@ -112,11 +118,13 @@ def _by_trits(tiling: Tiling, height: int) -> Function:
         return add_word
 
     add_word, add_tail = word_adder(TRITS_IN_BYTE), word_adder(2)
+    fetch = _fetcher(tiling, TRIT_WORDS)
 
     @inline
     def sum_group(block: Address, group: int, values: Address, starts: Address, stride: int) -> Tile:
         sums = integer_zeros(height, lanes) + load_rows(I32, starts, stride, height, 1)
         for word in range(TRIT_WORDS):
+            fetch(block, group, word)
             sums = add_word(sums, block, word, values, stride)
         return add_tail(sums, block, TRIT_WORDS, values, stride)
 
@@ -126,11 +134,13 @@ def _by_trits(tiling: Tiling, height: int) -> Function:
 def _by_tables(tiling: Tiling, height: int) -> Function:
     """256 products in two instructions, against four."""
     lanes, words, codes = tiling.shape.lanes, tiling.group // 32, tiling.place("low")
+    fetch = _fetcher(tiling, words)
 
     @inline
     def sum_group(block: Address, group: int, tables: Address, starts: Address, stride: int) -> Tile:
         sums = integer_zeros(height, lanes)
         for word in range(words):
+            fetch(block, group, word)
             bits = load(I32, block + codes + 4 * lanes * (group * words + word), lanes)
             for nibble in range(2):
                 indices = bits >> 4 * nibble & 0x0F0F0F0F | 0x30201000  # each byte has its own 16 entries
@@ -146,6 +156,7 @@ def _by_narrow_tables(tiling: Tiling, height: int) -> Function:
     lanes, count, codes = tiling.shape.lanes, tiling.group // 8, tiling.place("low")
     words, start = lanes // 4, -2 * count * TABLE_BIAS  # cancels the tables' bias
     both_start, upper_start = (257 * start & 0xFFFF) * 0x10001, (start & 0xFFFF) * 0x10001
+    fetch = _fetcher(tiling, count // 2)
 
     @inline
     def sum_group(block: Address, group: int, tables: Address, starts: Address, stride: int) -> Tile:
@@ -153,6 +164,7 @@ def _by_narrow_tables(tiling: Tiling, height: int) -> Function:
             integer_zeros(height, words) + both_start, integer_zeros(height, words) + upper_start
         )
         for pair in range(0, count, 2):
+            fetch(block, group, pair // 2)
             for index in range(2):
                 bits = load(I32, block + codes + lanes * (group * count + pair + index), words)
                 sums = add_picks(sums, bits, tables + 32 * (pair + index), stride)

@@ -2,7 +2,7 @@
 
 For each operation the leader deals the items out as one range a thread. A thread takes items from the
 front of its own range, which keeps its reads sequential, and then from the back of the others'. The
-leader waits only for items that were taken, so a helper that is asleep or descheduled delays nothing.
+leader waits only for items that were taken, so a helper that is asleep delays nothing.
 The leader tries every range. A helper tries those 1, 2, 4... places on, since each try moves a cache line.
 """
 
@@ -38,6 +38,7 @@ from shohin.kernels.cpu.native.memory import I32, I64, load, peek, prefetch, rec
 from shohin.kernels.cpu.tiling import CACHE_LINE, STREAMS
 
 _OPERATION_BYTES = packer(Operation).size
+_CLAIM_DIVISOR = 4  # a claim waits for all earlier stores, so it takes this fraction of what is left
 _SPINS_PER_YIELD = 256
 _IDLE_SPINS = 40_000  # about a millisecond, which bridges the gap between two steps
 _WARM_BYTES = 128 << 10  # how much of the next matrix a waiting thread fetches
@@ -139,11 +140,14 @@ def _work(team: Address, thread: int) -> int:
             first, end = claim & 0xFFFFFFFF, claim >> 32
             if first >= end:
                 break
-            if _swap(slot, claim, claim - (1 << 32) if distance else claim + 1):
-                # The leader cannot move on while this item is unfinished, so the operation is the item's.
+            count = max((end - first) // _CLAIM_DIVISOR, 1)
+            if _swap(slot, claim, claim - (count << 32) if distance else claim + count):
+                # The leader cannot move on while these items are unfinished, so the operation is theirs.
                 operation = record(Operation, _read(team + TEAM_OPERATION), 0)
-                _call(operation.kernel, operation.arguments, end - 1 if distance else first, thread)
-                done += 1
+                start = end - count if distance else first
+                for item in range(start, start + count):
+                    _call(operation.kernel, operation.arguments, item, thread)
+                done += count
         distance += max(distance, 1) if thread else 1
     return done
 

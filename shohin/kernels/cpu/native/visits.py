@@ -30,8 +30,11 @@ from shohin.kernels.cpu.native.memory import (
     F16,
     F32,
     I32,
+    I64,
     load,
     load_rows,
+    peek,
+    poke,
     prefetch,
     stack_bytes,
     store,
@@ -44,6 +47,8 @@ from shohin.kernels.cpu.tiling import CACHE_LINE
 from shohin.kernels.kv import PAGE_TOKENS, KvPrecision
 from shohin.kernels.layers import HEAD_SIZE_MULTIPLE
 
+PAGES_AHEAD = 8
+_STREAMS_BYTES = 8 * PAGES_AHEAD
 _HEIGHTS = tuple(height for height in (2, 4, 8) if height <= ISA.tile.heights[-1])
 _TALLEST = _HEIGHTS[-1]
 _PAIRS_A_TURN = 4  # of a product's loop: a word's worth at Q4
@@ -53,7 +58,7 @@ _CHANNELS = HEAD_SIZE_MULTIPLE  # taken at a time
 class Visit(NamedTuple):
     head: Address
     precision: int
-    ahead: Address  # the head to prefetch meanwhile
+    ahead: Address  # of a list of the PAGES_AHEAD heads that are visited next
     rows: int
     sharing: int  # rows to a token
     visible: int  # how many of the page's positions the first token sees
@@ -67,12 +72,16 @@ class Product(NamedTuple):
     codes: Address
     factors: Address
     results: Address
-    ahead: Address
-    tiles: int  # that share out the prefetching
+    streams: Address  # of a list of where to prefetch, or 0 after the first tile
 
 
 def visitor(size: int) -> Function:
-    """`visit(it)` adds the page to each row's mix."""
+    """`visit(it)` adds the page to each row's mix.
+
+    Meanwhile it prefetches a share of each of the next few pages. Long streams side by side come half as
+    fast again as the pieces of one page.
+    """
+    f16_share = head_layout(size, KvPrecision.F16).size // PAGES_AHEAD
     _, _, floats_at, query_at, factors_at, _ = row_layout(size)
     fold_q8, fold_q4 = _folder(size, KvPrecision.Q8), _folder(size, KvPrecision.Q4)
     score, weigh, mix = _multiplier(size, of_values=False), _weigher(size), _multiplier(size, of_values=True)
@@ -83,9 +92,13 @@ def visitor(size: int) -> Function:
             fold_q8(it)
         elif it.precision == KvPrecision.Q4:
             fold_q4(it)
-        score(it, it.scratch + (factors_at if it.precision else query_at), it.scratch + floats_at)
+        streams, share = stack_bytes(_STREAMS_BYTES), f16_share >> it.precision
+        for index in range(PAGES_AHEAD):  # the nearest page is fetched to its end, and the furthest is begun
+            fetched = (PAGES_AHEAD - 1 - index) * share
+            poke(I64, streams + 8 * index, peek(I64, it.ahead + 8 * index) + fetched)
+        score(it, streams, it.scratch + (factors_at if it.precision else query_at), it.scratch + floats_at)
         weigh(it)
-        mix(it, it.scratch + factors_at, it.scratch)
+        mix(it, streams, it.scratch + factors_at, it.scratch)
 
     return visit
 
@@ -100,7 +113,7 @@ def _folder(size: int, precision: KvPrecision) -> Function:
     @inline
     def fold(visit: Visit) -> None:
         for offset in range(offsets_at, end, CACHE_LINE):
-            prefetch(visit.ahead + offset)
+            prefetch(peek(I64, visit.ahead) + offset)
         scales, centres = stack_bytes(row_bytes), stack_bytes(row_bytes)
         for channel in range(0, size, _CHANNELS):
             scale = repeat(load(F16, visit.head + scales_at + 2 * (channel // group), groups), group)
@@ -150,10 +163,7 @@ def _weigher(size: int) -> Function:
 
 
 def _multiplier(size: int, *, of_values: bool) -> Function:
-    """`multiply(visit, factors, results)`.
-
-    It prefetches half of the next page's keys and half of its values, since two streams come faster than one.
-    """
+    """`multiply(visit, streams, factors, results)`."""
 
     def variant(precision: KvPrecision) -> Function:
         return by_height(_HEIGHTS, lambda height: _tile_multiplier(size, of_values, precision, height))
@@ -162,14 +172,10 @@ def _multiplier(size: int, *, of_values: bool) -> Function:
     stride, f16_code_bytes = row_layout(size).size, head_layout(size, KvPrecision.F16).values
 
     @inline
-    def multiply(visit: Visit, factors: Address, results: Address) -> None:
-        code_bytes, tiles = f16_code_bytes >> visit.precision, (visit.rows + _TALLEST - 1) // _TALLEST
-        offset = code_bytes if of_values else 0
-        for tile in range(tiles):
-            row, ahead = tile * _TALLEST, visit.ahead + (offset + code_bytes // tiles * tile) // 2
-            product = Product(
-                visit.head + offset, factors + row * stride, results + row * stride, ahead, tiles
-            )
+    def multiply(visit: Visit, streams: Address, factors: Address, results: Address) -> None:
+        codes = visit.head + (f16_code_bytes >> visit.precision if of_values else 0)
+        for row in range(0, visit.rows, _TALLEST):
+            product = Product(codes, factors + row * stride, results + row * stride, 0 if row else streams)
             if visit.precision == KvPrecision.F16:
                 at_f16(visit.rows - row, product)
             elif visit.precision == KvPrecision.Q8:
@@ -185,19 +191,22 @@ def _tile_multiplier(size: int, of_values: bool, precision: KvPrecision, height:
     pairs, width = (PAGE_TOKENS // 2, size) if of_values else (size // 2, PAGE_TOKENS)
     lanes, stride, bits = math.gcd(ISA.tile.lanes, width), row_layout(size).size, precision.bits
     pairs_a_word = 16 // bits
-    values_at, stream_bytes = head_layout(size, precision).values, 2 * lanes * _PAIRS_A_TURN // pairs_a_word
-    lines = -(-stream_bytes // CACHE_LINE)  # of each stream, in a turn
+    turn_bytes = 4 * lanes * _PAIRS_A_TURN // pairs_a_word
+    lines = -(-turn_bytes // CACHE_LINE)  # that a turn prefetches, each from another stream
+    pace, already = turn_bytes // PAGES_AHEAD, head_layout(size, precision).values // PAGES_AHEAD * of_values
 
     @inline
     def multiply(product: Product) -> None:
-        codes, factors, results, ahead, tiles = product
-        pace = stream_bytes // tiles
+        codes, factors, results, streams = product
+        fetched, due = already, 0
         for column in range(0, not_unrolled(width), lanes):
             sums = integer_zeros(height, lanes)
             for first in range(0, pairs, _PAIRS_A_TURN):
-                prefetch(ahead, lines)
-                prefetch(ahead + values_at, lines)
-                ahead = opaque(ahead + pace)  # or LLVM keeps a pointer for each turn, and spills them
+                if streams:
+                    for line in range(lines):
+                        prefetch(peek(I64, streams + due + 8 * line) + fetched)
+                    # Without `opaque`, LLVM keeps these for each turn, and spills them.
+                    fetched, due = opaque(fetched + pace), opaque(due + 8 * lines & _STREAMS_BYTES - 1)
                 for index in range(_PAIRS_A_TURN):
                     word = first // pairs_a_word + index // pairs_a_word
                     words = load(I32, codes + 4 * (word * width + column), lanes)
