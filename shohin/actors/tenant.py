@@ -90,7 +90,7 @@ class Tenant:
         if capacity.head:
             pools.append(capacity.for_head())
         elif model.draft_head and capacity.drafted:
-            reason = "there is a draft model" if draft else "memory is short"
+            reason = "there is a draft model" if draft else "memory is short; a shorter context may make room"
             notify(f"Not using the draft head, because {reason}.")
         kv_bytes = sum(each.limits.kv_bytes for each in pools)
         device.claim(self, backend, sum(capacity.footprint) + capacity.vision_bytes + kv_bytes)

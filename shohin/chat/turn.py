@@ -8,7 +8,7 @@ from shohin.chat.dialect import Dialect
 from shohin.chat.messages import Message, read_messages
 from shohin.chat.options import ChatOptions
 from shohin.chat.pictures.reader import PictureReader
-from shohin.chat.pictures.sources import listed, sources_in, with_images
+from shohin.chat.pictures.sources import listed, may_have_pictures, with_images
 from shohin.chat.prompt import instructed, write_prompt
 from shohin.chat.reasoning import THINKING_BUDGETS, effort_variables
 from shohin.chat.schema import with_schema
@@ -69,7 +69,7 @@ class Turn:
     @property
     def has_pictures(self) -> bool:
         can_see = self._dialect.language.picture_pixels > 0
-        return can_see and any(True for _ in sources_in(self._messages))
+        return can_see and may_have_pictures(self._messages)
 
     def write(self, context: int) -> ChatPrompt:
         """The prompt, for a model that takes `context` tokens. This can take a while, on any thread."""

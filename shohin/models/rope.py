@@ -31,6 +31,8 @@ class RopeConfig(msgspec.Struct, frozen=True):
     mscale: Moderate = 0.0
     mscale_all_dim: Moderate = 0.0
     truncate: bool = True
+    # How many pairs turn by each of a picture's positions: time, row and column. In text those are equal.
+    mrope_section: tuple[Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)], ...] = ()
 
     def build(self, head_size: int, divisors: Floats | None = None) -> Rope:
         frequencies = self.rope_theta ** (-np.arange(0, head_size, 2) / head_size)
@@ -73,6 +75,11 @@ class RopeConfig(msgspec.Struct, frozen=True):
         if self.mscale > 0 and self.mscale_all_dim > 0:
             return (1 + self.mscale * growth) / (1 + self.mscale_all_dim * growth)
         return 1 + growth
+
+
+def even_sections(rope_size: int) -> tuple[int, ...]:
+    """The sections in which the pairs take a picture's three positions in turn, as Qwen3.5's do."""
+    return tuple(len(range(first, rope_size // 2, 3)) for first in range(3))
 
 
 def _ramp(values: NDArray[np.float64], low: float, high: float) -> NDArray[np.float64]:

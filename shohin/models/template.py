@@ -67,6 +67,13 @@ class ChatTemplate:
         first = self._tokenizer.encode(after, parse_control=True)[:1]
         return first[0] if first and first[0] in self._tokenizer.control_tokens else None
 
+    @cached_property
+    def pads_answer(self) -> bool:
+        """Whether the prompt stops short of a space that the template puts before the assistant's text."""
+        question = [("user", "a")]
+        prompt, answered = self._probe(question), self._probe([*question, ("assistant", _PROBE)])
+        return answered.startswith(f"{prompt} {_PROBE}")
+
     def _probe(self, turns: list[tuple[str, str]]) -> str:
         try:
             return self._render([{"role": role, "content": content} for role, content in turns], None, {})

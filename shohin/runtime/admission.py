@@ -117,7 +117,7 @@ class Admission:
             max_tokens=max_tokens,
             seed=secrets.randbits(64) if options.seed is None else options.seed,
             stops=Stops(options.stop, self.language.control_ids),
-            drops_space=begins_turn and not (chat and chat.is_exact) and self.language.pads_text,
+            drops_space=begins_turn and not (chat and chat.is_exact) and self.language.pads_answer,
             thinking=[
                 self._thinking(chat, reasoning) for _ in range(options.n) if chat and reasoning != "off"
             ],

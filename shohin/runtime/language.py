@@ -50,6 +50,11 @@ class Language:
         """Whether the tokenizer puts a space before a text, as SentencePiece does."""
         return self._pads_after("")
 
+    @property
+    def pads_answer(self) -> bool:
+        """Whether a space at the start of the assistant's turn is the tokenizer's or the template's."""
+        return self.pads_text or bool(self.template and self.template.pads_answer)
+
     def _pads_after(self, start: str) -> bool:
         return self.spell(self.tokenizer.encode(f"{start}a", parse_control=True)).endswith(" a")
 

@@ -48,7 +48,7 @@ class Request:
     max_tokens: int  # within every ceiling, and the context
     seed: int
     stops: Stops
-    drops_space: bool  # whether a space before the answer is only the tokenizer's padding
+    drops_space: bool  # whether a space before the answer is only padding
     thinking: list[Thinking]  # one for each choice of a chat in which the model may think, or none
     salt: Hashable
     landmarks: tuple[int, ...]  # of the prompt, if a later one may want to resume there

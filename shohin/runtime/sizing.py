@@ -97,14 +97,14 @@ def choose_capacity(
 ) -> Capacity:
     """The target's share. Its pool holds one whole context, so the oldest sequence can always go on.
 
-    `promised` bytes of the device's memory look free, but belong to other models. A draft head may take half
-    of a context that is short already, and its likely tokens none of it.
+    `promised` bytes of the device's memory look free, but belong to other models. A draft head only saves
+    time, so it may take a fifth of a context that is short already, and its likely tokens none of it.
     """
     free = backend.free_memory() - promised
     plain = _fit(settings, model, backend, draft, None, free)
     if draft or not (plain.drafted and model.draft_head):
         return plain
-    for has_likely, least_context in (True, plain.context), (False, plain.context // 2):
+    for has_likely, least_context in (True, plain.context), (False, plain.context * 4 // 5):
         with suppress(BackendError, SettingsError):
             head = HeadUse(model.draft_head.network.kv_shape, has_likely)
             drafting = _fit(settings, model, backend, None, head, free)

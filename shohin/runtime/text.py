@@ -54,7 +54,7 @@ class OutputText:
     """One choice's text. Once `stopped_by` is set, it is complete."""
 
     def __init__(self, stops: Stops, *, drop_space: bool = False) -> None:
-        """With `drop_space`, a space at the very start is the tokenizer's padding, and not text."""
+        """With `drop_space`, a space at the very start is padding, and not text."""
         self.stopped_by: str | None = None
         self._decoder = _Utf8Decoder("replace")
         self._stops = stops

@@ -21,7 +21,14 @@ from shohin.runtime.sizing import choose_capacity
 from shohin.runtime.speculation.guesser import DraftKv, Question, Reading
 from tests.support.backends import BACKENDS, open_for_test
 from tests.support.conformance import GREEDY, error
-from tests.support.draft_heads import BLOCK, DRAFTED, head_tensors, write_pack_with_head, write_with_head
+from tests.support.draft_heads import (
+    BLOCK,
+    DRAFTED,
+    head_tensors,
+    write_folder_with_head,
+    write_pack_with_head,
+    write_with_head,
+)
 from tests.support.model_cases import GOLDEN, PROMPT
 
 LOGITS = dict(np.load(GOLDEN / "draft_head_logits.npz"))
@@ -85,6 +92,13 @@ def test_an_mlx_pack_has_it_in_a_file_of_its_own(tmp_path, monkeypatch, backend)
     assert HEAD_FILE in model_files(names_under(tmp_path), tmp_path.joinpath, None)
 
 
+def test_a_folder_has_it_among_its_weights(tmp_path, monkeypatch):
+    model = load_model(write_folder_with_head(tmp_path), notify=pytest.fail)
+    assert error(np.array(head_logits(model, "reference", monkeypatch)), LOGITS["plain"]) < tolerance(
+        "reference"
+    )
+
+
 def test_a_pack_does_without_a_head_that_was_never_fetched(tmp_path):
     lines = []
     (write_pack_with_head(tmp_path) / HEAD_FILE).write_text("version https://git-lfs.github.com/spec/v1")
@@ -131,4 +145,4 @@ def test_validating_reads_the_head_and_converting_says_that_it_drops_it(path):
     model = load_model(write_with_head(path, head), notify=pytest.fail)
     assert [BLOCK + "attn_k" in line for line in find_damage(model.tensors)] == [True]
     convert_model(path, converted := path.with_name("converted.gguf"), "f32", notify=lines.append)
-    assert lines == ["Leaving out the draft head"] and load_model(converted).draft_head is None
+    assert lines == ["The draft head is left out"] and load_model(converted).draft_head is None

@@ -88,11 +88,11 @@ def test_an_mlx_pack_agrees_with_mlx_vlm(tmp_path, name, backend):
     assert_agrees(model, backend, f"mlx-vlm {name}")
 
 
-def test_half_a_vision_tower_and_a_draft_block_are_skipped_by_name(tmp_path):
+def test_a_model_does_without_half_a_vision_tower_and_half_a_draft_head(tmp_path):
     lines = []
     model = load_model(write_hybrid_folder(tmp_path / "whole", multimodal=True), notify=lines.append)
     assert_agrees(model, "reference", "transformers multimodal")
-    assert "'mtp.fc.weight' and 1 more" in lines[0] and "only text" in lines[1]
+    assert "Not using the draft head" in lines[0] and "only text" in lines[1]
 
 
 def test_the_end_token_of_the_text_model_stops_generation(tmp_path):

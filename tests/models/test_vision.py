@@ -115,7 +115,7 @@ async def test_smolvlm_agrees_with_transformers_and_names_a_circles_colour():
     expected = [[step[token] for token in own] for step, own in zip(theirs, tokens, strict=True)]
     assert np.abs(logprobs - expected).max() < 0.05
     assert ["red" in each.text.lower() for each in answers] == [True, False]
-    assert "blue" in answers[1].text.lower()
+    assert "blue" in answers[1].text.lower() and not answers[1].text.startswith(" ")
 
 
 def test_pictures_are_sized_as_transformers_sizes_them():
@@ -218,6 +218,18 @@ def test_a_wrong_projector_is_refused_if_it_was_named_and_otherwise_left_out(tmp
     assert load_model(model, picture_tokens=0, notify=pytest.fail).vision is None
 
 
+def test_other_rope_sections_leave_only_text_even_after_converting(tmp_path):
+    sections, lines = {"qwen35.rope.dimension_sections": np.int32([4, 2, 2, 0])}, []
+    model, folder = (
+        files.write_seeing_model(tmp_path, metadata=sections),
+        files.write_seeing_folder(tmp_path / "folder"),
+    )
+    (config := folder / "config.json").write_text(config.read_text().replace("[3, 3, 2]", "[4, 2, 2]"))
+    convert_model(folder, converted := tmp_path / "tiny-F16.gguf", "f16", notify=lambda _: None)
+    assert not any(load_model(each, notify=lines.append).vision for each in (model, folder, converted))
+    assert sum("sections are [4, 2, 2]; only [3, 3, 2]" in line for line in lines) == 3
+
+
 def test_a_model_is_no_projector(tmp_path):
     with pytest.raises(ModelError, match="not an mmproj file"):
         load_model(files.write_seeing_model(tmp_path), mmproj=write_tiny_model(tmp_path / "other.gguf"))
@@ -239,6 +251,6 @@ def test_validating_covers_the_tower_and_converting_says_that_it_does_not(tmp_pa
     projector = files.write_mmproj(tmp_path / "mmproj.gguf", edit=lambda tensors: tensors | damage)
     lines, folder = [], files.write_seeing_folder(tmp_path / "folder")
     convert_model(folder, tmp_path / "model.gguf", "f16", notify=lines.append)
-    assert "The vision tower is left out" in lines[-1]
+    assert "The vision tower is left out" in lines[0]
     (problem,) = find_damage(load_model(tmp_path / "model.gguf", mmproj=projector).tensors)
     assert "'mm.2.weight'" in problem

@@ -4,13 +4,26 @@ import numpy as np
 
 from shohin.kernels.formats import FORMATS
 from shohin.models.gguf.writer import TensorSource
-from tests.support.hybrid_files import TinyHybrid, gguf_name, write_hybrid_pack, write_tiny_hybrid
+from tests.support.hybrid_files import (
+    GGUF_NAMES,
+    TinyHybrid,
+    gguf_name,
+    write_hybrid_folder,
+    write_hybrid_pack,
+    write_tiny_hybrid,
+)
 from tests.support.model_files import write_safetensors
 
 MODEL = TinyHybrid(kinds="DA")
 BLOCK = f"blk.{len(MODEL.kinds)}."
 DRAFTED = [200, 31]  # after model_cases.PROMPT, whatever the head itself would guess
 _TABLES = ("nextn.embed_tokens.weight", "nextn.shared_head_head.weight")
+_OWN_MODULES = {
+    "eh_proj": "fc",
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+    "shared_head_norm": "norm",
+}
 _RESIDUALS = ("attn_output.weight", "ssm_out.weight", "ffn_down.weight")
 
 
@@ -68,6 +81,14 @@ def write_pack_with_head(folder):
     (folder / "mtp").mkdir(parents=True)
     write_safetensors(folder / "mtp/mtp-v2-head.safetensors", tensors)
     return write_hybrid_pack(folder, kinds=MODEL.kinds)
+
+
+def write_folder_with_head(folder):
+    """As Qwen publishes it: among the model's weights, with each gain less one."""
+    names = {ours: f"mtp.layers.0.{theirs}" for theirs, ours in GGUF_NAMES.items()}
+    names |= {f"nextn.{ours}.weight": f"mtp.{theirs}.weight" for ours, theirs in _OWN_MODULES.items()}
+    head = {names[name]: values - (values.ndim == 1) for name, values in head_tensors().items()}
+    return write_hybrid_folder(folder, kinds=MODEL.kinds, edit=lambda tensors: tensors | head)
 
 
 def write_with_apt_head(path, **options):

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import NoneType
 from typing import Any
 
 from PIL import Image
@@ -22,6 +21,7 @@ _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 _ADDRESS = re.compile(r"\s*(\w{1,16}://|(file|blob):)", re.IGNORECASE)
 _TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 _SLICE = 1 << 20  # characters, between which other threads get the GIL
+_MOST_SEARCHED = 4096  # messages or parts, on the event loop
 
 
 class UnusablePictureError(Exception):
@@ -44,22 +44,27 @@ def image_parts(images: object) -> list[dict[str, object]]:
 
 
 def sources_in(messages: object) -> Iterator[object]:
-    """Those of messages that have yet to be checked. Anthropic's user hands back a tool's result."""
-    for message in (each for each in listed(messages) if isinstance(each, Mapping)):
-        yield from listed(message.get("images"))
-        for part in filter(_may_hold_one, listed(message.get("content"))):
-            match message, part:
-                case {"role": "user"}, {"type": "tool_result", "content": list(inner)}:
-                    yield from filter(None, map(source_in, inner))
-                case _ if source := source_in(part):
-                    yield source
+    """Those of messages that have yet to be checked."""
+    return filter(None, _search(messages))
 
 
-def _may_hold_one(part: object) -> bool:
-    """Quickly, since the event loop may be asking it of every value in a body."""
-    if isinstance(part, dict):
-        return (kind := part.get("type")) in _KINDS or kind == "tool_result"
-    return not isinstance(part, (str, int, float, list, NoneType))
+def may_have_pictures(messages: object) -> bool:
+    """Quickly: messages that are too long to search are taken to have some."""
+    return any(found or count > _MOST_SEARCHED for count, found in enumerate(_search(messages)))
+
+
+def _search(messages: object) -> Iterator[object]:
+    """For each message and part, its picture or None. Anthropic's user hands back a tool's result."""
+    for message in listed(messages):
+        yield None
+        if isinstance(message, Mapping):
+            yield from listed(message.get("images"))
+            for part in listed(message.get("content")):
+                match message, part:
+                    case {"role": "user"}, {"type": "tool_result", "content": [_, *_] as inner}:
+                        yield from map(source_in, inner)
+                    case _:
+                        yield source_in(part)
 
 
 def with_images(messages: object, images: object) -> list[Any]:

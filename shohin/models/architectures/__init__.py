@@ -12,6 +12,7 @@ from shohin.models.checkpoint import Checkpoint, Config, Tensor
 from shohin.models.decoder import Decoder
 from shohin.models.draft_head import DraftHead
 from shohin.models.inventory import Inventory
+from shohin.models.rope import even_sections
 
 _BLOCKS = {"llama": dense.blocks, "qwen2": dense.blocks, "qwen3": dense.blocks, "qwen35": qwen35.blocks}
 _TOWERS: dict[str, tuple[type[Qwen35Tower | SmolVlmTower], str]] = {  # each with its language model
@@ -54,4 +55,13 @@ def assemble_tower(
         raise ModelError(f"this tower is for a {language} model, and not for a {model.architecture} one")
     tower = kind(config, inventory, model.hidden_size, most_tokens)
     inventory.refuse_leftovers(f"a {config.architecture} tower")
+    if tower.sight.has_grid_rope:
+        _check_sections(model)
     return tower
+
+
+def _check_sections(model: Config) -> None:
+    """Every back end turns pair i by position i mod 3. A shorter section leaves its last pairs to another."""
+    given, needed = model.rope.mrope_section, even_sections(model.rope_size)
+    if any(own < least for own, least in zip(given, needed, strict=False)):
+        raise ModelError(f"the model's M-RoPE sections are {list(given)}; only {list(needed)} is supported")

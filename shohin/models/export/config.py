@@ -10,7 +10,7 @@ from shohin.kernels.formats import FORMATS
 from shohin.models.checkpoint import Checkpoint, Config, Recurrence
 from shohin.models.gguf.rotation import rotation_metadata
 from shohin.models.gguf.writer import TensorSource
-from shohin.models.rope import RopeConfig
+from shohin.models.rope import RopeConfig, even_sections
 
 
 def config_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -50,12 +50,12 @@ def rope_tensors(checkpoint: Checkpoint) -> list[TensorSource]:
 def _hybrid_keys(config: Config, sizes: Recurrence) -> dict[str, Any]:
     if sizes.key_size != sizes.value_size:
         raise ModelError("GGUF cannot describe recurrent layers whose keys and values differ in size")
-    is_recurrent, pairs = [layer in sizes.layers for layer in range(config.layers)], config.rope_size // 2
+    is_recurrent = [layer in sizes.layers for layer in range(config.layers)]
+    sections = config.rope.mrope_section or even_sections(config.rope_size)
     return {
         "attention.recurrent_layers": np.array(is_recurrent),
         "full_attention_interval": is_recurrent.index(False) + 1,  # for readers that do not know the list
-        # The pairs take a picture's three positions in turn. In text those are equal.
-        "rope.dimension_sections": np.array([(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0], np.int32),
+        "rope.dimension_sections": np.array([*sections, 0, 0, 0][:4], np.int32),
         "ssm.conv_kernel": sizes.taps,
         "ssm.state_size": sizes.key_size,
         "ssm.group_count": sizes.key_heads,

@@ -49,7 +49,7 @@ def convert_model(
     if path.is_dir() and tower_tensors(path):
         notify("The vision tower is left out; to see, the file needs an mmproj beside it")
     if checkpoint.head_tensors:
-        notify("Leaving out the draft head")
+        notify("The draft head is left out")
     with reading(path):
         vocab_size = assemble(checkpoint).vocab_size
         metadata: dict[str, Any] = {

@@ -130,6 +130,8 @@ def _config(gguf: Gguf) -> tuple[Config, range]:
 
 def _rope(values: dict[str, Any], keys: _Keys) -> RopeConfig:
     fields = {field: values[key] for key, field in _ROPE_FIELDS.items() if np.any(values.get(key))}
+    if isinstance(sections := values.get("rope.dimension_sections"), np.ndarray):
+        fields["mrope_section"] = sections[:3].tolist()  # the fourth is for no position that a picture has
     is_scaled = keys.scaling != "none" and "factor" in fields
     fields["rope_type"] = keys.scaling if is_scaled or keys.scaling == "longrope" else "default"
     return msgspec.convert({"original_max_position_embeddings": keys.context_length} | fields, RopeConfig)

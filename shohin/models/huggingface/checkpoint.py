@@ -44,6 +44,7 @@ WRAPPERS = {
 }
 TOWER_TENSORS = re.compile(r"(model\.)?(visual|vision_tower|vision_model|connector)\.")
 
+_HEAD_PREFIX = "mtp."
 _UNUSED_TENSORS = (
     "vision_tower.",
     "vision_model.",
@@ -51,7 +52,6 @@ _UNUSED_TENSORS = (
     "connector.",
     "multi_modal_projector.",
     "rotary_emb.inv_freq",
-    "mtp.",
 )
 _HEAD_PACKING = {"bits": 4, "group_size": 32}
 _NEUTRAL_VALUES = {"hidden_act": "silu", "rope_traditional": False}
@@ -92,6 +92,10 @@ _GGUF_MODULES = {
     "linear_attn.dt_bias": "ssm_dt.bias",
     "linear_attn.norm": "ssm_norm",
     "linear_attn.out_proj": "ssm_out",
+    "mtp.fc": "nextn.eh_proj",
+    "mtp.pre_fc_norm_embedding": "nextn.enorm",
+    "mtp.pre_fc_norm_hidden": "nextn.hnorm",
+    "mtp.norm": "nextn.shared_head_norm",
 }
 
 
@@ -129,8 +133,9 @@ def folder_checkpoint(
     folder: Path, progress: Progress, notify: Notify, *, needs_head: bool = True
 ) -> Checkpoint:
     config, fields, manifest = _read_config(folder / CONFIG_FILE)
-    stored, skipped = read_safetensors(folder, _UNUSED_TENSORS)
-    report_skipped([name for name in skipped if not TOWER_TENSORS.match(name)], notify)
+    stored, skipped = read_safetensors(folder, (*_UNUSED_TENSORS, _HEAD_PREFIX))
+    in_head = {name for name in skipped if config.recurrence and name.startswith(_HEAD_PREFIX)}
+    report_skipped([name for name in skipped if not (name in in_head or TOWER_TENSORS.match(name))], notify)
     with reading(folder):
         stored = join_mlx_packs(stored, fields.quantization or fields.quantization_config)
         if manifest:
@@ -144,21 +149,25 @@ def folder_checkpoint(
             _tie(tensors)
         elif needs_head and "output.weight" not in tensors:
             raise ModelError("tensor 'lm_head.weight' is missing, and tie_word_embeddings is not set")
-    return Checkpoint(config, repack_low_bit(tensors, progress), _head_tensors(folder, config, notify))
-
-
-def _head_tensors(folder: Path, config: Config, notify: Notify) -> dict[str, Tensor]:
-    """Bonsai 2.5's MLX pack has a draft head in a file of its own, with GGUF's names and gains."""
-    if not (config.recurrence and (path := folder / HEAD_FILE).exists()):
-        return {}
     try:
-        stored = read_safetensors(path, ())[0]
-        with reading(path):
-            stored = join_mlx_packs(stored, _HEAD_PACKING)
+        head = _head_tensors(folder, in_head) if config.recurrence else {}
     except ModelError as error:
         report_faulty_head(error, notify)
-        return {}
-    return {f"blk.{config.layers}.{name}": tensor for name, tensor in stored.items()}
+        head = {}
+    head = {f"blk.{config.layers}.{name}": tensor for name, tensor in head.items()}
+    return Checkpoint(config, repack_low_bit(tensors, progress), head)
+
+
+def _head_tensors(folder: Path, names: set[str]) -> dict[str, Tensor]:
+    """Qwen has these `names` among its weights. Bonsai 2.5's MLX pack has a file, with GGUF's conventions."""
+    if (path := folder / HEAD_FILE).exists():
+        stored = read_safetensors(path, ())[0]
+        with reading(path):
+            return join_mlx_packs(stored, _HEAD_PACKING)
+    stored = read_safetensors(folder, _UNUSED_TENSORS)[0] if names else {}
+    return qwen35.as_in_gguf(
+        {gguf_name(name.removeprefix("mtp.layers.0.")): stored[name] for name in sorted(names & {*stored})}
+    )
 
 
 def _tie(tensors: dict[str, Tensor]) -> None:

@@ -45,7 +45,7 @@ def read_recurrence(values: dict[str, Any]) -> Recurrence:
 def as_in_gguf(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Hugging Face stores most gains less one. MLX adds the one when it transposes the convolution."""
     convolutions = [tensor for name, tensor in tensors.items() if name.endswith("ssm_conv1d.weight")]
-    is_from_mlx = all(tensor.shape[-1:] == (1,) for tensor in convolutions)
+    is_from_mlx = any(tensor.shape[-1:] == (1,) for tensor in convolutions)
     converted = {}
     for name, tensor in tensors.items():
         shape, floats = tensor.shape, tensor.weight.to_floats

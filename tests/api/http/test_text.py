@@ -43,6 +43,14 @@ def test_only_a_completion_keeps_the_space_before_its_first_word(padded):
     assert padded.chat(extra_body={"regex": " the"}).choices[0].message.content == " the"
 
 
+@pytest.mark.parametrize(("opening", "answer"), [("assistant:", "the"), ("assistant: ", " the")])
+def test_a_space_that_the_template_would_write_is_no_part_of_the_answer(tmp_path, opening, answer):
+    template = "{% for each in messages %}{{ each.role }}: {{ each.content }};{% endfor %}" + opening
+    with live_server(write_tiny_model(tmp_path / "tiny.gguf", template=template, **SMALL)) as live:
+        live.device.script.extend([*live.model.tokenizer.encode(" the"), IM_END])
+        assert live.chat().choices[0].message.content == answer
+
+
 @pytest.mark.parametrize("text", ["the end", " the  end ", "a</s>b</s> c", "\nné"])
 def test_detokenizing_undoes_tokenizing(padded, text):
     tokens = padded.http.post("/tokenize", json={"prompt": text}).json()["tokens"]

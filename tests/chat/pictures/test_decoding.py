@@ -85,10 +85,12 @@ def test_a_phones_photograph_is_within_the_limit():
     assert upright_size(png_of(8064, 6048)) == (8064, 6048)
 
 
+FRAME = {"acTL": struct.pack(">2I", 2, 0), "fcTL": struct.pack(">5I2H2B", 0, 9000, 9000, 0, 0, 1, 1, 1, 0)}
 PROGRESSIVE = COLOURS["progressive"][0]
 REFUSED = {
     "over the limit": (png_of(10_000, 10_000), "10000 by 10000 pixels, and the most is 67 megapixels"),
     "vast": (png_of(2**31 - 1, 2**31 - 1), "megapixels"),
+    "animated": (png_of(9000, 9000, **FRAME), "megapixels"),
     "vast GIF": (b"GIF89a" + struct.pack("<HH3x", 65535, 65535) + b",\0\0\0\0\1\0\1\0\0\2", "megapixels"),
     "a thread": (png_of(1, 60_000_000), "200 times"),
     "endless scans": (PROGRESSIVE[:-2] + PROGRESSIVE[PROGRESSIVE.rindex(b"\xff\xda") : -2] * 600, "scans"),
@@ -102,6 +104,7 @@ REFUSED = {
 @pytest.mark.parametrize(("file", "cause"), REFUSED.values(), ids=REFUSED)
 def test_these_are_refused_before_any_pixel_is_read(file, cause, monkeypatch):
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("it was decoded"))
+    monkeypatch.setattr(Image.core, "fill", lambda *_: pytest.fail("it took memory"))
     with pytest.raises(UnusablePictureError, match=cause):
         decode(file, ALL)
 

@@ -11,6 +11,7 @@ from PIL import Image
 
 from shohin import RequestError
 from shohin.chat.dialect import Dialect
+from shohin.chat.pictures.sources import may_have_pictures, sources_in
 from shohin.chat.turn import Turn
 from shohin.models import ChatTemplate
 from shohin.models.tokenizer import PLAIN_MARK
@@ -117,3 +118,11 @@ def test_a_users_bad_picture_is_refused_and_a_tools_is_put_in_words(write, part,
 def test_other_refusals(write, messages, options, cause):
     with pytest.raises(RequestError, match=cause):
         write(messages, **options)
+
+
+def test_the_search_for_pictures_gives_up_on_very_long_messages():
+    returned = {"type": "tool_result", "content": ["a", image_part("AAAA")]}
+    assert may_have_pictures([said("user", ["a", returned])])
+    assert not may_have_pictures([said("user", ["a", {"type": "text", "text": "b"}])] * 1000)
+    for long in [said("user", ["a"] * 5000)], [{}] * 5000:
+        assert may_have_pictures(long) and not any(sources_in(long))

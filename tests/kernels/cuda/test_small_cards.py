@@ -108,8 +108,12 @@ def test_it_loads_with_a_useful_context(monkeypatch, model, card):
         assert backend.free_memory() >= 200 << 20  # for the kernels and their graphs
 
 
-@pytest.mark.parametrize(("gigabytes", "has_likely"), [(8, False), (12, True)])
-def test_a_draft_head_borrows_the_tables_and_fits_beside_27b(monkeypatch, gigabytes, has_likely):
+@pytest.mark.parametrize(
+    ("gigabytes", "context", "has_likely"), [(8, None, None), (8, 8192, False), (12, None, True)]
+)
+def test_a_draft_head_borrows_the_tables_and_fits_beside_27b(monkeypatch, gigabytes, context, has_likely):
+    """On 8 GB it would halve the context, so there it is used only if the user asks for no more."""
+
     def weights(columns, *rows):
         return tuple(Weight(FORMATS["Q4_0"].layout, each, columns, None) for each in rows)
 
@@ -127,8 +131,10 @@ def test_a_draft_head_borrows_the_tables_and_fits_beside_27b(monkeypatch, gigaby
     inputs = (Linear(weights(5120, 5120), norm) for _ in range(2))
     network = HeadNetwork(target.embedding, *inputs, block, target.head)
     model.draft_head = DraftHead(replace(target, gives_hidden=True), network, network.likely_part(), 0)
-    capacity = choose_capacity(settings := EngineSettings(), model, backend)
-    assert capacity.head.has_likely == has_likely and capacity.context >= 4096
+    capacity = choose_capacity(settings := EngineSettings(context_length=context), model, backend)
+    assert (capacity.head and capacity.head.has_likely) == has_likely and capacity.context >= (
+        context or 15000
+    )
     with closing(Crew(Post(), model, None, backend, capacity, settings, no_progress, perf_counter)):
         assert backend.free_memory() >= 200 << 20
 
