@@ -19,7 +19,7 @@ from shohin.chat.tools.reader import CallReader
 from shohin.chat.tools.toolbox import Toolbox
 from shohin.errors import RequestError
 from shohin.grammar.language import from_schema
-from shohin.runtime.admission import ChatPrompt
+from shohin.runtime.admission import ChatPrompt, WasDecoded
 from shohin.runtime.constraining import as_constraints, shapes_output
 from shohin.runtime.fields import bad_request, parse_fields
 from shohin.runtime.options import GenerationOptions
@@ -71,10 +71,10 @@ class Turn:
         can_see = self._dialect.language.picture_pixels > 0
         return can_see and may_have_pictures(self._messages)
 
-    def write(self, context: int) -> ChatPrompt:
+    def write(self, context: int, was_decoded: WasDecoded = lambda _: False) -> ChatPrompt:
         """The prompt, for a model that takes `context` tokens. This can take a while, on any thread."""
         dialect, asked = self._dialect, self._asked
-        messages = read_messages(self._messages, PictureReader(dialect.language))
+        messages = read_messages(self._messages, PictureReader(dialect.language, was_decoded))
         continued = asked.continue_final_message and _has_begun(messages[-1])
         if asked.continue_final_message and not continued:
             messages[-1:] = [] if messages[:-1] else [Message("user")]

@@ -1,7 +1,7 @@
 """A picture as a model is shown it."""
 
-from collections.abc import Callable
-from typing import NamedTuple, Self
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 from PIL import Image
 
@@ -12,7 +12,4 @@ class Picture(NamedTuple):
     size: tuple[int, int]  # the width and the height, once it is upright
     # Decodes it, or raises RequestError. What has far more pixels than the model takes in comes reduced.
     rgb: Callable[[], Image.Image]
-
-    @classmethod
-    def of(cls, rgb: Image.Image) -> Self:
-        return cls(rgb.size, lambda: rgb)
+    key: Hashable = None  # if it came as a file. Pictures with the same key are the same.

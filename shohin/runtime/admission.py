@@ -2,8 +2,8 @@
 
 import operator
 import secrets
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property, partial
 
 import msgspec
 
@@ -11,6 +11,7 @@ from shohin.errors import OverloadedError, RequestError
 from shohin.grammar import Constraint, Reasoning
 from shohin.models.picture import Picture
 from shohin.models.tokenizer import PLAIN_MARK
+from shohin.runtime.album import RECENT_PIXELS, Album
 from shohin.runtime.checkpoints import landmarks
 from shohin.runtime.constraining import Constrainer, shapes_output
 from shohin.runtime.gallery import Gallery, with_places
@@ -46,8 +47,9 @@ class ChatPrompt(msgspec.Struct, frozen=True):
         )
 
 
-# A chat is a function of the context's length, so that it is rendered where it is tokenized.
-Prompt = str | Sequence[int] | Gap | Callable[[int], ChatPrompt]
+WasDecoded = Callable[[Picture], bool]
+# A chat is rendered where it is tokenized, given the context's length and the pictures that are at hand.
+Prompt = str | Sequence[int] | Gap | Callable[[int, WasDecoded], ChatPrompt]
 
 
 class Admission:
@@ -56,6 +58,7 @@ class Admission:
         self._settings = settings
         self._context = context
         self._constrainer = Constrainer(language, is_shared=settings.max_sequences != 1)
+        self._album = Album(RECENT_PIXELS if settings.prefix_cache else 0)
 
     def lack_of_room(self, backlog: Backlog, tokens: int = 0) -> OverloadedError | None:
         """An empty queue takes any prompt, since one that it refused could never succeed."""
@@ -76,7 +79,8 @@ class Admission:
             if options.echo:
                 raise RequestError("echo: it cannot go with a suffix", param="echo")
             prompt = prompt.write(self.language)
-        written = prompt(self._context) if callable(prompt) else prompt
+        was_decoded = partial(self._album.has, options.cache_salt)
+        written = prompt(self._context, was_decoded) if callable(prompt) else prompt
         chat = written if isinstance(written, ChatPrompt) else None
         begins_turn = chat is not None and not chat.is_continued
         param = "messages" if chat else "prompt"
@@ -129,14 +133,15 @@ class Admission:
             log=log,
             matchers=matchers,
             shaped=shapes_output(options, constraints),
-            gallery=self._gallery(tokens, chat.pictures) if chat else None,
+            gallery=self._gallery(tokens, chat.pictures, options.cache_salt) if chat else None,
         )
 
-    def _gallery(self, tokens: list[int], pictures: Sequence[Picture]) -> Gallery | None:
+    def _gallery(self, tokens: list[int], pictures: Sequence[Picture], salt: Hashable) -> Gallery | None:
         """This decodes them, so it comes after every check."""
         if not (pictures and (sight := self.language.sight)):
             return None
-        return Gallery(tokens, self.language.tokenizer.added_tokens[sight.placeholder].id, pictures, sight)
+        views = (view for picture in pictures for view in self._album.views(salt, picture, sight))
+        return Gallery(tokens, self.language.tokenizer.added_tokens[sight.placeholder].id, views, sight)
 
     def _thinking(self, chat: ChatPrompt, reasoning: Reasoning) -> Thinking:
         tags = self.language.think_open, self.language.think_close

@@ -1,8 +1,7 @@
 """The pictures of a prompt: which tokens they stand in for, and how those are keyed and positioned."""
 
-import hashlib
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,6 +12,7 @@ from shohin.kernels.batch import Inputs
 from shohin.kernels.weights import Floats
 from shohin.models.architectures.vit import Sight
 from shohin.models.picture import Picture
+from shohin.runtime.album import View
 
 ID_BITS = 32  # a stamped token has a view's digest above these
 _AXES = 3  # time, row and column
@@ -44,19 +44,17 @@ def unstamped(tokens: Sequence[int]) -> list[int]:
 class Gallery:
     """It keeps only the resized pixels, and never changes."""
 
-    def __init__(
-        self, prompt: list[int], placeholder: int, pictures: Sequence[Picture], sight: Sight
-    ) -> None:
+    def __init__(self, prompt: list[int], placeholder: int, views: Iterable[View], sight: Sight) -> None:
         if prompt[-1] == placeholder:
             raise RequestError("messages: the prompt cannot end inside a picture", param="messages")
         self._placements: list[Placement] = []
         self._positions = np.tile(np.arange(len(prompt))[:, None], _AXES) if sight.has_grid_rope else None
         self.pixels = end = 0
-        for view in (view for picture in pictures for view in sight.views(picture)):
+        for view, digest in views:
             rows, columns = view.height // sight.cell, view.width // sight.cell
             start = prompt.index(placeholder, end)
-            end, digest = start + rows * columns, hashlib.sha256(b"%d %d " % view.size + view.tobytes())
-            self._placements.append(Placement(start, end, view, digest.digest()))
+            end = start + rows * columns
+            self._placements.append(Placement(start, end, view, digest))
             self.pixels += view.width * view.height
             if (positions := self._positions) is not None:
                 positions[start:end] = positions[start] + np.indices((1, rows, columns)).reshape(_AXES, -1).T

@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 
 from shohin import Engine, EngineError, OverloadedError, RequestError
+from shohin.chat.pictures.decoding import decode
 from shohin.kernels.cpu import CpuBackend
 from shohin.models import load_model
 from shohin.models.architectures.vit import Tower
 from tests.support import vision_files as files
 from tests.support.messages import said
 from tests.support.model_files import CHATML
+from tests.support.photos import file_of
 from tests.support.vision_cases import asking
 from tests.support.vision_files import noise
 
@@ -144,6 +146,22 @@ async def test_another_salt_shares_no_encoding_and_old_rows_are_forgotten(qwen35
         for words, salt in enumerate("abacb"):
             await engine.chat(asking(str(words), noise(256, 256), "?"), cache_salt=salt, max_tokens=1)
     assert len(encoded) == 4
+
+
+@pytest.mark.parametrize(("settings", "expected"), [(CACHED, [2, 0, 2, 2]), (PLAIN, [2] * 4)])
+async def test_a_file_is_decoded_once_for_a_salt_while_it_is_recent(qwen35, monkeypatch, settings, expected):
+    decoded, counts, answers = [], [], []
+    monkeypatch.setattr("shohin.runtime.admission.RECENT_PIXELS", 2 * 256 * 256)
+    monkeypatch.setattr(
+        "shohin.chat.pictures.reader.decode", lambda *each: decoded.append(1) or decode(*each)
+    )
+    own, tools = (file_of(noise(256, 256, seed)) for seed in (1, 2))
+    chat = [*asking(own, "?"), {"role": "tool", "content": [tools]}]
+    async with Engine(qwen35, **settings) as engine:
+        for salt in "aaba":
+            answers += await in_turn(engine, [chat], cache_salt=salt, max_tokens=1)
+            counts.append(len(decoded) - sum(counts))
+    assert counts == expected and answers == answers[:1] * 4
 
 
 async def test_the_disk_keys_on_the_pixels_and_on_the_tower(tmp_path, encoded):

@@ -12,7 +12,8 @@ PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA
 
 
 def read_messages(messages):
-    return chat.read_messages(messages, PictureReader(Language("tiny", None, None, frozenset(), None, None)))
+    language = Language("tiny", None, None, frozenset(), None, None)
+    return chat.read_messages(messages, PictureReader(language, was_decoded=None))
 
 
 def outline(*messages):

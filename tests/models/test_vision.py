@@ -99,14 +99,16 @@ def test_a_tower_in_8_bits_or_16_is_near_the_one_in_32(tmp_path, backend):
 @pytest.mark.slow
 @pytest.mark.anyio
 async def test_smolvlm_agrees_with_transformers_and_names_a_circles_colour():
+    """A view takes seconds. The red circle is asked about from the cache, and the blue one is one view."""
+    blue, options = (
+        (cases.circle("blue", (256, 256)), cases.SMOLVLM_PARTS[1]),
+        {"temperature": 0, "max_tokens": 12},
+    )
     async with Engine(cases.SMOLVLM, backend="cpu") as engine:
         prompt, tokens, logprobs = await likeliest(engine, cases.SMOLVLM_PARTS)
-        answers = [
-            await engine.chat(
-                cases.asking(cases.circle(colour), cases.SMOLVLM_PARTS[1]), temperature=0, max_tokens=12
-            )
-            for colour in ("red", "blue")
-        ]
+        answers = [await engine.chat(cases.asking(*cases.SMOLVLM_PARTS), **options)]
+    async with Engine(cases.SMOLVLM, backend="cpu", picture_tokens=64) as engine:
+        answers.append(await engine.chat(cases.asking(*blue), **options))
     assert prompt == golden("real prompt").tolist()
     theirs = [
         dict(zip(*step, strict=True))

@@ -28,6 +28,7 @@ MAX_KEYS = 160_000  # room for a bias on each of Qwen3's tokens
 MAX_VALUES = 1_000_000
 UPLOAD_SECONDS = 60
 
+_SLICE_BYTES = 1 << 20
 _INLINE_BYTES = 64 << 10  # a larger body is examined off the event loop
 # One at a time. Decoding holds the GIL, so more threads would gain nothing, and on asyncio they would stay.
 _decoding: RunVar[anyio.CapacityLimiter] = RunVar("decoding")
@@ -65,7 +66,7 @@ def _required(shape: type[msgspec.Struct]) -> list[str]:
     return [field.name for field in msgspec.structs.fields(shape) if field.required]
 
 
-async def _receive(max_bytes: int) -> bytes:
+async def _receive(max_bytes: int) -> bytearray:
     # Quart 0.23 applies its own limit to a chunked body only after it has buffered all of it.
     too_large = HttpError(413, f"the body is larger than {max_bytes} bytes", code="request_too_large")
     if (request.content_length or 0) > max_bytes:
@@ -76,11 +77,11 @@ async def _receive(max_bytes: int) -> bytes:
             body += piece
             if len(body) > max_bytes:
                 raise too_large
-        return bytes(body)
+        return body
     raise RequestTimeout
 
 
-def _decode_with_pictures(body: bytes) -> Fields:
+def _decode_with_pictures(body: bytes | bytearray) -> Fields:
     fields = decode_fields(body)
     items = [item for item in listed(fields.get("input")) if isinstance(item, dict)]
     outputs = [{"content": item.get("output")} for item in items]
@@ -92,17 +93,29 @@ def _decode_with_pictures(body: bytes) -> Fields:
     return fields
 
 
-def _load(body: bytes) -> Any:
+def _load(body: memoryview) -> Any:
     try:
         return msgspec.json.decode(body)
     except msgspec.DecodeError:
         return msgspec.json.decode(_TEXT_OR_HALF.sub(lambda found: found[1] or rb"\ufffd", body))
 
 
-def _check_counts(body: bytes, name: str) -> None:
+def _outside_strings(body: bytes | bytearray) -> bytes:
+    """A slice at a time, so that other threads get the GIL."""
+    pieces, start, in_string = [], 0, False
+    while start < len(body):
+        piece = body[start : start + _SLICE_BYTES].replace(rb"\\", b"").replace(rb"\"", b"")
+        start += _SLICE_BYTES - piece.endswith(b"\\")  # half an escape is read again with the rest of it
+        if not in_string or b'"' in piece:
+            text = np.frombuffer(piece, np.uint8)
+            pieces.append(text[np.logical_xor.accumulate(text == ord('"')) == in_string].tobytes())
+            in_string ^= piece.count(b'"') % 2 == 1
+    return b"".join(pieces)
+
+
+def _check_counts(body: bytes | bytearray, name: str) -> None:
     """By its punctuation, since decoding is one call that holds the GIL for as long as there are values."""
-    text = np.frombuffer(body.replace(rb"\\", b"").replace(rb"\"", b""), np.uint8)
-    marks = text[~np.logical_xor.accumulate(text == ord('"'))] | 0x20  # which turns brackets into braces
+    marks = np.frombuffer(_outside_strings(body), np.uint8) | 0x20  # which turns brackets into braces
     opens = marks == ord("{")
     for found, most, what in (
         (opens, MAX_CONTAINERS, "objects and arrays"),
@@ -116,11 +129,11 @@ def _check_counts(body: bytes, name: str) -> None:
         raise RequestError(f"{name} is nested more than {MAX_NESTING} levels deep")
 
 
-def decode_fields(body: bytes, name: str = "the body") -> Fields:
+def decode_fields(body: bytes | bytearray, name: str = "the body") -> Fields:
     """A JSON object, without its nulls. Errors call it `name`."""
     _check_counts(body, name)
     try:
-        fields = _load(body.removeprefix(codecs.BOM_UTF8))
+        fields = _load(memoryview(body)[len(codecs.BOM_UTF8) if body.startswith(codecs.BOM_UTF8) else 0 :])
     except (msgspec.DecodeError, UnicodeError) as error:
         raise RequestError(f"{name} is not valid JSON: {error}") from None
     if not isinstance(fields, dict):

@@ -1,5 +1,6 @@
 """The pictures of one request, within its limits."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,6 +10,7 @@ from shohin.chat.pictures.decoding import decode, upright_size
 from shohin.chat.pictures.sources import Source, UnusablePictureError, file_of
 from shohin.errors import RequestError
 from shohin.models.picture import Picture
+from shohin.runtime.admission import WasDecoded
 from shohin.runtime.language import Language
 
 MOST_PICTURES = 500
@@ -18,8 +20,8 @@ _LOW_DETAIL_SIDE = 512  # as OpenAI has it
 
 
 class PictureReader:
-    def __init__(self, language: Language) -> None:
-        self._language = language
+    def __init__(self, language: Language, was_decoded: WasDecoded) -> None:
+        self._language, self._was_decoded = language, was_decoded
         self._pictures = self._pixels = 0
 
     @property
@@ -33,15 +35,18 @@ class PictureReader:
             if not self._language.picture_pixels:
                 raise UnusablePictureError(f"{self._language.model_name} reads only text, not pictures")
             picture = self._read(source, detail)
-        return Picture(picture.size, _refusing(place)(picture.rgb))
+        return picture._replace(rgb=_refusing(place)(picture.rgb))
 
     def returned(self, source: Source, detail: object = None) -> Picture | str:
-        """A tool's picture is decoded at once, so that words can take the place of one that is unusable."""
+        """A tool's new picture is decoded at once, so that words can take its place if it is unusable."""
         try:
             if not self._language.picture_pixels:
                 raise UnusablePictureError(self.limitation)
             picture = self._read(source, detail)
-            return Picture.of(picture.rgb())._replace(size=picture.size)
+            if self._was_decoded(picture):
+                return picture
+            image = picture.rgb()
+            return picture._replace(rgb=lambda: image)
         except UnusablePictureError as problem:
             return f"(image left out: {problem})"
 
@@ -62,7 +67,8 @@ class PictureReader:
         def rgb() -> Image.Image:
             return decode(file, enough)
 
-        return Picture((width, height), rgb)
+        key = (hashlib.sha256(file).digest(), width, height) if isinstance(file, bytes) else None
+        return Picture((width, height), rgb, key)
 
 
 @contextmanager
