@@ -158,7 +158,7 @@ def test_others_are_answered_while_one_is_decoded(seeing, monkeypatch):
         return real(*arguments)
 
     monkeypatch.setattr(reader, "decode", decode)
-    with seeing.send_raw(CHAT, from_the_user(in_base64(RED))[CHAT] | OPTIONS) as waiting:
+    with seeing.send_raw(CHAT, from_the_user(in_base64(swatch("navy")))[CHAT] | OPTIONS) as waiting:
         assert begun.wait(PATIENCE)
         assert seeing.http.post(CHAT, json={"messages": HELLO, **OPTIONS}, timeout=PATIENCE / 2).is_success
         may_end.set()
