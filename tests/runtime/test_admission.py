@@ -16,7 +16,7 @@ def model(tmp_path):
 def prepare(model, messages, context):
     admission = Admission(Language.of(model), EngineSettings(), context)
     prompt = ChatPrompt(model.template.render(messages, None, None))
-    return admission.prepare(lambda context: prompt, GenerationOptions(), get_log("shohin.test"))
+    return admission.prepare(lambda *_: prompt, GenerationOptions(), get_log("shohin.test"))
 
 
 def test_a_far_too_long_chat_is_refused_without_being_tokenized(model, monkeypatch):
