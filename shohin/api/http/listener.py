@@ -28,6 +28,8 @@ def listen(host: str, port: int, stall_seconds: float) -> socket.socket:
     for name, value in options.items():
         with contextlib.suppress(AttributeError, OSError):
             listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    if not hasattr(socket, "TCP_NOTSENT_LOWAT"):  # on Windows, only the whole buffer can be bounded
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNSENT_BYTES)
     return listener
 
 
