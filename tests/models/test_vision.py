@@ -104,10 +104,10 @@ async def test_smolvlm_agrees_with_transformers_and_names_a_circles_colour():
         (cases.circle("blue", (256, 256)), cases.SMOLVLM_PARTS[1]),
         {"temperature": 0, "max_tokens": 12},
     )
-    async with Engine(cases.SMOLVLM, backend="cpu") as engine:
+    async with Engine(cases.SMOLVLM, backend="cpu", threads=1) as engine:
         prompt, tokens, logprobs = await likeliest(engine, cases.SMOLVLM_PARTS)
         answers = [await engine.chat(cases.asking(*cases.SMOLVLM_PARTS), **options)]
-    async with Engine(cases.SMOLVLM, backend="cpu", picture_tokens=64) as engine:
+    async with Engine(cases.SMOLVLM, backend="cpu", threads=1, picture_tokens=64) as engine:
         answers.append(await engine.chat(cases.asking(*blue), **options))
     assert prompt == golden("real prompt").tolist()
     theirs = [
