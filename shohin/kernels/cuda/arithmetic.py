@@ -10,7 +10,7 @@ from shohin.kernels.cuda.device import CudaDevice
 
 PRODUCTS_VARIABLE, ORDER_VARIABLE = "SHOHIN_CUDA_PRODUCTS", "SHOHIN_CUDA_ORDER"
 
-_FIRST_WITH_DP4A, _FIRST_WITH_MMA = (6, 1), (7, 5)
+_FIRST_WITH_DP4A, _FIRST_WITH_MMA, _HOPPER = (6, 1), (7, 5), (9, 0)
 # Turing's TU116 and TU117 take the tensor cores' instructions, but have none, and are slow at them.
 _WITHOUT_TENSOR_CORES = re.compile(r"\b(GTX 16\d0|MX[45]50|T(400|5[05]0|600|1[02]00|2000))\b")
 
@@ -21,6 +21,7 @@ class Products(StrEnum):
     """How activations meet weights. A layout that the bytes cannot serve takes F16."""
 
     F16 = "f16"  # half precision, on the tensor cores
+    WGMMA = "wgmma"  # the same, by Hopper's own instructions where a step is long
     INT8 = "int8"  # bytes, on the tensor cores
     DP4A = "dp4a"  # bytes, without them
 
@@ -43,7 +44,7 @@ def possible_products(device: CudaDevice) -> list[Products]:
         return [Products.DP4A, Products.F16]
     if device.capability == _FIRST_WITH_MMA and _WITHOUT_TENSOR_CORES.search(device.name):
         return [Products.DP4A, Products.F16, Products.INT8]
-    return list(Products)
+    return [each for each in Products if each is not Products.WGMMA or device.capability == _HOPPER]
 
 
 def choose_arithmetic(device: CudaDevice) -> Arithmetic:

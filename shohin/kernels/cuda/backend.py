@@ -69,7 +69,7 @@ class CudaBackend:
     def load_layers(self, layers: Sequence[Linear], progress: Progress = no_progress) -> CudaOps:
         if any(weight.rotation for layer in layers for weight in layer.weights):
             raise BackendError("the CUDA back end runs rotated weights only in language models")
-        return CudaOps(self.device, layers, progress)
+        return CudaOps(self.device, self.arithmetic.products, layers, progress)
 
 
 def _open_gpu() -> CudaDevice:

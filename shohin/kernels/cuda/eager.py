@@ -8,6 +8,7 @@ from shohin.errors import BackendError, ModelError
 from shohin.kernels.arrays import Array, ArrayOps
 from shohin.kernels.backend import Progress
 from shohin.kernels.cuda import tiling
+from shohin.kernels.cuda.arithmetic import Arithmetic, Products
 from shohin.kernels.cuda.device import CudaDevice
 from shohin.kernels.cuda.kernels import Launch, record, round_up
 from shohin.kernels.cuda.parameters import Parameters, matrices
@@ -22,13 +23,16 @@ _USUAL_ROWS = 1, 512, 4096  # whose kernels are compiled ahead of their use
 
 
 class CudaOps(ArrayOps):
-    def __init__(self, device: CudaDevice, layers: Sequence[Linear], progress: Progress) -> None:
+    def __init__(
+        self, device: CudaDevice, products: Products, layers: Sequence[Linear], progress: Progress
+    ) -> None:
+        arithmetic = Arithmetic(products if products is Products.WGMMA else Products.F16)  # never bytes
         self._queue = device.open_array_queue()
         super().__init__(self._queue.xp)
         self._matrices = {layer: matrices(layer) for layer in layers}
         wanted = [matrix for each in self._matrices.values() for matrix in each]
         try:
-            self._parameters = Parameters(self._queue, device.multiprocessors, wanted, progress)
+            self._parameters = Parameters(self._queue, device.multiprocessors, wanted, progress, arithmetic)
             kernels = {self._parameters.product(each, rows).kernel for each in wanted for rows in _USUAL_ROWS}
             device.compile({tiling.GATHER, *kernels}, progress)
         except BaseException:
@@ -89,7 +93,8 @@ class CudaOps(ArrayOps):
         squares[:rows, :1] = 1 / (peaks * peaks)
         values = xp.ascontiguousarray(x / peaks, np.float32)
         operands = xp.zeros((padded, round_up(width, TILE_COLUMNS)), np.float16)
-        output = record("Output")(operands=address(operands), width=width)
+        in_slabs = self._parameters.takes_slabs(rows, width)
+        output = record("Output")(operands=address(operands), width=width, in_slabs=in_slabs)
         arguments = record("Gather")(count=address(count), values=address(values), output=output)
         self._queue.launch(Launch(tiling.GATHER, (rows, 1, 1), arguments))
         return operands, squares

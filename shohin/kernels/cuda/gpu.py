@@ -15,11 +15,12 @@ from numpy.typing import NDArray
 from shohin import host
 from shohin.errors import BackendError
 from shohin.kernels.backend import Progress
-from shohin.kernels.cuda.kernels import OPTIONS, Kernel, Launch
+from shohin.kernels.cuda.kernels import CUPY_OPTIONS, OPTIONS, Kernel, Launch
 from shohin.kernels.weights import Bytes, Floats
 
 _OLDEST_IN_CUDA_13, _CUDA_13_DRIVER = (7, 5), 13000
 _OVERLAP_CAPABILITY, _OVERLAP_DRIVER = (9, 0), 12030  # for programmatic dependent launch inside a graph
+_MOST_DYNAMIC_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
@@ -89,7 +90,14 @@ class Gpu:
 
     def launch(self, launch: Launch, stream: int, overlap: bool) -> None:
         block = (launch.kernel.threads, 1, 1)
-        config = _Config(launch.grid, block, 0, stream, ctypes.pointer(_OVERLAP), overlap and self.overlaps)
+        config = _Config(
+            launch.grid,
+            block,
+            launch.kernel.shared_bytes,
+            stream,
+            ctypes.pointer(_OVERLAP),
+            overlap and self.overlaps,
+        )
         function = ctypes.c_void_p(self._function(launch.kernel).ptr)
         arguments = (ctypes.c_void_p * 1)(ctypes.addressof(launch.arguments))
         if status := self._driver.cuLaunchKernelEx(ctypes.byref(config), function, arguments, None):
@@ -97,7 +105,15 @@ class Gpu:
 
     def _function(self, kernel: Kernel) -> Any:
         if kernel not in self._functions:
-            self._functions[kernel] = cupy.RawKernel(kernel.source(), kernel.name, OPTIONS).kernel
+            if kernel.is_for_hopper:
+                function = _compile_for_hopper(kernel)
+            else:
+                function = cupy.RawKernel(kernel.source(), kernel.name, OPTIONS).kernel
+            if kernel.shared_bytes:
+                cupy.cuda.driver.funcSetAttribute(
+                    function.ptr, _MOST_DYNAMIC_SHARED_BYTES, kernel.shared_bytes
+                )
+            self._functions[kernel] = function
         return self._functions[kernel]
 
 
@@ -180,6 +196,17 @@ class GpuArrayQueue(GpuQueue):
     def close(self) -> None:
         super().close()
         cupy.get_default_memory_pool().free_all_blocks()
+
+
+def _compile_for_hopper(kernel: Kernel) -> Any:
+    """CuPy's compiler cannot be told to target sm_90a."""
+    program, module = nvrtc.createProgram(kernel.source(), f"{kernel.name}.cu", (), ()), cupy.cuda.Module()
+    try:
+        nvrtc.compileProgram(program, (*OPTIONS, *CUPY_OPTIONS, "-arch=sm_90a"))
+        module.load(nvrtc.getCUBIN(program))
+    finally:
+        nvrtc.destroyProgram(program)
+    return module.get_function(kernel.name)
 
 
 def _compiler_version() -> tuple[int, int]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 # For NVRTC. Left to itself, it could fuse a product and a sum in one kernel and not in another.
 OPTIONS = ("--std=c++17", "--fmad=false")
+CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")  # which it adds to those
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _FIELD = re.compile(r"^ +(?:const )?(\w+)(\*?) (\w+);", re.MULTILINE)
 _SCALARS = {"int": ctypes.c_int32, "float": ctypes.c_float, "u64": ctypes.c_uint64}
@@ -22,6 +23,8 @@ class Kernel:
     name: str
     threads: int
     constants: tuple[tuple[str, int | str], ...]
+    shared_bytes: int = 0  # beside those that its source declares
+    is_for_hopper: bool = False  # it has instructions that no earlier or later card has
 
     @classmethod
     def of(cls, name: str, threads: int, **constants: int | str) -> "Kernel":

@@ -111,7 +111,11 @@ class Launches:
             tallies=self.addresses["tallies"],
             width=node.width,
             parts=round_up(square_parts(node), 4),
+            in_slabs=self._in_slabs(node),
         )
+
+    def _in_slabs(self, node: Node) -> bool:
+        return self.parameters.takes_slabs(self._rows(node)[0], node.width)
 
     def _embed(self, node: Node, table: Weight) -> Launch:
         matrix = Matrix((table,))
@@ -164,6 +168,7 @@ class Launches:
             finished=self._buffer(node, "refinished"),
             factors=self.parameters.factors(self.blueprint.forms[node].norm, finishing.rotation),
             width=node.width,
+            in_slabs=self._in_slabs(node),
         )
         return self._gather(node, node, output, finishing)
 
@@ -192,13 +197,13 @@ class Launches:
         order = blueprint.arithmetic.order
         short, store, long = tiling.attention_kernels(blueprint.kv, layer, order, self._finishing(node))
         if shape.long_pieces:
-            yield Launch(store, (shape.long_pieces, layer.kv_heads, 2), arguments("long_pieces"))
-            yield Launch(long, (shape.long_pieces, layer.kv_heads, 1), arguments("long_pieces"))
+            yield Launch(store, (layer.kv_heads, shape.long_pieces, 2), arguments("long_pieces"))
+            yield Launch(long, (layer.kv_heads, shape.long_pieces, 1), arguments("long_pieces"))
         if shape.short_pieces:
             room = (
                 ATTENTION_BLOCKS * blueprint.device.multiprocessors // (shape.short_pieces * layer.kv_heads)
             )
-            grid = shape.short_pieces, layer.kv_heads, max(1, min(room, _MOST_SPLITS))
+            grid = layer.kv_heads, shape.short_pieces, max(1, min(room, _MOST_SPLITS))
             yield Launch(short, grid, arguments("short_pieces"))
 
     def _recur(self, node: Node, layer: DeltaNet) -> Launch:

@@ -22,7 +22,6 @@ from shohin.kernels.weights import Bytes, Coding, Floats, Weight
 # Operands are not yet normalised, so with gains of at most 1/8 a residual stream can reach half a million
 # before it leaves half precision.
 _OPERAND_HEADROOM = 8
-_HALVES = Arithmetic()
 
 
 @dataclass(frozen=True)
@@ -97,7 +96,7 @@ class Parameters:
         multiprocessors: int,
         wanted: Sequence[Matrix],
         progress: Progress,
-        arithmetic: Arithmetic = _HALVES,
+        arithmetic: Arithmetic,
     ) -> None:
         self._queue, self._multiprocessors, self._arithmetic = queue, multiprocessors, arithmetic
         self.matrices: dict[Matrix, int] = {}
@@ -132,9 +131,15 @@ class Parameters:
             **fields,
         )
         form, products = matrix.format, matrix.format.products(self._arithmetic.products)
-        options = tiling.tilings(form, products, self._arithmetic.order, most_tokens)
+        if self.takes_slabs(most_tokens, matrix.columns):
+            options = tiling.slab_tilings(form, self._arithmetic.order)
+        else:
+            options = tiling.tilings(form, products, self._arithmetic.order, most_tokens)
         cut = tiling.choose_tiling(options, matrix.rows, most_tokens, self._multiprocessors)
         return Launch(cut.kernel(form, products, finishing), cut.grid(matrix.rows, most_tokens), arguments)
+
+    def takes_slabs(self, most_tokens: int, columns: int) -> bool:
+        return tiling.takes_slabs(self._arithmetic.products, most_tokens, columns)
 
     def bias(self, layer: Linear) -> int:
         return 0 if layer.bias is None else self.floats(layer, layer.bias)

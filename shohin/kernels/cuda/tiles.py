@@ -62,6 +62,8 @@ class TileFormat:
 
     def products(self, wanted: Products) -> Products:
         """Those that are wanted if they can serve this format, and otherwise F16."""
+        if wanted is Products.WGMMA:  # that depends on the step, and not on the format
+            return Products.F16
         levels = self.levels or (-self.zero, self.step * (2**self.bits - 1) - self.zero)
         fits_bytes = self.coding not in FLOAT_TYPES and min(levels) >= -128 and max(levels) < 128
         has_one_scale = (self.scales, self.group, self.has_offsets) == (1, 0, False)

@@ -1,5 +1,6 @@
 """How the work of each kernel is cut into blocks and warps."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from shohin.kernels.cuda.arithmetic import Order, Products
@@ -10,7 +11,7 @@ from shohin.kernels.layers import Attention, DeltaNet
 from shohin.kernels.rotation import Rotation
 
 TILE_TOKENS = 8
-MAX_BLOCK_TOKENS = 64
+MAX_BLOCK_TOKENS = 64  # which make a slab
 SHORT_SPAN = 32  # the most tokens that attention takes in one launch
 SHORT_PIECE_ROWS, LONG_PIECE_ROWS = 8, 64
 CHUNK = 256  # logits that sampling sums up together
@@ -46,15 +47,31 @@ class Tiling(NamedTuple):
     ahead: int
     resident_blocks: int
     chains: int = _CHAINS
+    in_slabs: bool = False
 
     def kernel(self, weights: TileFormat, products: Products, finishing: Finishing = PLAIN) -> Kernel:
         threads = 32 * self.row_warps * self.column_warps
-        constants = weights.constants() | finishing.constants() | self._asdict()
-        return Kernel.of("matmul", threads, product=_STRUCTS[products], **constants)
+        constants = (
+            weights.constants() | finishing.constants() | self._asdict() | {"in_slabs": int(self.in_slabs)}
+        )
+        product = "GroupProduct" if self.in_slabs else _STRUCTS[products]
+        kernel = Kernel.of("matmul", threads, product=product, **constants)
+        return replace(kernel, shared_bytes=self._shared_bytes, is_for_hopper=self.in_slabs)
 
     def grid(self, rows: int, tokens: int) -> tuple[int, int, int]:
-        block_rows = self.row_warps * self.row_tiles * TILE_ROWS
-        return ceil_div(rows, block_rows), ceil_div(tokens, self.token_tiles * TILE_TOKENS), 1
+        return ceil_div(rows, self._block_rows), ceil_div(tokens, self.token_tiles * TILE_TOKENS), 1
+
+    @property
+    def _block_rows(self) -> int:
+        return self.row_warps * self.row_tiles * TILE_ROWS
+
+    @property
+    def _shared_bytes(self) -> int:
+        """For the halves that `GroupProduct` reads, and then for those that the epilogue gathers."""
+        columns = max(
+            self.in_slabs * self.ahead * TILE_COLUMNS, (self.column_warps == 1) * (self._block_rows + 2)
+        )
+        return 2 * columns * self.token_tiles * TILE_TOKENS
 
 
 def choose_tiling(options: list[Tiling], rows: int, tokens: int, multiprocessors: int) -> Tiling:
@@ -64,6 +81,19 @@ def choose_tiling(options: list[Tiling], rows: int, tokens: int, multiprocessors
         if across * down >= 0.9 * multiprocessors:
             return tiling
     return options[-1]
+
+
+def takes_slabs(products: Products, tokens: int, columns: int) -> bool:
+    """Whether halves go to `GroupProduct`. A ragged tile does not, as its padding has to stay zero."""
+    return products is Products.WGMMA and tokens > MAX_BLOCK_TOKENS and not columns % TILE_COLUMNS
+
+
+def slab_tilings(weights: TileFormat, order: Order) -> list[Tiling]:
+    chains, few_registers = _CHAINS if order is Order.FIXED else 1, weights.bits <= 4
+    return [
+        Tiling(1, 8, 8, 1, 1, 4, 2 if few_registers else 1, chains, in_slabs=True),
+        Tiling(1, 8, 4, 1, 1, 4, 2, chains, in_slabs=True),
+    ]
 
 
 def tilings(weights: TileFormat, products: Products, order: Order, tokens: int) -> list[Tiling]:
@@ -85,8 +115,8 @@ def _tensor_tilings(most: int, depth: int, order: Order, tokens: int) -> list[Ti
         return [Tiling(min(most, 2), 1, 1, 8, depth, 4 * depth, 2), narrow]
     if tokens <= 16:
         return [Tiling(min(most, 2), 2, 1, 8, depth, 4, 2), Tiling(1, 2, 1, 8, depth, 4, 2)]
-    if order is Order.FIXED:
-        large, middling = Tiling(most, 8, 4, 1, 1, 2, 2), Tiling(most, 4, 1, 8, 1, 4, 1)
+    if order is Order.FIXED:  # a warp that takes every chain has two sets of sums
+        large, middling = Tiling(min(most, 2), 8, 4, 1, 1, 2, 2), Tiling(most, 4, 1, 8, 1, 4, 1)
     else:
         large, middling = Tiling(most, 8, 4, 1, 1, 2, 2, chains=1), Tiling(most, 4, 1, 4, 1, 4, 2, chains=4)
     small = [middling, Tiling(min(most, 2), 4, 1, 8, 1, 4, 1), Tiling(1, 4, 1, 8, 1, 4, 1)]

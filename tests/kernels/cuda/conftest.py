@@ -2,7 +2,7 @@ import pytest
 
 from shohin.errors import BackendError
 from shohin.kernels.cuda import CudaBackend
-from shohin.kernels.cuda.arithmetic import Arithmetic
+from shohin.kernels.cuda.arithmetic import Arithmetic, Order, Products, possible_products
 from tests.kernels.cuda.emulator import Emulator
 
 
@@ -22,3 +22,13 @@ def open_cuda():
 def backend():
     """On the GPU if there is one, and otherwise in the emulator."""
     return open_cuda()
+
+
+@pytest.fixture
+def using(backend):
+    def using(products, order="fixed"):
+        if products not in possible_products(backend.device):
+            pytest.skip(f"this card has no {products} products")
+        return CudaBackend(backend.device, Arithmetic(Products(products), Order(order)))
+
+    return using

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
-from shohin.kernels.cuda.kernels import OPTIONS
+from shohin.kernels.cuda.kernels import CUPY_OPTIONS, OPTIONS
 
 
 class Usage(NamedTuple):
@@ -33,9 +33,9 @@ def architectures():
 
 def compile_for(architecture, kernel):
     nvrtc, program, size = library(), ctypes.c_void_p(), ctypes.c_size_t()
-    added_by_cupy = ["-ftz=true", "--device-as-default-execution-space", f"-arch={architecture}"]
+    target = f"-arch={architecture}{'a' * kernel.is_for_hopper}"
     # Without --no-cache, NVRTC may answer from its own cache, and then reports nothing.
-    options = [*OPTIONS, *added_by_cupy, "--ptxas-options=-v", "--no-cache"]
+    options = [*OPTIONS, *CUPY_OPTIONS, target, "--ptxas-options=-v", "--no-cache"]
     nvrtc.nvrtcCreateProgram(
         ctypes.byref(program), kernel.source().encode(), kernel.name.encode(), 0, None, None
     )
@@ -48,12 +48,15 @@ def compile_for(architecture, kernel):
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
     log = buffer.value.decode()
     assert status == 0, log
+    assert "Performance Loss" not in log, log  # which says that wgmma instructions cannot overlap
 
     def largest(pattern):
         return max(map(int, re.findall(pattern, log)), default=0)
 
     usage = Usage(
-        largest(r"Used (\d+) registers"), largest(r"(\d+) bytes stack frame"), largest(r"(\d+) bytes smem")
+        largest(r"Used (\d+) registers"),
+        largest(r"(\d+) bytes stack frame"),
+        largest(r"(\d+) bytes smem") + kernel.shared_bytes,
     )
     assert usage.registers, log
     return usage

@@ -9,7 +9,7 @@ import pytest
 
 from shohin.kernels.batch import NO_TOKEN, Span
 from shohin.kernels.cuda import CudaBackend, tiling
-from shohin.kernels.cuda.arithmetic import Arithmetic, Order, Products, possible_products
+from shohin.kernels.cuda.arithmetic import Order, Products
 from shohin.kernels.cuda.tiles import TileFormat, with_scales_merged
 from shohin.kernels.layers import Linear, Norm
 from shohin.kernels.reference import ReferenceBackend
@@ -22,16 +22,6 @@ from tests.support.networks import LIMITS, random_weight, tiny_decoder, tiny_hyb
 pytestmark = pytest.mark.cuda
 
 BYTES = 0.04  # what rounding activations to 8 bits may cost, as on the CPU
-
-
-@pytest.fixture
-def using(backend):
-    def using(products, order="fixed"):
-        if products not in possible_products(backend.device):
-            pytest.skip(f"this card has no {products} products")
-        return CudaBackend(backend.device, Arithmetic(Products(products), Order(order)))
-
-    return using
 
 
 def logits_alone(backend, network, tokens):
@@ -117,6 +107,7 @@ def test_a_card_without_tensor_cores_attends_and_multiplies_floats_by_shuffles()
     ("name", "products", "order"),
     [
         ("Q1_0", "f16", "fixed"),
+        ("Q1_0", "wgmma", "fixed"),
         ("Q1_0", "int8", "fixed"),
         ("Q1_0", "dp4a", "fixed"),
         ("Q8_0", "f16", "fixed"),
@@ -130,14 +121,31 @@ def test_every_tiling_gives_the_same_bits(using, monkeypatch, name, products, or
     network = replace(network, blocks=(replace(network.blocks[0], down=normed(network.blocks[0].down)),))
     tokens = [token % 45 for token in TOKENS[:67]]
     expected, first = logits_alone(ReferenceBackend(), network, tokens), None
-    cuts = (cut for count in (128, 16, 8) for cut in tiling.tilings(form, *backend.arithmetic, count))
+    used, order = form.products(Products(products)), Order(order)
+    cuts = [cut for count in (128, 16, 8) for cut in tiling.tilings(form, used, order, count)]
+    if products == "wgmma":
+        cuts = [cuts[0], *tiling.slab_tilings(form, order)]
     for cut in dict.fromkeys(each for each in cuts if order == "fixed" or each.chains < 8):
         monkeypatch.setattr(tiling, "choose_tiling", lambda *_, cut=cut: cut)
+        monkeypatch.setattr(tiling, "takes_slabs", lambda *_, cut=cut: cut.in_slabs)
         count = 8 * cut.token_tiles + 3
         logits = logits_alone(backend, network, tokens[:count])
         first = logits if first is None else first
-        assert error(logits, expected[:count]) < (4e-3 if products == "f16" else BYTES), cut
+        assert error(logits, expected[:count]) < (4e-3 if used == "f16" else BYTES), cut
         assert order == "free" or np.array_equal(logits, first[:count]), cut
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: tiny_hybrid(LAYOUTS["PTQ1_0"], kinds="DA", block=128),
+        lambda: one_layer(LAYOUTS["Q4_0"], hidden=128, ffn=160, heads=2, kv_heads=1),
+    ],
+    ids=["rotated", "ragged"],
+)
+def test_hopper_s_instructions_change_no_bit(using, build):
+    network, tokens = build(), [token % 45 for token in TOKENS[:67]]
+    assert np.array_equal(*(logits_alone(using(each), network, tokens) for each in ("wgmma", "f16")))
 
 
 def normed(layer):

@@ -82,8 +82,18 @@ def test_prefill_and_compression_compile(architecture):
         *tiling.attention_kernels(*BONSAI, Order.FIXED)[1:],
         tiling.compress_kernel(BONSAI[0], KvPrecision.Q4),
     ]
-    kernels += products(DEFAULTS[architecture], ["Q1_0"], 2048)[:1]
-    assert max(usage.shared_bytes for usage in usages(architecture, kernels).values()) <= 48 << 10
+    product = products(DEFAULTS[architecture], ["Q1_0"], 2048)[0]
+    found = usages(architecture, [*kernels, product])
+    assert max(usage.shared_bytes for usage in found.values()) <= 48 << 10
+    assert found[product].stack_bytes < 256  # which one set of its sums would take
+
+
+@on("sm_90")
+def test_hopper_s_products_leave_room_for_their_resident_blocks(architecture):
+    for form in TileFormat.of(LAYOUTS["PTQ1_0"]), TileFormat.of(LAYOUTS["F16"]):
+        for cut in tiling.slab_tilings(form, Order.FIXED):
+            usage = compile_for(architecture, cut.kernel(form, Products.F16, Finishing(ROTATION)))
+            assert cut.resident_blocks * (usage.shared_bytes + 1024) <= 228 << 10
 
 
 @on("sm_61", "sm_75", "sm_120")

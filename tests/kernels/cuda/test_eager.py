@@ -43,6 +43,12 @@ def test_matrices_may_differ_in_layout_and_rows_come_in_bands(backend, monkeypat
     )
 
 
+def test_hopper_s_instructions_serve_a_long_band_and_change_no_bit(using, monkeypatch):
+    monkeypatch.setattr(eager, "BAND_ROWS", 67)
+    x, layer = np.resize(X, (70, 256)), Linear((PACKED,))
+    assert np.array_equal(product(using("wgmma"), layer, x), product(using("f16"), layer, x))
+
+
 def test_rows_of_another_width_never_reach_the_kernel(backend):
     with pytest.raises(ModelError, match="expects 256 columns and gets 128"):
         product(backend, Linear((PACKED,)), X[:, :128])

@@ -51,8 +51,8 @@ INLINE Mixture attend(const Attend& p, const Piece& piece, int first_row, const 
 
 KERNEL(THREADS, RESIDENT_BLOCKS) attend_long(const Attend p) {
     __shared__ __align__(16) u16 queries[WARPS][WARP_ROWS][QUERY_PITCH];
-    if (blockIdx.x >= *p.count) return;
-    const Piece piece = p.pieces[blockIdx.x];
+    if (piece_index() >= *p.count) return;
+    const Piece piece = p.pieces[piece_index()];
     int first_row = warp() * WARP_ROWS;
     Rotor rotor = Rotor::prepare(p);
     wait_for_earlier_kernels();

@@ -63,8 +63,8 @@ KERNEL(THREADS, RESIDENT_BLOCKS) attend_short(const Attend p) {
     __shared__ __align__(8) float chain_floats[WARPS * WARP_ROWS * sizeof(Partial) / 4];
     auto by_chain = (Partial*)chain_floats;  // shared memory may have no constructor
     let_next_kernel_start();
-    const Piece piece = p.pieces[blockIdx.x];  // before the count, so that the two loads overlap
-    if (blockIdx.x >= *p.count) return;
+    const Piece piece = p.pieces[piece_index()];  // before the count, so that the two loads overlap
+    if (piece_index() >= *p.count) return;
     int tokens = (piece.first_row + piece.rows - 1) / SHARING + 1;
     int pages = ceil_div(piece.start + tokens, PAGE_TOKENS), segments = segment_of(pages - 1) + 1;
     int blocks = min(int(gridDim.z), segments);
@@ -72,7 +72,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) attend_short(const Attend p) {
     auto prefetch_chain = [&](int segment) {
         int first = first_page(segment) + warp();
         for (int page = first; page < min(pages, first + 2 * WARPS); page += WARPS)
-            prefetch_head(p.pool, p.pages[piece.table + page], p.layer * KV_HEADS + blockIdx.y);
+            prefetch_head(p.pool, p.pages[piece.table + page], p.layer * KV_HEADS + kv_head());
     };
     prefetch_chain(blockIdx.z);
     Rotor rotor = Rotor::prepare(p);
@@ -86,7 +86,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) attend_short(const Attend p) {
             rotor.store(piece, token, job % 2);
     }
 
-    int team = blockIdx.x * KV_HEADS + blockIdx.y, row = threadIdx.x / ROW_THREADS;
+    int team = piece_index() * KV_HEADS + kv_head(), row = threadIdx.x / ROW_THREADS;
     Partial* by_segment = (Partial*)p.partials + u64(team) * p.most_segments * WARP_ROWS;
     Merged total;
     ROLLED for (int segment = blockIdx.z; segment < segments; segment += blocks) {

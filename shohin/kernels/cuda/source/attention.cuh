@@ -47,6 +47,10 @@ struct Attend {
     Output output;
 };
 
+// Blocks start in order, so every head's longest piece comes before any head's shortest.
+INLINE int kv_head() { return blockIdx.x; }
+INLINE int piece_index() { return blockIdx.y; }
+
 // Segments have 16 pages. After the first 32 their length doubles with every 16, so there are never many.
 INLINE int first_page(int segment) {
     int level = max(0, segment / 16 - 1);
@@ -60,7 +64,7 @@ INLINE int segment_of(int page) {
 
 INLINE int token_of(const Piece& piece, int row) { return (piece.first_row + row) / SHARING; }
 INLINE int head_of(const Piece& piece, int row) {
-    return blockIdx.y * SHARING + (piece.first_row + row) % SHARING;
+    return kv_head() * SHARING + (piece.first_row + row) % SHARING;
 }
 INLINE int position_of(const Piece& piece, int row) {
     return piece.start + token_of(piece, min(row, piece.rows - 1));
@@ -156,11 +160,11 @@ struct Rotor {
     INLINE void store(const Piece& piece, int token, bool key) const {
         int position = piece.start + token, slot = position % PAGE_TOKENS;
         Head<16> page(p.pool, __ldg(p.pages + piece.table + position / PAGE_TOKENS),
-                      p.layer * KV_HEADS + blockIdx.y);
+                      p.layer * KV_HEADS + kv_head());
         if (key)
-            return rotate(piece, token, FIRST_KEY + blockIdx.y, true,
+            return rotate(piece, token, FIRST_KEY + kv_head(), true,
                           [&](int c, u16 x) { page.unit(key_place(slot, c)) = x; });
-        const float* from = input(p, piece, token, FIRST_KEY + KV_HEADS + blockIdx.y);
+        const float* from = input(p, piece, token, FIRST_KEY + KV_HEADS + kv_head());
         float values[2 * PER_LANE];
         UNROLL for (int j = 0; j < 2 * PER_LANE; j++) values[j] = from[min(j * 32 + lane(), HEAD_SIZE - 1)];
         UNROLL for (int j = 0; j < 2 * PER_LANE; j++)
@@ -252,7 +256,7 @@ struct Softmax {
 
     // Take in every stride-th page from `page` up to `end`.
     INLINE void walk(const Attend& p, const u64* table, int page, int end, int stride, bool prefetching) {
-        int head = p.layer * KV_HEADS + blockIdx.y;
+        int head = p.layer * KV_HEADS + kv_head();
         ROLLED for (; page < end; page += stride) {
             if (prefetching && page + 2 * stride < end)
                 prefetch_head(p.pool, __ldg(table + page + 2 * stride), head);

@@ -63,11 +63,10 @@ struct Unit {
                                                                        x[4 * i + 3]};
     }
 
-    INLINE void store_halves(u16* operands) const {
-        UNROLL for (int i = 0; i < TILES; i++)
-            *(uint2*)(operands + operand_index(token, column(i), width)) = {
-                half_of(x[4 * i]) | u32(half_of(x[4 * i + 1])) << 16,
-                half_of(x[4 * i + 2]) | u32(half_of(x[4 * i + 3])) << 16};
+    INLINE void store_halves(const Output& output) const {
+        UNROLL for (int i = 0; i < 4 * TILES; i += 2)
+            *(u32*)((u16*)output.finished + operand_index(output, token, column(i / 4) + i % 4)) =
+                half_of(x[i]) | u32(half_of(x[i + 1])) << 16;
     }
 
     template <int GROUP_COLUMNS>
@@ -95,7 +94,7 @@ struct Unit {
         multiply(output.factors);
         transform();
         if constexpr (BYTE_GROUP > 0) store_bytes<BYTE_GROUP>((u32*)output.finished);
-        else store_halves((u16*)output.finished);
+        else store_halves(output);
     }
 };
 

@@ -103,3 +103,68 @@ INLINE void wait_for_earlier_kernels() {
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+INLINE char* dynamic_shared_memory() {
+    extern __shared__ __align__(128) char bytes[];
+    return bytes;
+}
+
+// The rest is Hopper's alone.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+INLINE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Copies to shared memory that no thread carries out. One thread starts each, once the last has been awaited.
+struct Delivery {
+    unsigned long long barrier;
+
+    INLINE void prepare() {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async.shared::cta;"
+                     :
+                     : "r"(shared_address(this))
+                     : "memory");
+    }
+
+    INLINE void start(void* to, const void* from, int bytes) {
+        asm volatile(
+            "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+            :
+            : "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(this))
+            : "memory");
+    }
+
+    // For the copy with this number, counted from 0.
+    INLINE void wait(int number) {
+        asm volatile(
+            "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+            "@!done bra again;}"
+            :
+            : "r"(shared_address(this)), "r"(number & 1)
+            : "memory");
+    }
+};
+
+// Four neighbouring warps each start `tensor_mma` for eight fragments, and share the second operands. Those
+// lie in shared memory as [fragment][k from 0 to 7][b0, b1][lane], and a descriptor counts in 16 bytes. From
+// `begin_group_mma` until `finish_group_mma`, the registers belong to the tensor cores.
+INLINE void group_mma(float (&sums)[8][4], uint4 a, const char* b, int k) {
+    constexpr unsigned TO_B1 = 128 / 16, TO_NEXT_FRAGMENT = 2048 / 16;
+    unsigned low = (shared_address(b) / 16 % 0x4000 | TO_B1 << 16) + 2 * TO_B1 * k;
+#define FOUR(f) "+f"(sums[f][0]), "+f"(sums[f][1]), "+f"(sums[f][2]), "+f"(sums[f][3])
+    asm volatile(
+        "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
+        "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,"
+        "%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;"
+        : FOUR(0), FOUR(1), FOUR(2), FOUR(3), FOUR(4), FOUR(5), FOUR(6), FOUR(7)
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"((unsigned long long)TO_NEXT_FRAGMENT << 32 | low));
+#undef FOUR
+}
+
+INLINE void begin_group_mma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit_group_mma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+INLINE void finish_group_mma() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+// Keeps the compiler from moving the use of a register across one of those.
+INLINE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+INLINE void pin(unsigned& value) { asm volatile("" : "+r"(value)::"memory"); }
+#endif

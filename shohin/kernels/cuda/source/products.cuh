@@ -1,4 +1,4 @@
-// The three ways in which a warp multiplies tiles of weights by operands. The host sets PRODUCT to one.
+// The ways in which a warp multiplies tiles of weights by operands. The host sets PRODUCT to one.
 //
 // Each takes DEPTH steps, of one tile of columns each, and then advances. `steps` is how many are left.
 // `take` gives up one sum, and numbers them as `mma` does. Fragment n * ROW_TILES + m has the tokens of
@@ -44,10 +44,7 @@ struct HalfProduct : Operands<128> {
         UNROLL for (int quarter = 4 * step; quarter < 4 * step + 4; quarter++) {
             UNROLL for (int half = 0; half < 2; half++)
                 UNROLL for (int m = 0; m < ROW_TILES; m++) {
-                    const Tile& w = tiles[m];
-                    int pair = quarter % 4 * 4 + half * 2;
-                    uint4 a = {w.weights(0, pair), w.weights(1, pair), w.weights(0, pair + 1),
-                               w.weights(1, pair + 1)};
+                    uint4 a = tiles[m].fragment(quarter % 4 * 2 + half);
                     UNROLL for (int n = 0; n < TOKEN_TILES; n++) {
                         const uint4& x = quarters[quarter % AHEAD][n];
                         mma(sums[n * ROW_TILES + m], a, half ? x.z : x.x, half ? x.w : x.y);
@@ -154,3 +151,70 @@ struct Dp4aProduct : Operands<BYTE_TILE_QUADS<32>> {
         return trade(even, odd, 1);
     }
 };
+
+#if IN_SLABS
+// `HalfProduct` by Hopper's instructions, with the same sums in the same order. The tensor cores read a
+// step's slab from shared memory, which has room for AHEAD. The last warp to finish with one sends for
+// another.
+struct GroupProduct {
+    static constexpr int SLAB_BYTES = 2 * SLAB_TOKENS * TILE_COLUMNS;
+    static_assert(TOKEN_TILES == SLAB_TILES && ROW_TILES * COLUMN_WARPS * DEPTH == 1 && WARPS % 4 == 0,
+                  "the tiling is impossible");
+
+    struct Stage {
+        Delivery delivery;
+        u32 finished;  // warps
+    };
+
+    const char* slabs;
+    int steps, step = 0;
+    uint4 unpacked[8];
+    float sums[FRAGMENTS][4] = {};
+
+    static INLINE Stage& stage(u32 step) {
+        __shared__ Stage stages[AHEAD];
+        return stages[step % AHEAD];
+    }
+
+    static INLINE char* slab(u32 step) { return dynamic_shared_memory() + step % AHEAD * SLAB_BYTES; }
+
+    INLINE GroupProduct(const uint4* all, int column_tiles, int, int)
+        : slabs((const char*)all + u64(blockIdx.y) * column_tiles * SLAB_BYTES), steps(column_tiles) {
+        if (threadIdx.x < AHEAD) stage(threadIdx.x).finished = 0, stage(threadIdx.x).delivery.prepare();
+        __syncthreads();
+    }
+
+    INLINE void send_for(int later) const {
+        if (later < steps) stage(later).delivery.start(slab(later), slabs + later * SLAB_BYTES, SLAB_BYTES);
+    }
+
+    INLINE void start(int) const {
+        if (threadIdx.x < AHEAD) send_for(threadIdx.x);
+    }
+
+    INLINE void pin_all() {
+        UNROLL for (int i = 0; i < 4 * FRAGMENTS; i++) pin(sums[i / 4][i % 4]);
+        UNROLL for (uint4& a : unpacked) pin(a.x), pin(a.y), pin(a.z), pin(a.w);
+    }
+
+    // It only starts the tensor cores, so the next weights load while they work.
+    INLINE void multiply(const Tiles& tiles, int, int) {
+        UNROLL for (int k = 0; k < 8; k++) unpacked[k] = tiles[0].fragment(k);
+        pin_all();
+        stage(step).delivery.wait(u32(step) / AHEAD);
+        begin_group_mma();
+        UNROLL for (int k = 0; k < 8; k++) group_mma(sums, unpacked[k], slab(step), k);
+        commit_group_mma();
+    }
+
+    INLINE void advance() {
+        finish_group_mma();
+        pin_all();
+        if (lane() == 0 && atomicInc(&stage(step).finished, WARPS - 1) == WARPS - 1) send_for(step + AHEAD);
+        __syncwarp();
+        step++;
+    }
+
+    INLINE float take(int fragment, int i) { return taken(sums[fragment][i]); }
+};
+#endif

@@ -3,8 +3,8 @@
 
 KERNEL(THREADS, RESIDENT_BLOCKS) store(const Attend p) {
     let_next_kernel_start();
-    if (blockIdx.x >= *p.count) return;
-    const Piece piece = p.pieces[blockIdx.x];
+    if (piece_index() >= *p.count) return;
+    const Piece piece = p.pieces[piece_index()];
     int first = ceil_div(piece.first_row, SHARING), end = ceil_div(piece.first_row + piece.rows, SHARING);
     Rotor rotor = Rotor::prepare(p);
     wait_for_earlier_kernels();

@@ -118,6 +118,11 @@ struct Tile {
         return pair_mul(levels(row, pair), scale);
     }
 
+    // The k-th of the eight first operands of `mma` that a tile makes.
+    INLINE uint4 fragment(int k) const {
+        return {weights(0, 2 * k), weights(1, 2 * k), weights(0, 2 * k + 1), weights(1, 2 * k + 1)};
+    }
+
     INLINE u32 factor(int kind, int row, int pair) const {
         u32 both = factors[kind];
         if constexpr (GROUP > 0)

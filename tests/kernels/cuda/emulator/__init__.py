@@ -30,8 +30,9 @@ _KERNEL_FLAGS = [
 ]
 _ENTRY = """
 extern "C" __attribute__((visibility("default")))
-const char* emulate(const void* arguments, int size, unsigned x, unsigned y, unsigned z) {
+const char* emulate(const void* arguments, int size, char* shared, unsigned x, unsigned y, unsigned z) {
     if (size != sizeof(STRUCT)) return "the host's struct differs from the kernel's";
+    dynamic_shared = shared;
     return run_grid([](const void* p) { NAME(*(const STRUCT*)p); }, arguments, {x, y, z}, THREADS);
 }
 """
@@ -98,8 +99,9 @@ class _Queue:
     def launch(self, launch):
         arguments = launch.arguments
         emulate = _entry(*self._variant(launch))
+        shared = ctypes.c_void_p(_dynamic_shared_memory(launch.kernel.shared_bytes))
         with _ONE_LAUNCH:
-            problem = emulate(ctypes.byref(arguments), ctypes.sizeof(arguments), *launch.grid)
+            problem = emulate(ctypes.byref(arguments), ctypes.sizeof(arguments), shared, *launch.grid)
         assert problem is None, f"{launch.kernel.name}: {problem.decode()}"
 
     def capture(self, launches):
@@ -136,6 +138,14 @@ class _ArrayQueue(_Queue):
 
     def to_host(self, array):
         return array.copy()
+
+
+_SHARED_MEMORY = Emulator().open_queue()
+
+
+@cache
+def _dynamic_shared_memory(size):
+    return _SHARED_MEMORY.allocate(size, zeroed=False)
 
 
 @cache

@@ -10,9 +10,11 @@ struct alignas(16) Offer {
 
 extern Index threadIdx, blockIdx, gridDim;
 extern bool has_waited;
+extern char* dynamic_shared;
 
 [[noreturn]] void fail(const char* problem);
 void __syncthreads();
+void let_other_warps_run();
 
 // Wait for the rest of the warp, and return what each of its lanes offered.
 const Offer* exchange(const void* bytes, int size);

@@ -141,3 +141,33 @@ inline void prefetch(const char* address, int bytes) {
 
 inline void let_next_kernel_start() {}
 inline void wait_for_earlier_kernels() { has_waited = true; }
+inline char* dynamic_shared_memory() { return dynamic_shared; }
+
+// The copy is made at once, so one that comes too soon spoils what slower warps have yet to read.
+struct Delivery {
+    int arrived;
+
+    void prepare() { arrived = 0; }
+
+    void start(void* to, const void* from, int bytes) {
+        if (((unsigned long long)to | (unsigned long long)from | bytes) % 16) fail("a copy is misaligned");
+        __builtin_memcpy(to, from, bytes);
+        arrived++;
+    }
+
+    void wait(int number) {
+        while (arrived <= number) let_other_warps_run();
+    }
+};
+
+inline void group_mma(float (&sums)[8][4], uint4 a, const char* b, int k) {
+    for (int f = 0; f < 8; f++) {
+        const unsigned* own = (const unsigned*)(b + 2048 * f + 256 * k) + threadIdx.x % 32;
+        tensor_mma(sums[f], a, own[0], own[32]);
+    }
+}
+
+inline void begin_group_mma() {}
+inline void commit_group_mma() {}
+inline void finish_group_mma() {}
+inline void pin(auto&) {}

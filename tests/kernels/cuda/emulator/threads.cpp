@@ -12,11 +12,12 @@
 
 Index threadIdx, blockIdx, gridDim;
 bool has_waited;
+char* dynamic_shared;
 
 namespace {
 
-constexpr int MAX_THREADS = 1024, STACK_BYTES = 64 << 10;
-enum Stop { EXCHANGE, BARRIER, END };
+constexpr int MAX_THREADS = 1024, STACK_BYTES = 64 << 10, MOST_SPINS = 10000;
+enum Stop { EXCHANGE, SPIN, BARRIER, END };
 
 struct Thread {
     jmp_buf place;
@@ -66,16 +67,18 @@ void run_warp(unsigned warp) {
 
 // Odd blocks take their warps backwards, so that no result can rest on the order.
 void run_block(unsigned warps) {
-    for (unsigned warp = 0; warp < warps; warp++) threads[warp * 32].stop = BARRIER;
-    for (bool waiting = true; waiting && !failure;) {
-        waiting = false;
+    auto run_those_at = [&](Stop stop) {
+        bool any = false;
         for (unsigned i = 0; i < warps && !failure; i++) {
             unsigned warp = (blockIdx.x + blockIdx.y) % 2 ? warps - 1 - i : i;
-            if (threads[warp * 32].stop == END) continue;
-            run_warp(warp);
-            waiting |= threads[warp * 32].stop == BARRIER;
+            if (threads[warp * 32].stop == stop) run_warp(warp), any = true;
         }
-    }
+        return any;
+    };
+    for (unsigned warp = 0; warp < warps; warp++) threads[warp * 32].stop = BARRIER;
+    while (run_those_at(BARRIER))
+        for (int rounds = 0; run_those_at(SPIN); rounds++)
+            if (rounds == MOST_SPINS) failure = "a warp waits for what never comes";
 }
 
 Offer* next_offers() { return offers[threads[threadIdx.x].exchanges++ % 2]; }
@@ -88,6 +91,7 @@ void fail(const char* problem) {
 }
 
 void __syncthreads() { pause(BARRIER); }
+void let_other_warps_run() { pause(SPIN); }
 
 const Offer* exchange(const void* bytes, int size) {
     Offer* round = next_offers();
