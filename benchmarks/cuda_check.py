@@ -3,7 +3,7 @@
     python benchmarks/cuda_check.py
 
 It needs the `dev` extra and 20 GB of temporary files, and downloads nothing. The checks run side by side
-while files of random weights are written. Then the timings run one at a time, the most wanted first.
+while files of random weights are written. Then models load side by side, and are timed one at a time.
 Whatever the time does not reach is listed, and makes it exit with 1, as does a failure.
 """
 
@@ -13,7 +13,7 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -39,9 +39,15 @@ from shohin.kernels.cuda.arithmetic import (
 ROOT = Path(__file__).parent.parent
 TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHECKING_SHARE = 0.45  # of the time
+ENGINE_GIGABYTES, KV_MEMORY = 18, "8GB"  # for each of the engines that share a card
 PYTEST = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "cuda and not (mlx or ray)"
 # Collecting the others takes time, and clients and libraries that a machine without a network may lack.
-TESTS = "tests/kernels", "tests/image", "tests/models/test_hybrids.py", "tests/actors/test_disk.py"
+TESTS = (
+    "tests/kernels",
+    "tests/image",
+    *(f"tests/models/test_{name}.py" for name in ("hybrids", "vision", "draft_heads")),
+    "tests/actors/test_disk.py",
+)
 SANITIZED = "as_wide or picture_may_share or same_bits_in_a_prompt or bytes_in_a_rotated or Q8-Q4"
 PASSED, FAILED, SKIPPED, LATE = "passed", "FAILED", "skipped", "OUT OF TIME"
 
@@ -134,6 +140,7 @@ class Agenda:
 
     def __init__(self, backend: CudaBackend, folder: Path, trained: str | None) -> None:
         self._folder, self._free = folder, backend.free_memory() / 2**30
+        self._engines = max(1, int(self._free // ENGINE_GIGABYTES))
         possible = possible_products(backend.device)
         choices, rivals = [Arithmetic(each) for each in possible], rivals_of(possible[0], possible)
         self._files = {each: self._file(each) for each in (*SUBJECTS, HYBRID)}
@@ -146,19 +153,22 @@ class Agenda:
         self._speeds = {each: self._speed(*each) for each in (*first, *later)}
         lacks = self._room_for(6) if find_spec("torch") else "PyTorch"
         self._pytorch = Job("1.7B in PyTorch", script("cuda_speed.py", "--pytorch", "1.7b"), lacks=lacks)
-        self._timings = list(self._speeds.values())
-        self._timings[len(first) : len(first)] = picture, self._pytorch
-        self.jobs = [*self._checks, *self._writers, *self._timings]
+        self._last = picture, self._pytorch
+        self.jobs = [*self._checks, *self._writers, *self._speeds.values(), *self._last]
 
     def run(self, seconds: float) -> None:
         """Files are written in the background, and a job waits only for its own."""
-        started, side_by_side = time.monotonic(), max(1, int(self._free // 2))
-        with ThreadPoolExecutor(len(self._writers)) as writing:
-            writing.map(Job.run, self._writers, repeat(started + seconds))
-            with ThreadPoolExecutor(side_by_side) as checking:
-                list(checking.map(Job.run, self._checks, repeat(started + CHECKING_SHARE * seconds)))
-            for job in self._timings:
-                job.run(started + seconds)
+        started = time.monotonic()
+
+        def run_all(jobs: Iterable[Job], side_by_side: int, share: float = 1) -> None:
+            with ThreadPoolExecutor(side_by_side) as pool:
+                list(pool.map(Job.run, jobs, repeat(started + share * seconds)))
+
+        with ThreadPoolExecutor(1) as background:
+            background.submit(run_all, self._writers, len(self._writers))
+            run_all(self._checks, max(1, int(self._free // 2)), CHECKING_SHARE)
+        run_all(self._speeds.values(), self._engines)
+        run_all(self._last, 1)
 
     def speed_table(self) -> Iterator[str]:
         yield "| | products | order | decode | prefill | 32 streams, total |\n|---|---|---|--:|--:|--:|"
@@ -222,7 +232,8 @@ class Agenda:
             yield Job(f"answers of a trained model, {each.products}", command, variables_of(each), lacks)
 
     def _speed(self, subject: Subject, arithmetic: Arithmetic) -> Job:
-        file, command = self._files[subject], script("cuda_speed.py", self._path(subject))
+        sharing = ("--lock", self._folder / "lock", "--kv-memory", KV_MEMORY) if self._engines > 1 else ()
+        file, command = self._files[subject], script("cuda_speed.py", self._path(subject), *sharing)
         return Job(
             f"timing {subject}, {', '.join(arithmetic)}", command, variables_of(arithmetic), file.lacks, file
         )

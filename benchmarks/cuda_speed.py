@@ -11,10 +11,14 @@ import argparse
 import statistics
 import sys
 import time
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import anyio
 import numpy as np
+from filelock import ReadWriteLock
 from make_model import SHAPES
 
 from shohin import Engine, ShohinError
@@ -30,12 +34,18 @@ class Workload(NamedTuple):
     runs: int = 3
 
 
-async def through_engine(model: str, load: Workload) -> list[float]:
-    """Decoding is timed from the moment when every stream has its first token."""
+async def through_engine(
+    model: str, load: Workload, card: ReadWriteLock, kv_memory: str | None = None
+) -> list[float]:
+    """Decoding is timed from the moment when every stream has its first token.
+
+    Several processes may load side by side, but each has the card to itself while it is timed.
+    """
+    card.acquire_read()
     random = np.random.default_rng(0)
     # Random weights repeat themselves, which would flatter speculation.
     settings = {"speculation": "off", "kv_precision": "f16", "context_length": 2 * load.long_prompt}
-    async with Engine(model, backend="cuda", **settings) as engine:
+    async with Engine(model, backend="cuda", kv_memory=kv_memory, **settings) as engine:
 
         def prompt(length: int) -> list[int]:
             tokens: list[int] = random.integers(engine.language.tokenizer.vocab_size, size=length).tolist()
@@ -62,10 +72,13 @@ async def through_engine(model: str, load: Workload) -> list[float]:
             await engine.complete(tokens, max_tokens=1)
             return load.long_prompt / (time.perf_counter() - started)
 
-        _capturing, *runs = [
-            (await generate(1), await first_token(), await generate(load.streams))
-            for _ in range(1 + load.runs)
-        ]
+        async def run() -> tuple[float, float, float]:
+            return await generate(1), await first_token(), await generate(load.streams)
+
+        await run()  # which captures the graphs
+        card.release()
+        with card.write_lock():
+            runs = [await run() for _ in range(load.runs)]
     return [statistics.median(column) for column in zip(*runs, strict=True)]
 
 
@@ -82,11 +95,17 @@ def main() -> None:
     subject = parser.add_mutually_exclusive_group(required=True)
     subject.add_argument("model", nargs="?")
     subject.add_argument("--pytorch", type=str.lower, choices=SHAPES, help="this shape in PyTorch at bf16")
+    parser.add_argument("--lock", type=Path, help="a file through which processes share the card")
+    parser.add_argument("--kv-memory")
     arguments = parser.parse_args()
     if arguments.pytorch:
         figures = in_pytorch(arguments.pytorch, Workload())
     else:
-        figures = anyio.run(through_engine, arguments.model, Workload())
+        with (
+            TemporaryDirectory() as folder,
+            closing(ReadWriteLock(arguments.lock or Path(folder, "lock"))) as card,
+        ):
+            figures = anyio.run(through_engine, arguments.model, Workload(), card, arguments.kv_memory)
     print(*(f"{figure:.1f}" for figure in figures))
 
 

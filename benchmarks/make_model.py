@@ -12,12 +12,15 @@ import argparse
 import itertools
 import string
 from collections.abc import Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from shohin import host
 from shohin.kernels import trits
 from shohin.kernels.formats import FORMATS, Format
 from shohin.kernels.weights import Bytes, Coding, dequantize, unpack_codes
@@ -331,6 +334,19 @@ def tokenizer_metadata(family: Family, checkout: Path | None) -> dict[str, Any]:
     }
 
 
+def drawn_ahead(tensors: list[TensorSource], pool: Executor) -> list[TensorSource]:
+    """The same tensors, of which the pool draws the next few while one is written."""
+    drawing: dict[int, Future[list[Bytes]]] = {}
+
+    def pieces(index: int) -> list[Bytes]:
+        for later in range(index, min(index + 4 * host.usable_cores(), len(tensors))):
+            if later not in drawing:
+                drawing[later] = pool.submit(list, tensors[later].pieces())
+        return drawing.pop(index).result()
+
+    return [replace(each, pieces=partial(pieces, index)) for index, each in enumerate(tensors)]
+
+
 def make_model(
     path: Path, size: str, quant: str, llama_cpp: Path | None = None, seed: int = 0, *, mtp: bool = False
 ) -> None:
@@ -344,7 +360,10 @@ def make_model(
         keys, tensors = keys | head_keys, tensors + head
     line = "Bonsai 2" if "prism.hadamard.version" in keys else "Bonsai"
     keys["general.name"] = f"Random weights in the shape of {line} {size.upper()}"
-    write_gguf(path, keys | target.metadata | tokenizer_metadata(family, llama_cpp), tensors)
+    with ThreadPoolExecutor(host.usable_cores()) as pool:
+        write_gguf(
+            path, keys | target.metadata | tokenizer_metadata(family, llama_cpp), drawn_ahead(tensors, pool)
+        )
 
 
 def main() -> None:

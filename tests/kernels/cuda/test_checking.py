@@ -1,13 +1,14 @@
 """The command that checks a card: its scripts on a tiny model, and its agenda with stand-ins for them."""
 
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from importlib import import_module
 from pathlib import Path
 
 import anyio
 import psutil
 import pytest
+from filelock import ReadWriteLock
 
 from shohin.kernels.cuda import CudaBackend
 from shohin.kernels.reference import ReferenceBackend
@@ -39,9 +40,10 @@ def test_a_seeded_answer_is_the_same_in_a_batch_from_the_cache_and_with_a_draft(
     assert list(findings.values()) == [True] * 5, findings
 
 
-def test_a_model_is_timed(script, model):
+def test_a_model_is_timed(script, model, tmp_path):
     speed = script("cuda_speed")
-    figures = anyio.run(speed.through_engine, model, speed.Workload(4, 3, 16, 2, 1))
+    with closing(ReadWriteLock(tmp_path / "lock")) as card:
+        figures = anyio.run(speed.through_engine, model, speed.Workload(4, 3, 16, 2, 1), card)
     assert [figure > 0 for figure in figures] == [True] * 3
 
 
@@ -67,8 +69,9 @@ def test_the_tables_give_each_speed_the_cost_of_order_and_all_that_did_not_pass(
         job.command = ["sh", "-c", f"echo {figures}; exit {fails:d}"]
     agenda.run(60)
     speeds, outcomes = list(agenda.speed_table()), "\n".join(agenda.outcome_table())
-    assert speeds[1:6] == [
+    assert speeds[1:7] == [
         "| 1.7B Q1_0 | f16 | fixed | 99 | 1,800 | 50 |",
+        "| 1.7B Q1_0 | wgmma | fixed | 99 | 1,800 | 50 |",
         "| 1.7B Q1_0 | int8 | fixed | 99 | 1,800 | 50 |",
         "| 1.7B Q1_0 | f16 | free | 100 | 2,000 | 50 |",
         "| 1.7B Q1_0 | f16 | cost of fixed | 1.0% | 10.0% | 0.0% |",
