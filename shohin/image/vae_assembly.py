@@ -115,4 +115,4 @@ class _Assembly:
             )
 
         weight = Weight(stored.layout, outputs, side * side * inputs, read)
-        return Linear((weight,), bias=self._tensors.vector(f"{name}.bias", outputs), may_round=True)
+        return Linear((weight,), bias=self._tensors.vector(f"{name}.bias", outputs))
