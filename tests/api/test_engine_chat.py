@@ -27,13 +27,14 @@ def anyio_backend():
 
 
 @pytest.fixture
-def scripted(tmp_path, monkeypatch):
+def scripted(tmp_path_factory, monkeypatch):
     """Gives an engine with this template, and `engine.will_say`."""
     device = ScriptedDevice()
     monkeypatch.setattr(ReferenceBackend, "load", device.load)
 
     def make(template, **settings):
-        path = write_tiny_model(tmp_path / "tiny.gguf", template=template, **SMALL)
+        folder = tmp_path_factory.mktemp("scripted")  # the device keeps the last file open
+        path = write_tiny_model(folder / "tiny.gguf", template=template, **SMALL)
         engine = Engine(path, backend="reference", kv_memory="16MiB", **settings)
 
         def will_say(text):
