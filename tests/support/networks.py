@@ -83,6 +83,7 @@ def tiny_decoder(
     tied=True,
     biases=False,
     head_norms=False,
+    make_weight=None,
 ):
     """`layout` may be a list, which the matrices then take in turn."""
     rng = np.random.default_rng(seed)
@@ -90,7 +91,7 @@ def tiny_decoder(
 
     def weight(rows, columns):
         layouts.append(layouts.pop(0))
-        return random_weight(rng, layouts[-1], rows, columns)
+        return (make_weight or random_weight)(rng, layouts[-1], rows, columns)
 
     def norm(size):
         return Norm(rng.uniform(0.5, 1.5, size).astype(np.float32), 1e-6)

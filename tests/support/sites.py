@@ -17,9 +17,9 @@ from tests.support.model_files import write_tiny_model
 needs_node = pytest.mark.skipif(not shutil.which("npm"), reason="a build without npm cannot export")
 
 
-def write_exact_model(path, **options):
-    """WebAssembly and the portable tier give the same bits for it."""
-    return write_tiny_model(path, format="PTQ1_0", head_size=64, **options)
+def write_site_model(path, **options):
+    """It needs only kernels that tests/kernels/wasm compiles too."""
+    return write_tiny_model(path, format="Q1_0", head_size=64, **options)
 
 
 def export(model, folder, **settings):

@@ -1,7 +1,6 @@
 """Records a network's calls for one sequence, and tells a host where everything is."""
 
 from array import array
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -20,7 +19,6 @@ from shohin.kernels.cpu.tiling import STREAMS, tilings_of
 from shohin.kernels.cpu.webassembly import VARIANTS, WASM
 from shohin.kernels.trace import trace
 from shohin.kernels.wasm.memory import LinearMemory
-from shohin.kernels.weights import Weight
 
 MOST_BYTES = 1 << 32
 _PAGE_BYTES = 1 << 16  # of a WebAssembly memory
@@ -68,8 +66,8 @@ def build_machine(network: Network, context: int, progress: Progress) -> Machine
     weights = dict.fromkeys(weight for node in nodes for weight in node.weights)
     state_bytes = kv.committed_pages * kv.page_bytes
     kv_bytes = kv.sequence_bytes(context) + state_bytes
-    check_size = _size_check(sum(map(_packed_bytes, weights)), kv_bytes, context)
-    check_size(0)
+    weight_bytes = sum(STREAMS * tilings_of(weight, WASM)[0].stream_bytes(weight) for weight in weights)
+    _check_size(weight_bytes + kv_bytes, weight_bytes, kv_bytes, context)  # before any weight is read
 
     # One reader packs them in a fixed order, so that a later export has the same pieces.
     parameters = Parameters(WASM, 1, weights, progress, memory)
@@ -112,28 +110,19 @@ def build_machine(network: Network, context: int, progress: Progress) -> Machine
         state_bytes=state_bytes,
         memory_pages=-(-memory.size // _PAGE_BYTES),
     )
-    check_size(memory.size)
+    _check_size(memory.size, weight_bytes, kv_bytes, context)
     code = [msgspec.msgpack.decode(each) for each in read_kernels(kernels, WASM, progress).values()]
     return Machine(places, memory, {name: [each[name] for each in code] for name in VARIANTS}, kv_bytes)
 
 
-def _packed_bytes(weight: Weight) -> int:
-    return STREAMS * tilings_of(weight, WASM)[0].stream_bytes(weight)
-
-
-def _size_check(weight_bytes: int, kv_bytes: int, context: int) -> Callable[[int], None]:
-    """`check(size)` takes the whole size, or 0 before that is known."""
-
-    def check(size: int) -> None:
-        if (size := max(size, weight_bytes + kv_bytes)) > MOST_BYTES:
-            advice = "a smaller model" if weight_bytes > MOST_BYTES else "a shorter --context-length"
-            raise ModelError(
-                f"WebAssembly has {MOST_BYTES >> 20:,} MiB of memory, and this needs {size >> 20:,}: "
-                f"{weight_bytes >> 20:,} for the weights and {kv_bytes >> 20:,} for the KV cache of "
-                f"{context:,} tokens; choose {advice}"
-            )
-
-    return check
+def _check_size(size: int, weight_bytes: int, kv_bytes: int, context: int) -> None:
+    if size > MOST_BYTES:
+        advice = "a smaller model" if weight_bytes > MOST_BYTES else "a shorter --context-length"
+        raise ModelError(
+            f"WebAssembly has {MOST_BYTES >> 20:,} MiB of memory, and this needs {size >> 20:,}: "
+            f"{weight_bytes >> 20:,} for the weights and {kv_bytes >> 20:,} for the KV cache of "
+            f"{context:,} tokens; choose {advice}"
+        )
 
 
 def _fields(record: type, address: Address) -> dict[str, tuple[Address, str]]:

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from shohin import SyncEngine
 from tests.support.browser import BROWSERS, ask, button, launched, wait_for_the_answer
 from tests.support.model_cases import SMOLLM2
-from tests.support.sites import export, hosting, needs_node, write_exact_model
+from tests.support.sites import export, hosting, needs_node, write_site_model
 
 pytestmark = [pytest.mark.slow, needs_node]
 
@@ -31,7 +31,7 @@ def page(browser):
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    model = write_exact_model(tmp_path_factory.mktemp("model") / "tiny.gguf")
+    model = write_site_model(tmp_path_factory.mktemp("model") / "tiny.gguf")
     return export(model, model.with_name("site"))
 
 
@@ -109,3 +109,14 @@ def test_a_browser_takes_the_code_that_it_understands_or_says_that_it_cannot_run
             (site / "model.json").write_text(json.dumps(listed))
             page.goto(host.url)
             see(page, *outcome)
+
+
+@pytest.mark.parametrize(
+    ("lacking", "sentence"),
+    [("Promise.withResolvers", "a browser from 2024 or later"), ("WebAssembly", "cannot run the model")],
+)
+def test_an_old_browser_is_told_so(tiny, page, lacking, sentence):
+    page.add_init_script(f"delete globalThis.{lacking}")
+    with hosting(tiny, reads_headers=False) as host:
+        page.goto(host.url)  # which waits for its scripts
+        expect(page.get_by_text(sentence)).to_be_visible(timeout=PATIENCE)

@@ -1,18 +1,21 @@
 """shohin.js in Node, against the engine."""
 
 import json
+import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from shohin import SyncEngine
+from shohin.kernels.cpu.isa import ISAS, supported_isas
 from shohin.models import load_model
 from shohin.runtime.text import OutputText, Stops
 from shohin.runtime.thinking import Thinking
 from tests.support.hybrid_files import write_tiny_hybrid
 from tests.support.model_cases import SMOLLM2
 from tests.support.model_files import END_THINK, THINK
-from tests.support.sites import export, needs_node, write_exact_model
+from tests.support.sites import export, needs_node, write_site_model
 
 pytestmark = needs_node
 
@@ -65,7 +68,7 @@ def in_node(site, script, given=None):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return write_exact_model(tmp_path_factory.mktemp("model") / "tiny.gguf")
+    return write_site_model(tmp_path_factory.mktemp("model") / "tiny.gguf")
 
 
 @pytest.fixture(scope="module")
@@ -73,8 +76,9 @@ def site(model):
     return export(model, model.with_name("site"), context_length=200)
 
 
+@pytest.mark.skipif(ISAS["avx2"] not in supported_isas(), reason="WebAssembly rounds as AVX2 does")
 def test_a_seed_gives_the_engines_answer_with_any_options(model, site, monkeypatch):
-    monkeypatch.setenv("SHOHIN_CPU_ISA", "portable")
+    monkeypatch.setenv("SHOHIN_CPU_ISA", "avx2")
     penalties = {"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_penalty": 0.3}
     cases = [
         {"temperature": 0},
@@ -90,6 +94,15 @@ def test_a_seed_gives_the_engines_answer_with_any_options(model, site, monkeypat
     assert [result["text"] for result in results] == expected
     assert len(set(expected)) > 5 and results[-1]["reason"] == "stop"
     assert [each["cachedTokens"] for each in results[:2]] == [0, results[0]["promptTokens"] - 1]
+
+
+def test_the_guides_example_prints_the_whole_answer(site):
+    guide = Path(__file__).parents[3] / "docs/guides/browser.md"
+    (example,) = re.findall(r"(?s)```js\n(.*?)```", guide.read_text(encoding="utf-8"))
+    script = example.replace("temperature: 0.7", "temperature: 0").replace("200", "20")
+    printed = subprocess.check_output(["node", "--input-type=module"], input=script.encode(), cwd=site.parent)
+    (result,) = in_node(site, CHATS, [(user("Why is the sky blue?"), {"temperature": 0, "max_tokens": 20})])
+    assert printed.decode() == f"1\n{result['text']}\n" != "1\n\n"
 
 
 def check_prompts(model, site):
@@ -172,7 +185,7 @@ def test_chats_take_turns_and_one_that_is_stopped_gives_way(site):
 @pytest.mark.slow
 def test_addresses_beyond_two_gibibytes_work(tmp_path):
     model, chats = (
-        write_exact_model(tmp_path / "deep.gguf", layers=40, context_length=1 << 17),
+        write_site_model(tmp_path / "deep.gguf", layers=40, context_length=1 << 17),
         [(user("a"), SEEDED)],
     )
     small, large = (export(model, tmp_path / str(each), context_length=each) for each in (64, 1 << 17))

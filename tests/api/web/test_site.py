@@ -6,14 +6,14 @@ import pytest
 
 from shohin.api.web import manifest, site
 from shohin.errors import ModelError, SettingsError, ShohinError
-from tests.support.sites import export, needs_node, write_exact_model
+from tests.support.sites import export, needs_node, write_site_model
 
 pytestmark = needs_node
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return write_exact_model(tmp_path_factory.mktemp("model") / "tiny.gguf")
+    return write_site_model(tmp_path_factory.mktemp("model") / "tiny.gguf")
 
 
 def test_two_exports_are_the_same_and_no_piece_is_too_large(model, tmp_path, monkeypatch):
@@ -50,7 +50,7 @@ def test_a_model_that_cannot_chat_as_asked_is_refused(model, tmp_path):
     with pytest.raises(SettingsError, match="more than the model's 2048"):
         export(model, tmp_path / "site", context_length=2049)
     with pytest.raises(ModelError, match="no chat template"):
-        export(write_exact_model(tmp_path / "base.gguf", template=None), tmp_path / "site")
+        export(write_site_model(tmp_path / "base.gguf", template=None), tmp_path / "site")
 
 
 def test_a_build_without_the_libraries_says_what_to_do(model, tmp_path, monkeypatch):

@@ -1,4 +1,8 @@
-"""The kernels as WebAssembly, under wasmtime, against the CPU's portable tier."""
+"""The kernels as WebAssembly, under wasmtime, against the CPU's portable tier.
+
+The bits are the same wherever both round a matmul's input alike. For the other formats WebAssembly
+rounds as AVX2 does (see `Tiling.activations`), and differs from that only by its fused multiply-adds.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -10,24 +14,30 @@ import wasmtime
 from shohin.errors import ModelError
 from shohin.kernels.backend import no_progress
 from shohin.kernels.batch import Draw, Sampler, Span
-from shohin.kernels.cpu import CpuBackend
-from shohin.kernels.cpu.isa import ISAS
+from shohin.kernels.cpu import CpuBackend, library
+from shohin.kernels.cpu.calls import Parameters
+from shohin.kernels.cpu.isa import ISAS, TileShape, supported_isas
 from shohin.kernels.formats import FORMATS
 from shohin.kernels.wasm.machine import build_machine
-from tests.support import networks
 from tests.support.conformance import tolerance
 from tests.support.model_cases import relative_error
-from tests.support.networks import LIMITS, ternary_weight, tiny_decoder, tiny_hybrid
+from tests.support.networks import LIMITS, random_weight, ternary_weight, tiny_decoder, tiny_hybrid
 
 TOKENS = np.random.default_rng(0).integers(0, 301, 70).tolist()
 # wasmtime's Python package cannot pass a shared memory to a module. The browsers' tests do.
 SHARED, UNSHARED = b"__linear_memory\x02\x03", b"__linear_memory\x02\x01"
-ROUNDED_ALIKE = {
-    "PTQ1_0",
-    "Q2_0_G128",
-    "TQ2_0",
-}  # the tiers round other formats' activations in their own ways
+ROUNDED_ALIKE = "PTQ1_0", "Q2_0_G128", "TQ2_0"
+TERNARY = "Q2_0", *ROUNDED_ALIKE  # the other ternary formats decode to these
+# Tiles and lookups change no result, and these compile fastest.
+ONE_TOKEN = TileShape(8, (1,))
+PORTABLE = replace(ISAS["portable"], byte_tile=ONE_TOKEN, low_bit_tile=ONE_TOKEN, lookup_tokens=0)
 STEPS = [(0, 32), (32, 45), (45, 46), (46, 49), (49, 70)]
+
+
+@pytest.fixture(autouse=True)
+def one_compiler(monkeypatch):
+    """Each takes seconds to start, and most tests need only three more kernels."""
+    monkeypatch.setattr(library, "_MOST_COMPILERS", 1)
 
 
 def instantiate(machine, variant):
@@ -80,40 +90,35 @@ def check(network, name):
     machine = build_machine(network, 96, no_progress)
     relaxed, plain = (webassembly_logits(machine, variant) for variant in ("relaxed", "plain"))
     assert np.array_equal(relaxed, plain)
-    portable = CpuBackend(1, ISAS["portable"])
+    portable = CpuBackend(1, PORTABLE)
     allowed = 0 if name in ROUNDED_ALIKE else tolerance(portable, FORMATS[name].layout)
     assert relative_error(relaxed, native_logits(portable, network)) <= allowed
+    if allowed and ISAS["avx2"] in supported_isas():
+        allowed = 5e-3 if name == "Q4_K" else 2e-4  # there, a last bit tips the rounding of an int8
+        assert relative_error(relaxed, native_logits(CpuBackend(1, ISAS["avx2"]), network)) < allowed
 
 
-@pytest.mark.parametrize("name", ["Q1_0", "PTQ1_0", "Q8_0"])
+@pytest.mark.parametrize("name", ["Q1_0", "Q8_0", pytest.param("Q4_K", marks=pytest.mark.slow)])
 def test_a_format_gives_the_portable_tiers_logits(name):
     check(tiny_decoder(FORMATS[name].layout, layers=1), name)
 
 
-@pytest.mark.parametrize("name", ["Q2_0", "Q2_0_G128", "TQ2_0"])  # the other ternary formats decode to these
-def test_a_ternary_format_gives_the_portable_tiers_logits(name, monkeypatch):
-    monkeypatch.setattr(networks, "random_weight", _ternary(name))
-    check(tiny_decoder(layers=1), name)
-
-
-def _ternary(name, random_weight=networks.random_weight):
-    def make(rng, layout, rows, columns):
-        return (
-            random_weight(rng, layout, rows, columns)
-            if layout.block
-            else ternary_weight(rng, name, rows, columns)
+@pytest.mark.parametrize("name", TERNARY)
+@pytest.mark.parametrize("looks_up", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_ternary_format_gives_the_portable_tiers_logits(name, looks_up, monkeypatch):
+    """An export looks sums up in a prompt, which takes most of the time to compile."""
+    if not looks_up:
+        monkeypatch.setattr(
+            "shohin.kernels.wasm.machine.Parameters",
+            lambda isa, *rest: Parameters(replace(isa, lookup_tokens=0), *rest),
         )
-
-    return make
-
-
-def test_a_hybrid_gives_the_portable_tiers_logits():
-    check(tiny_hybrid(FORMATS["Q8_0"].layout, kinds="DA"), "Q8_0")
+    make = random_weight if name == "PTQ1_0" else lambda rng, _, *shape: ternary_weight(rng, name, *shape)
+    check(tiny_decoder(FORMATS[name].layout, layers=1, make_weight=make), name)
 
 
 @pytest.mark.slow
-def test_a_k_quant_gives_the_portable_tiers_logits():
-    check(tiny_decoder(FORMATS["Q4_K"].layout, layers=1), "Q4_K")
+def test_a_hybrid_gives_the_portable_tiers_logits():
+    check(tiny_hybrid(FORMATS["Q8_0"].layout, kinds="DA"), "Q8_0")
 
 
 def test_a_model_too_large_is_refused_with_its_sizes_before_any_of_it_is_read():
