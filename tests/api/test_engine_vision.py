@@ -12,6 +12,7 @@ from shohin.kernels.cpu import CpuBackend
 from shohin.models import load_model
 from shohin.models.architectures.vit import Tower
 from tests.support import vision_files as files
+from tests.support.disk_rig import needs_kv_disk
 from tests.support.messages import said
 from tests.support.model_files import CHATML
 from tests.support.photos import file_of
@@ -164,6 +165,7 @@ async def test_a_file_is_decoded_once_for_a_salt_while_it_is_recent(qwen35, monk
     assert counts == expected and answers == answers[:1] * 4
 
 
+@needs_kv_disk
 async def test_the_disk_keys_on_the_pixels_and_on_the_tower(tmp_path, encoded):
     model = files.write_seeing_model(tmp_path / "model")
     same, other = (asking(noise(256, 256, seed), WORDS * 2) for seed in (1, 2))

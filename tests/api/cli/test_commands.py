@@ -179,7 +179,7 @@ def test_bench_counts_a_hybrids_state_and_gives_each_notice_once(shohin, tmp_pat
     state = (json.loads(out)["bytes_per_token"] - load_model(folder).weight_bytes) / 2
     matrices, window = 8 * 32 * 32, 3 * 384
     assert state == pytest.approx(4 * (matrices + window), rel=0.02)
-    assert err.count("Skipping") == 1
+    assert (err.count("Not using the draft head"), err.count("will read only text")) == (1, 1)
 
 
 @pytest.mark.parametrize("command", [["info"], ["run", "-p", "a"], ["chat"], ["bench"]])
