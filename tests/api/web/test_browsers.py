@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from shohin import SyncEngine
-from tests.support.browser import BROWSERS, ask, button, launched, wait_for_the_answer
+from tests.support.browser import BROWSERS, ask, button, launched, message_box, wait_for_the_answer
 from tests.support.model_cases import SMOLLM2
 from tests.support.sites import export, hosting, needs_node, write_site_model
 
@@ -64,6 +64,7 @@ def test_smollm2_gives_the_native_answer_on_threads_and_can_be_stopped(native_an
         answer_greedily(page)
         see(page, "main", native_answer)
         ask(page, "Go on. " * 1000)
+        message_box(page).fill("Never mind")  # until a key is pressed, a click so soon is taken for Send's
         button(page, "Stop").click()
         see(page, ".ending", "Stopped.")
         ask(page, "Go on. " * 2000)
