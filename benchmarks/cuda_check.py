@@ -42,8 +42,9 @@ CHECKING_SHARE = 0.45  # of the time
 ENGINE_GIGABYTES, KV_MEMORY = 18, "8GB"  # for each of the engines that share a card
 PYTEST = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "cuda and not (mlx or ray)"
 # Collecting the others takes time, and clients and libraries that a machine without a network may lack.
+KERNEL_TESTS = "tests/kernels", "--ignore", "tests/kernels/wasm"
 TESTS = (
-    "tests/kernels",
+    *KERNEL_TESTS,
     "tests/image",
     *(f"tests/models/test_{name}.py" for name in ("hybrids", "vision", "draft_heads")),
     "tests/actors/test_disk.py",
@@ -216,7 +217,7 @@ class Agenda:
         yield Job("encoders' tests", [*PYTEST, "tests/api/test_encoder.py"], lacks=lacks)
         for tool in "memcheck", "racecheck":
             flags = "--tool", tool, "--error-exitcode", "1"
-            command = sanitizer or "", *flags, *PYTEST, "tests/kernels", "-k", SANITIZED
+            command = sanitizer or "", *flags, *PYTEST, *KERNEL_TESTS, "-k", SANITIZED
             yield Job(tool, command, lacks="" if sanitizer else "compute-sanitizer")
 
     def _answers(self, trained: str | None, choices: Sequence[Arithmetic]) -> Iterator[Job]:
