@@ -91,7 +91,7 @@ class Job:
         else:
             self.outcome = self._execute(deadline - started) if started < deadline else LATE
         self.seconds = time.monotonic() - started
-        print(f"{self.name}: {self.outcome}", file=sys.stderr, flush=True)
+        print(f"{self.name}: {self.outcome}. {self.last_line}", file=sys.stderr, flush=True)
 
     @property
     def figures(self) -> list[float]:
