@@ -52,6 +52,7 @@ class Operation(NamedTuple):
     items: int
     upcoming: Address  # the matrix that is multiplied next, for idle threads to fetch
     upcoming_stride: int  # from one of its streams to the next
+    upcoming_streams: int
 
 
 class Part(NamedTuple):

@@ -16,7 +16,7 @@ from shohin.kernels.cpu import abi
 from shohin.kernels.cpu.abi import Address, Finish, Kernel, Rows
 from shohin.kernels.cpu.isa import Isa
 from shohin.kernels.cpu.memory import Arena
-from shohin.kernels.cpu.tiling import STREAMS, Activations, Method, Tiling, tilings_of
+from shohin.kernels.cpu.tiling import Activations, Method, Tiling, tilings_of
 from shohin.kernels.layers import Linear, Norm
 from shohin.kernels.rotation import Rotation
 from shohin.kernels.weights import Floats, Weight
@@ -106,7 +106,7 @@ class Parameters:
                 return None
             if streams is None:
                 with self._taking:
-                    streams = self._arena.take(STREAMS * stride).reshape(STREAMS, stride)
+                    streams = self._arena.take(self._isa.streams * stride).reshape(-1, stride)
             tiling.pack(blocks, start, weight.columns, streams)
         assert streams is not None
         return Matrix(tiling, Rows(self._arena.address(streams), stride))

@@ -34,7 +34,8 @@ class Isa:
     low_bit_tile: TileShape
     table_tile: TileShape | None = None  # where looking sums up beats multiplying by 1-bit weights
     lookup_tokens: int = 0  # that share ternary sums in native/lookups.py, where that beats multiplying
-    prefetch_distance: int = 1024  # in each stream of a matrix; 0 leaves it to the processor
+    streams: int = 1  # stretches of a matrix that are read side by side; a power of two
+    prefetch_distance: int = 4096  # in all streams together; 0 leaves it to the processor
 
     @property
     def llvm_features(self) -> str:
@@ -68,6 +69,10 @@ class Isa:
         return "avx512vnni" in self.features or "avxvnni" in self.features
 
     @property
+    def has_vbmi(self) -> bool:
+        return "avx512vbmi" in self.features
+
+    @property
     def adds_in_pairs(self) -> bool:
         """Whether its byte products come as 16-bit sums of two, and not as 32-bit sums of four."""
         return self.is_wasm or (self.is_x86 and not self.has_vnni)
@@ -89,11 +94,13 @@ ISAS = {
         Isa("avx512-vnni", "x86-64-v4", (*_AVX512, "avx512vnni"), *_ZMM),
         Isa("avx512", "x86-64-v4", _AVX512, *_ZMM, lookup_tokens=32),
         Isa("avx-vnni", "x86-64-v3", (*_AVX2, "avxvnni"), *_YMM),
-        Isa("avx2", "x86-64-v3", _AVX2, *_YMM, lookup_tokens=16),
+        Isa("avx2", "x86-64-v3", _AVX2, *_YMM, lookup_tokens=16, streams=4),
         Isa("neon-i8mm", "generic", ("dotprod", "i8mm"), _ARM, _IN_PAIRS, _IN_PAIRS, _ARM_TABLES),
         Isa("neon", "generic", ("dotprod",), _ARM, _ARM, _ARM, _ARM_TABLES),
         Isa("portable", "generic", (), _SMALL, _SMALL, _SMALL, lookup_tokens=16),
-        Isa("wasm", "generic", _WASM, _XMM, _XMM, _XMM, _XMM_TABLES, lookup_tokens=16),  # only for export
+        Isa(
+            "wasm", "generic", _WASM, _XMM, _XMM, _XMM, _XMM_TABLES, lookup_tokens=16, streams=4
+        ),  # to export
     )
 }
 

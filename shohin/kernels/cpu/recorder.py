@@ -50,7 +50,7 @@ class Recorder:
         self._sample(y)
 
     def link(self, code: dict[Kernel, Address]) -> Program:
-        operations, upcoming = [], Rows(0, 0)
+        operations, upcoming = [], (0, 0, 1)
         self.arguments = [self._scratch.keep(abi.pack(call.arguments)) for call in self.calls]
         for call, arguments in zip(reversed(self.calls), reversed(self.arguments), strict=True):
             operation = abi.Operation(
@@ -58,7 +58,7 @@ class Recorder:
             )
             operations.append(abi.pack(operation))
             if call.matrix:
-                upcoming = call.matrix.streams
+                upcoming = *call.matrix.streams, call.matrix.tiling.isa.streams
         return Program(self._scratch.keep(b"".join(reversed(operations))), len(operations))
 
     def _embed(self, table: Weight, y: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 A matrix is cut into strips of `lanes` rows, and a strip is a run of blocks. Inside a block, lane r
 holds row r's scale and then row r's codes, a 32-bit word at a time, so no sum ever crosses lanes.
-The blocks are dealt in turn into a few streams, since a core reads several at once much faster than one.
+The blocks may be dealt in turn into a few streams, since some cores read several much faster than one.
 
 The words keep the file's bit order. One shift and one mask of a word leave four codes, one in each
 byte, and we call that a step. A step's columns are not neighbours, so the activations are stored in
@@ -27,11 +27,10 @@ from shohin.kernels.layers import COLUMN_MULTIPLE
 from shohin.kernels.weights import FLOAT_TYPES, Blocks, Bytes, Coding, Layout, Weight
 
 CACHE_LINE = 64
-STREAMS = 4
-FACTOR_BYTES = (
-    12  # for each group of activations: their scale, their sum's start, and their scaled sum or shares
-)
-TABLE_BIAS = 128  # makes the entries of narrow tables unsigned
+FACTOR_BYTES = 12  # for a group of activations: their scale, their sum's start, their scaled sum or shares
+SMALLEST_PEAK = 1e-30  # of such a group, which keeps the inverse of its scale finite
+TABLE_BIAS = 128  # makes the entries of tables unsigned
+TRIPLES_GROUP = 32
 NARROW_UNIT = 1 << 16  # their sums are left in the upper half of a word
 TRIT_WORDS, TRITS_IN_BYTE = trits.BLOCK_BYTES // 4, 5
 _WIDEST_GROUP = 128
@@ -47,6 +46,10 @@ class Method(StrEnum):
     SHORTS = auto()  # without VNNI: 8-bit codes would saturate those, so the activations are int16
     TABLES = auto()  # four 1-bit weights pick one of the 16 signed sums of their columns
     NARROW_TABLES = auto()  # the same, but a table serves 16 neighbouring bytes, so a lane is a byte
+    TRIPLES = auto()  # three trits pick one of the sums of their columns
+
+
+_VALUE_BYTES = {Method.BYTES: 1, Method.BYTE_PAIRS: 1, Method.SHORTS: 2, Method.TRIPLES: 6}  # for a column
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ class Activations:
         return [step_column(step, byte, self.fields) for step in range(self.group // 4) for byte in range(4)]
 
     def value_bytes(self, columns: int) -> int:
-        return columns * {Method.BYTES: 1, Method.BYTE_PAIRS: 1, Method.SHORTS: 2}.get(self.method, 4)
+        return columns * _VALUE_BYTES.get(self.method, 4)
 
     def row_bytes(self, columns: int) -> int:
         return row_stride(self.value_bytes(columns) + columns // self.group * FACTOR_BYTES)
@@ -90,7 +93,9 @@ class Tiling:
         if layout.coding in FLOAT_TYPES:
             return Method.FLOATS
         if self.isa.table_tile and (layout.bits, layout.step, layout.zero) == (1, 2, 1):
-            return Method.TABLES if "avx512vbmi" in self.isa.features else Method.NARROW_TABLES
+            return Method.TABLES if self.isa.has_vbmi else Method.NARROW_TABLES
+        if self.isa.has_vbmi and self.ternary and not self.base_3:
+            return Method.TRIPLES
         if not self.isa.adds_in_pairs:
             return Method.BYTES
         if self._whole_bytes:
@@ -113,7 +118,7 @@ class Tiling:
     def shape(self) -> TileShape:
         if self.method is Method.FLOATS:
             return self.isa.tile
-        if self.isa.table_tile and self.method in (Method.TABLES, Method.NARROW_TABLES):
+        if self.isa.table_tile and self.method in (Method.TABLES, Method.NARROW_TABLES, Method.TRIPLES):
             return self.isa.table_tile
         return (
             self.isa.low_bit_tile if self.layout.bits <= 2 and not self.layout.group else self.isa.byte_tile
@@ -121,7 +126,7 @@ class Tiling:
 
     @property
     def lookup_tokens(self) -> int:
-        return self.isa.lookup_tokens if self.ternary else 0
+        return self.isa.lookup_tokens if self.ternary and self.method is not Method.TRIPLES else 0
 
     @property
     def block(self) -> int:
@@ -129,6 +134,8 @@ class Tiling:
 
     @property
     def group(self) -> int:
+        if self.method is Method.TRIPLES:
+            return TRIPLES_GROUP
         halved = self.rounds_halves and not self.isa.adds_in_pairs
         return self.layout.group or min(self.block, _WIDEST_GROUP) // (2 if halved else 1)
 
@@ -186,7 +193,7 @@ class Tiling:
 
     def stream_bytes(self, weight: Weight) -> int:
         blocks = self.strips(weight) * (weight.columns // self.block)
-        return row_stride(-(-blocks // STREAMS) * self.record.itemsize)
+        return row_stride(-(-blocks // self.isa.streams) * self.record.itemsize)
 
     def adopt(self, blocks: Blocks, source: Layout) -> Blocks | None:
         """Some rows in this tiling's layout, or None if they are not what it counts on."""
@@ -215,9 +222,9 @@ class Tiling:
             codes = strips["low"].reshape(*strips["low"].shape[:-1], 4, -1)
             strips["low"] = codes.swapaxes(-1, -2).reshape(strips["low"].shape)
         size, first = self.record.itemsize, first_row // lanes * strips.shape[1]
-        for turn in range(STREAMS):
-            place, stream = divmod(first + turn, STREAMS)
-            dealt = strips.view(np.uint8).reshape(-1, size)[turn::STREAMS]
+        for turn in range(self.isa.streams):
+            place, stream = divmod(first + turn, self.isa.streams)
+            dealt = strips.view(np.uint8).reshape(-1, size)[turn :: self.isa.streams]
             streams[stream, place * size :][: dealt.size].reshape(dealt.shape)[:] = dealt
 
     def _fields(self, blocks: Blocks) -> dict[str, NDArray[Any]]:

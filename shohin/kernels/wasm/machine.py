@@ -15,7 +15,7 @@ from shohin.kernels.cpu.calls import Parameters
 from shohin.kernels.cpu.library import read_kernels
 from shohin.kernels.cpu.recorder import Recorder
 from shohin.kernels.cpu.team import HELP, LEAD
-from shohin.kernels.cpu.tiling import STREAMS, tilings_of
+from shohin.kernels.cpu.tiling import tilings_of
 from shohin.kernels.cpu.webassembly import VARIANTS, WASM
 from shohin.kernels.trace import trace
 from shohin.kernels.wasm.memory import LinearMemory
@@ -66,7 +66,7 @@ def build_machine(network: Network, context: int, progress: Progress) -> Machine
     weights = dict.fromkeys(weight for node in nodes for weight in node.weights)
     state_bytes = kv.committed_pages * kv.page_bytes
     kv_bytes = kv.sequence_bytes(context) + state_bytes
-    weight_bytes = sum(STREAMS * tilings_of(weight, WASM)[0].stream_bytes(weight) for weight in weights)
+    weight_bytes = sum(WASM.streams * tilings_of(weight, WASM)[0].stream_bytes(weight) for weight in weights)
     _check_size(weight_bytes + kv_bytes, weight_bytes, kv_bytes, context)  # before any weight is read
 
     # One reader packs them in a fixed order, so that a later export has the same pieces.

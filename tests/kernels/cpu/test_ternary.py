@@ -11,6 +11,7 @@ from shohin.kernels.batch import Draw, Sampler, Span
 from shohin.kernels.cpu import CpuBackend
 from shohin.kernels.cpu.calls import Parameters
 from shohin.kernels.cpu.isa import choose_isa
+from shohin.kernels.cpu.tiling import Method
 from shohin.kernels.formats import FORMATS
 from shohin.kernels.layers import Linear
 from shohin.kernels.rotation import Rotation
@@ -82,7 +83,7 @@ def test_looked_up_sums_are_the_multiplied_ones_in_any_batch_and_on_any_threads(
         weight = ternary_weight(rng, name, 601, COLUMNS)
     x, bias = rng.standard_normal((77, COLUMNS)), rng.standard_normal(601).astype(np.float32)
     layer = Linear((weight,), bias=bias)
-    assert tiling_of(weight).lookup_tokens
+    assert tiling_of(weight).lookup_tokens or tiling_of(weight).method is Method.TRIPLES
     multiplied = products(x, layer, 1)
     assert relative_error(multiplied, x @ weight.to_floats().T + bias) < 0.007
     for step, threads in ((2, 2), (7, 2), (12, 1), (24, 2), (45, 3), (77, 1), (77, 2), (77, 5)):
@@ -106,6 +107,8 @@ def test_the_largest_sums_of_either_sign_leave_their_neighbours_alone(name, step
         weight, read=lambda *rows: weight.read(*rows)._replace(planes=(extremes[slice(*rows)],))
     )
     x = rng.choice([-1.0, 1.0], (32, 1)).repeat(COLUMNS, axis=1)
+    if tiling_of(extreme).method is Method.TRIPLES:
+        x[:, 3::4] *= 9 / 8  # so that pairs reach the largest entry too
     assert relative_error(products(x, Linear((extreme,)), step), x @ extreme.to_floats().T) < 1e-4
 
 

@@ -38,10 +38,18 @@ from shohin.kernels.cpu.native.memory import (
     stack_bytes,
     store,
 )
-from shohin.kernels.cpu.tiling import CACHE_LINE, FACTOR_BYTES, NARROW_UNIT, TABLE_BIAS, Activations, Method
+from shohin.kernels.cpu.native.triples import write_tables
+from shohin.kernels.cpu.tiling import (
+    CACHE_LINE,
+    FACTOR_BYTES,
+    NARROW_UNIT,
+    SMALLEST_PEAK,
+    TABLE_BIAS,
+    Activations,
+    Method,
+)
 from shohin.kernels.layers import COLUMN_MULTIPLE
 
-_SMALLEST_PEAK = 1e-30  # keeps the inverse of a scale finite
 _MOST_UNITS = 32766
 _TWICE_THE_BIAS = 2 * TABLE_BIAS * EACH_BYTE % 2**32  # in each byte, with its carry in the next
 _UPWARDS = 0.501  # added before rounding, so that no multiple is 0 or too small
@@ -107,6 +115,8 @@ def make_prepare(form: Activations, rotated_block: int) -> Function:
 def _writer(form: Activations) -> Function:
     if form.method in (Method.TABLES, Method.NARROW_TABLES):
         return _table_writer(form, halved=False)
+    if form.method is Method.TRIPLES:
+        return write_tables
     return _write_floats if form.method is Method.FLOATS else _integer_writer(form)
 
 
@@ -143,7 +153,7 @@ def _integer_writer(form: Activations) -> Function:
 
     @inline
     def write(values: Tile, y: Address, factors: Address) -> None:
-        peak = largest(magnitude(values), _SMALLEST_PEAK)
+        peak = largest(magnitude(values), SMALLEST_PEAK)
         scale, code_sum = peak * (1 / top), write_codes(values * (top / peak), y, factors)
         poke(F32, factors, scale)
         poke(F32, factors + 8, scale * code_sum)
@@ -152,8 +162,8 @@ def _integer_writer(form: Activations) -> Function:
     def write_shares(values: Tile, y: Address, factors: Address) -> None:
         """Each share's scale is a 15-bit multiple of one unit."""
         is_lower = lane_numbers(size) & 8 == 0  # the columns of a word's first two bytes
-        lower = largest(where(is_lower, magnitude(values), 0.0), _SMALLEST_PEAK)
-        upper = largest(where(is_lower, 0.0, magnitude(values)), _SMALLEST_PEAK)
+        lower = largest(where(is_lower, magnitude(values), 0.0), SMALLEST_PEAK)
+        upper = largest(where(is_lower, 0.0, magnitude(values)), SMALLEST_PEAK)
         peaks = where(lane_numbers(2) == 0, lower, zeros(1, 2) + upper)
         unit = largest(peaks, 0.0) * (1 / _MOST_UNITS)
         multiples = nearest(peaks / unit + _UPWARDS)
@@ -193,7 +203,7 @@ def _table_writer(form: Activations, *, halved: bool) -> Function:
     @inline
     def write(values: Tile, y: Address, factors: Address) -> None:
         pairs = magnitude(values) + swap_lanes(magnitude(values), 1)
-        peak, scaled = largest(pairs + swap_lanes(pairs, 2), _SMALLEST_PEAK), stack_bytes(group_bytes)
+        peak, scaled = largest(pairs + swap_lanes(pairs, 2), SMALLEST_PEAK), stack_bytes(group_bytes)
         poke(F32, factors, peak * (1 / (127 * unit)))
         store(F32, scaled, values * (127 / peak))
         for offset in range(0, group_bytes, 128):

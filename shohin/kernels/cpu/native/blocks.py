@@ -5,7 +5,7 @@ from shohin.kernels.cpu.native.arithmetic import fma, to_floats, zeros
 from shohin.kernels.cpu.native.language import Function, Tile, inline
 from shohin.kernels.cpu.native.memory import I8, I32, U16, load, prefetch, row_at
 from shohin.kernels.cpu.native.products import byte_multiplier, join_upper_bytes, looker
-from shohin.kernels.cpu.tiling import CACHE_LINE, STREAMS, TRIT_WORDS, Tiling
+from shohin.kernels.cpu.tiling import CACHE_LINE, TRIT_WORDS, Tiling
 from shohin.kernels.weights import Coding
 
 EACH_BYTE = 0x01010101
@@ -13,7 +13,8 @@ EACH_BYTE = 0x01010101
 
 def block_finder(tiling: Tiling) -> Function:
     """`block_at(streams, number)`, where the blocks are numbered strip after strip."""
-    block_bytes, last, shift = tiling.record.itemsize, STREAMS - 1, STREAMS.bit_length() - 1
+    block_bytes, last = tiling.record.itemsize, tiling.isa.streams - 1
+    shift = last.bit_length()
     return inline(lambda streams, number: row_at(streams, number & last) + (number >> shift) * block_bytes)
 
 
@@ -22,7 +23,7 @@ def fetcher(tiling: Tiling, shares: int) -> Function:
 
     Lines come a tenth faster if they are asked for one by one between the products, than all at once.
     """
-    distance = tiling.isa.prefetch_distance
+    distance = tiling.isa.prefetch_distance // tiling.isa.streams
     lines, longer = divmod(-(-tiling.record.itemsize // CACHE_LINE) if distance else 0, shares)
 
     @inline

@@ -28,6 +28,7 @@ from shohin.kernels.cpu.native.signs import make_signed_sweep
 from shohin.kernels.cpu.native.steps import weigher
 from shohin.kernels.cpu.native.sums import group_summer
 from shohin.kernels.cpu.native.sweep import MOST_TOKENS, ROW, SCRATCH_BYTES, SWEPT_SHAPE, Sweep, make_sweep
+from shohin.kernels.cpu.native.triples import make_triple_sweep
 from shohin.kernels.cpu.tiling import CACHE_LINE, FACTOR_BYTES, Method, Tiling
 
 
@@ -41,7 +42,7 @@ class Pass(NamedTuple):
 
 
 def make_matmul(tiling: Tiling) -> Function:
-    multiply = _by_tiles(tiling)
+    multiply = _by_triples(tiling) if tiling.method is Method.TRIPLES else _by_tiles(tiling)
     if tiling.lookup_tokens:
         return _by_lookups(tiling, multiply)
     if tiling.activations.halved_from:
@@ -139,15 +140,32 @@ def _by_sweeps(tiling: Tiling, by_tiles: Function) -> Function:
 
 
 def _by_signs(tiling: Tiling, by_tiles: Function) -> Function:
-    lanes, halved_from = tiling.shape.lanes, tiling.activations.halved_from
-    sweep, write, row_bytes = make_signed_sweep(tiling), _writer(1, lanes), 4 * lanes
-    batch_bytes = LARGEST_BATCH * row_bytes
+    by_sweep, halved_from = (
+        _by_one_sweep(tiling, make_signed_sweep(tiling), 1),
+        tiling.activations.halved_from,
+    )
 
     @inline
     def multiply(arguments: MatmulArguments, index: int, first: int, last: int) -> None:
         if peek(I64, arguments.counter) < halved_from:
             by_tiles(arguments, index, first, last)
-            return
+        else:
+            by_sweep(arguments, index, first, last)
+
+    return multiply
+
+
+def _by_triples(tiling: Tiling) -> Function:
+    return _by_one_sweep(tiling, make_triple_sweep(tiling), 2)
+
+
+def _by_one_sweep(tiling: Tiling, sweep: Function, rows_a_token: int) -> Function:
+    lanes = tiling.shape.lanes
+    write, row_bytes = _writer(1, lanes), 4 * lanes
+    batch_bytes = LARGEST_BATCH * rows_a_token * row_bytes
+
+    @inline
+    def multiply(arguments: MatmulArguments, index: int, first: int, last: int) -> None:
         x, results = Rows(row_at(arguments.x, first), arguments.x.stride), stack_bytes(batch_bytes)
         end = results + (last - first) * row_bytes
         sweep(Sweep(arguments.streams, index, x, arguments.columns, results, end))

@@ -171,6 +171,22 @@ def upper_bytes(builder: Builder, x: Tile) -> Tile:
     return _per_register(builder, lambda part: builder.lshr(builder.bitcast(part, _HALVES), shift), x)
 
 
+def _wide_picks(builder: Builder, table: Value, indices: Value) -> Value:
+    operands = builder.bitcast(table, _BYTES), builder.bitcast(indices, _BYTES)
+    return intrinsic(builder, "llvm.x86.avx512.permvar.qi.512", _BYTES, *operands)
+
+
+@primitive
+def add_signed_entries(builder: Builder, sums: Tile, indices: Tile, signs: Tile, table: Value) -> Tile:
+    """Each byte of `indices` picks one of 64 unsigned bytes. Add a lane's four picks, times `signs`."""
+    entries = builder.load(pointer(builder, table, _BYTES), align=1)
+
+    def emit(sums: Value, indices: Value, signs: Value) -> Value:
+        return _dot(builder, sums, _wide_picks(builder, entries, indices), signs)
+
+    return _per_register(builder, emit, sums, indices, signs)
+
+
 @primitive
 def add_entries(builder: Builder, sums: Tile, indices: Tile, tables: Tile) -> Tile:
     """Each byte of `indices` picks a signed byte from its row's 64-byte table; add a lane's four picks."""
@@ -178,9 +194,7 @@ def add_entries(builder: Builder, sums: Tile, indices: Tile, tables: Tile) -> Ti
     repeated = [shuffle(builder, table, [i % REGISTER_LANES for i in range(lanes)]) for table in tables]
 
     def emit(sums: Value, indices: Value, table: Value) -> Value:
-        operands = builder.bitcast(table, _BYTES), builder.bitcast(indices, _BYTES)
-        entries = intrinsic(builder, "llvm.x86.avx512.permvar.qi.512", _BYTES, *operands)
-        return _dot(builder, sums, _BYTES([1] * _BYTES.count), entries)
+        return _dot(builder, sums, _BYTES([1] * _BYTES.count), _wide_picks(builder, table, indices))
 
     return _per_register(builder, emit, sums, indices, repeated)
 
@@ -273,9 +287,9 @@ def add_signed_picks(
 
 @primitive
 def cancel_bias(builder: Builder, signs: Tile) -> Tile:
-    """Where the sums of `add_signed_picks` start, given the sums of all the signs that it will get."""
-    bias = _BYTES(TABLE_BIAS)
-    return _per_register(builder, lambda part: builder.neg(_pair_products(builder, bias, part)), signs)
+    """Where sums of signed picks or entries start, given the sums of all the signs that they will get."""
+    products = partial(_dot, builder, _WORDS(None)) if ISA.has_vbmi else partial(_pair_products, builder)
+    return _per_register(builder, lambda part: builder.neg(products(_BYTES(TABLE_BIAS), part)), signs)
 
 
 @primitive
@@ -325,14 +339,18 @@ def part_squares(builder: Builder, squares: Tile) -> Tile:
 
 
 def looker(entries: Sequence[int]) -> Function:
-    """`look_up(codes)` replaces each byte by the one of up to 16 `entries` that it numbers."""
-    table = _BYTES([*entries, *[0] * (16 - len(entries))] * (REGISTER_LANES // 4))
+    """`look_up(codes)` replaces each byte by the one of up to 16 `entries` that it numbers.
+
+    With VBMI there may be 64, and then a byte's top two bits do not count.
+    """
+    padded = [*entries, *[0] * (16 - len(entries))]
+    table, pick = _BYTES(padded * (_BYTES.count // len(padded))), _wide_picks if padded[16:] else _picks
 
     @primitive
     def look_up(builder: Builder, codes: Tile) -> Tile:
         def emit(part: Value) -> Value:
             if ISA.name != "portable":
-                return _picks(builder, table, part)
+                return pick(builder, table, part)
             indices, found = builder.bitcast(part, _BYTES), _BYTES(None)
             for place in map(INT32, range(_BYTES.count)):
                 entry = builder.extract_element(table, builder.extract_element(indices, place))

@@ -35,7 +35,7 @@ from shohin.kernels.cpu.native.language import (
     primitive,
 )
 from shohin.kernels.cpu.native.memory import I32, I64, load, peek, prefetch, record, row_at, store
-from shohin.kernels.cpu.tiling import CACHE_LINE, STREAMS
+from shohin.kernels.cpu.tiling import CACHE_LINE
 
 _OPERATION_BYTES = packer(Operation).size
 _CLAIM_DIVISOR = 4  # a claim waits for all earlier stores, so it takes this fraction of what is left
@@ -110,7 +110,7 @@ def make_lead() -> Function:
 def make_help() -> Function:
     def help_(team: Address, thread: int, unused: int) -> None:
         """Returns once the team has been idle for a while."""
-        operation, spins = Operation(0, 0, 0, 0, 0, 0, 0), 0
+        operation, spins = Operation(0, 0, 0, 0, 0, 0, 0, 0), 0
         while spins < _IDLE_SPINS or _read(team + TEAM_OPERATION):
             claim = _read(_slot(team, thread))
             done = _work(team, thread) if claim & 0xFFFFFFFF < claim >> 32 else 0
@@ -157,8 +157,8 @@ def _wait(team: Address, operation: Operation, thread: int, spins: int) -> int:
     """Spend a moment, at first by fetching this thread's share of the next matrix."""
     shared = record(Team, team, 0)
     share, fetched = operation.upcoming_stride // shared.threads, spins * CACHE_LINE
-    if fetched < min(share, _WARM_BYTES // STREAMS):
-        for stream in range(STREAMS):
+    if fetched < share and fetched * operation.upcoming_streams < _WARM_BYTES:
+        for stream in range(operation.upcoming_streams):
             prefetch(operation.upcoming + stream * operation.upcoming_stride + thread * share + fetched)
     elif spins % _SPINS_PER_YIELD:
         _pause()
@@ -177,13 +177,15 @@ def make_part() -> Function:
 
 def make_scan() -> Function:
     """Reads memory in streams, as a matmul does, to measure bandwidth. An item is one row."""
+    streams, distance = ISA.streams, ISA.prefetch_distance // ISA.streams
 
     def scan(address: Address, item: int, thread: int) -> None:
         rows = record(Rows, address, 0)
-        start, share = row_at(rows, item), rows.stride // STREAMS
+        start, share = row_at(rows, item), rows.stride // streams
         seen = integer_zeros(1, 16)
         for line in range(start, start + share, CACHE_LINE):
-            for stream in range(STREAMS):
+            for stream in range(streams):
+                prefetch(line + stream * share + distance)
                 seen |= load(I32, line + stream * share, 16)
         store(I32, start, seen)
 
