@@ -50,9 +50,9 @@ class Operation(NamedTuple):
     counter: Address
     batch: int
     items: int
-    upcoming: Address  # the matrix that is multiplied next, for idle threads to fetch
-    upcoming_stride: int  # from one of its streams to the next
-    upcoming_streams: int
+    upcoming: Address = 0  # the matrix that is multiplied next, for idle threads to fetch
+    upcoming_stride: int = 0  # from one of its streams to the next
+    upcoming_streams: int = 0
 
 
 class Part(NamedTuple):

@@ -24,6 +24,7 @@ from shohin.kernels.weights import Floats, Weight
 SPARE_ROWS, SPARE_COLUMNS = 8, 64  # the most by which a tile overhangs a tensor
 _BATCH_BYTES = 192 << 10  # of activations, which stay in a core's L2 cache while strips stream past
 _SMALLEST_BATCH = 16
+_TRIPLES_BATCH = 32  # the sums of more tokens would leave the L1 cache
 _MOST_READERS = 4  # each holds a piece of a matrix in memory
 
 
@@ -169,5 +170,7 @@ def linear_calls(
 def _batch(tiling: Tiling, row_bytes: int) -> int:
     if tiling.lookup_tokens:
         return tiling.lookup_tokens
+    if tiling.method is Method.TRIPLES:
+        return _TRIPLES_BATCH
     tallest, row_bytes = tiling.shape.heights[-1], row_bytes // (2 if tiling.activations.halved_from else 1)
     return min(max(_BATCH_BYTES // row_bytes, _SMALLEST_BATCH), abi.LARGEST_BATCH) // tallest * tallest

@@ -50,7 +50,7 @@ class Recorder:
         self._sample(y)
 
     def link(self, code: dict[Kernel, Address]) -> Program:
-        operations, upcoming = [], (0, 0, 1)
+        operations, upcoming = [], (0, 0, 0)
         self.arguments = [self._scratch.keep(abi.pack(call.arguments)) for call in self.calls]
         for call, arguments in zip(reversed(self.calls), reversed(self.arguments), strict=True):
             operation = abi.Operation(

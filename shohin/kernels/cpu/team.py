@@ -45,7 +45,7 @@ class Team:
     def call(self, kernel: Address, arguments: tuple[Any, ...], items: int) -> None:
         """Run one kernel's items, outside any program."""
         packed, count = array("q", abi.pack(arguments)), array("q", [items])
-        operation = abi.Operation(kernel, packed.buffer_info()[0], count.buffer_info()[0], 1, 1, 0, 0)
+        operation = abi.Operation(kernel, packed.buffer_info()[0], count.buffer_info()[0], 1, 1)
         program = array("q", abi.pack(operation))
         self.run(Program(program.buffer_info()[0], 1))
 

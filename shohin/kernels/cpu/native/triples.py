@@ -23,7 +23,7 @@ from shohin.kernels.cpu.native.arithmetic import (
 )
 from shohin.kernels.cpu.native.blocks import EACH_BYTE, block_finder, factor_readers, fetcher
 from shohin.kernels.cpu.native.language import Function, Tile, inline, not_unrolled
-from shohin.kernels.cpu.native.memory import F32, I32, load, poke, store
+from shohin.kernels.cpu.native.memory import F32, I32, load, poke, prefetch, store
 from shohin.kernels.cpu.native.products import add_bytes, add_signed_entries, cancel_bias, looker
 from shohin.kernels.cpu.native.sweep import Sweep
 from shohin.kernels.cpu.tiling import FACTOR_BYTES, SMALLEST_PEAK, TABLE_BIAS, TRIPLES_GROUP, Tiling
@@ -123,6 +123,7 @@ def _sweeper(tiling: Tiling, *, begins: bool = False, closes: bool = False) -> F
         start = cancel_bias(add_bytes(first_signs, second_signs)) - 4 * _PAIR_UNITS * TABLE_BIAS
         y, kept, x = job.results, job.end, 0
         while y < job.end:
+            prefetch(group.tables + x + _GROUP_BYTES, _TABLES)
             sums = add_signed_entries(start, first, first_signs, group.tables + x)
             sums = add_signed_entries(sums, second, second_signs, group.tables + x + _TABLE_BYTES)
             sums = add_signed_entries(sums, pairs, pair_signs, group.tables + x + 2 * _TABLE_BYTES)
