@@ -105,8 +105,16 @@ def test_a_failed_compile_names_the_kernel_and_the_cause():
 @pytest.mark.skipif(ISAS["avx2"] not in supported_isas(), reason="LLVM builds only for its own architecture")
 @pytest.mark.parametrize(
     ("name", "form"),
-    [("avx512-vbmi", "Q1_0"), ("avx512-vnni", "IQ4_NL"), ("avx512", "Q8_0"), ("avx-vnni", "Q2_0")],
+    [
+        ("avx512-vbmi", "Q1_0"),
+        ("avx512-vbmi", "TQ2_0"),
+        ("avx512-vnni", "IQ4_NL"),
+        ("avx512", "Q8_0"),
+        ("avx-vnni", "Q2_0"),
+    ],
 )
 def test_the_instructions_beyond_avx2_compile(name, form):
-    kernel = Kernel("matmul.make_matmul", (Tiling(FORMATS[form].layout, ISAS[name]),))
+    kernel = Kernel(
+        "matmul.make_matmul", (Tiling(FORMATS[form].layout, ISAS[name], ternary=form == "TQ2_0"),)
+    )
     assert load_kernels([kernel], ISAS[name], no_progress)[kernel] > 0

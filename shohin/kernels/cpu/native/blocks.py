@@ -18,19 +18,20 @@ def block_finder(tiling: Tiling) -> Function:
     return inline(lambda streams, number: row_at(streams, number & last) + (number >> shift) * block_bytes)
 
 
-def fetcher(tiling: Tiling, shares: int) -> Function:
-    """`fetch(block, share)` prefetches a share of a block's worth, further on in its stream.
+def fetcher(tiling: Tiling, parts: int, turns: int = 1) -> Function:
+    """`fetch(block, part, turn)` prefetches a share of a block's worth, further on in its stream.
 
     Lines come a tenth faster if they are asked for one by one between the products, than all at once.
+    The loop of turns must be unrolled, or it would branch here.
     """
-    distance = tiling.isa.prefetch_distance // tiling.isa.streams
-    lines, longer = divmod(-(-tiling.record.itemsize // CACHE_LINE) if distance else 0, shares)
+    distance, part_bytes = tiling.isa.prefetch_distance // tiling.isa.streams, tiling.record.itemsize // parts
+    lines, longer = divmod(-(-part_bytes // CACHE_LINE) if distance else 0, turns)
 
     @inline
-    def fetch(block: Address, share: int) -> None:
-        first = block + distance + (share * lines + min(share, longer)) * CACHE_LINE
+    def fetch(block: Address, part: int, turn: int) -> None:
+        first = block + distance + part * part_bytes + (turn * lines + min(turn, longer)) * CACHE_LINE
         prefetch(first, lines)
-        if share < longer:
+        if turn < longer:
             prefetch(first + lines * CACHE_LINE)
 
     return fetch

@@ -39,6 +39,11 @@ class Pass(NamedTuple):
     first: int  # the number of the strip's first block
     x: Rows
     columns: int
+    ahead: int  # the number of the block from which it prefetches, in fixed point
+    pace: int  # by how much that grows with each block
+
+
+_POINT = 16
 
 
 def make_matmul(tiling: Tiling) -> Function:
@@ -110,10 +115,13 @@ def _by_tiles(tiling: Tiling) -> Function:
 
     @inline
     def multiply(arguments: MatmulArguments, index: int, first: int, last: int) -> None:
-        blocks = arguments.columns // block_size
+        blocks, passes = arguments.columns // block_size, -(-(last - first) // tallest)
+        # A lone pass fetches just ahead of itself. Several share out the fetching of the next strip.
+        ahead, pace = (index + (passes > 1)) * blocks << _POINT, (1 << _POINT) // passes
         for token in range(first, last, tallest):
             x = Rows(row_at(arguments.x, token), arguments.x.stride)
-            walk = Pass(arguments.streams, index * blocks, x, arguments.columns)
+            walk = Pass(arguments.streams, index * blocks, x, arguments.columns, ahead, pace)
+            ahead += blocks * pace
             run_tile(last - token, (arguments, walk, token, index))
 
     return multiply
@@ -187,6 +195,11 @@ def _writer(height: int, lanes: int) -> Function:
     return write
 
 
+@inline
+def _fetched(walk: Pass, index: int) -> int:
+    return walk.ahead + index * walk.pace >> _POINT
+
+
 def _float_product(tiling: Tiling, height: int) -> Function:
     lanes, block_size, block_at = tiling.shape.lanes, tiling.block, block_finder(tiling)
     kind, codes, column_bytes = (
@@ -203,9 +216,9 @@ def _float_product(tiling: Tiling, height: int) -> Function:
         result = zeros(height, lanes)
         for index in range(walk.columns // block_size):
             block, x = block_at(walk.streams, walk.first + index), walk.x.start + 4 * index * block_size
-            sums = zeros(height, lanes)
+            sums, ahead = zeros(height, lanes), block_at(walk.streams, _fetched(walk, index))
             for start in range(0, block_size, run):
-                fetch(block, start // run)
+                fetch(ahead, start // run, 0)
                 for offset in range(run):
                     column = start + offset
                     weights = load(kind, block + codes + column * column_bytes, lanes)
@@ -231,9 +244,9 @@ def _integer_product(tiling: Tiling, height: int) -> Function:
         values, factors = walk.x.start, walk.x.start + blocks * groups * group_bytes
         for index in range(blocks):
             block = block_at(walk.streams, walk.first + index)
-            block_sums = zeros(height, lanes)
+            block_sums, ahead = zeros(height, lanes), block_at(walk.streams, _fetched(walk, index))
             for group in range(groups):
-                sums = sum_group(block, group, values, factors + 4, stride)
+                sums = sum_group(block, ahead, group, values, factors + 4, stride)
                 weighed = weigh(sums, read_multipliers(block, group, factors, stride))
                 x_scales = load_rows(F32, factors, stride, height, 1)
                 block_sums = settled(fma(weighed, x_scales, block_sums)) if groups > 1 else weighed * x_scales

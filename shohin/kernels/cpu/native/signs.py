@@ -62,7 +62,7 @@ def make_signed_sweep(tiling: Tiling) -> Function:
 
 def _parter(tiling: Tiling) -> Function:
     lanes, steps, codes = tiling.shape.lanes, tiling.block // 8, tiling.place("low")
-    words, pairs, row_bytes, fetch = lanes // 4, lanes // 2, 4 * lanes, fetcher(tiling, steps // 2)
+    words, pairs, row_bytes, fetch = lanes // 4, lanes // 2, 4 * lanes, fetcher(tiling, 1, steps // 2)
     block_scales, _ = factor_readers(tiling, "scales")
     index_of, sign_of = looker([*range(7, -1, -1), *range(8)]), looker([-1] * 8 + [1] * 8)
 
@@ -70,7 +70,7 @@ def _parter(tiling: Tiling) -> Function:
     def part(block: Address, y: Address) -> None:
         signs_sum = integer_zeros(1, pairs)
         for step in range(0, steps, 2):
-            fetch(block, step // 2)
+            fetch(block, 0, step // 2)
             first = block + codes + lanes * step
             bits = pair_bytes(load(I32, first, words), load(I32, first + lanes, words))
             for half in range(2):

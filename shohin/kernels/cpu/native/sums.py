@@ -18,7 +18,10 @@ from shohin.kernels.cpu.tiling import TABLE_BIAS, TRIT_WORDS, TRITS_IN_BYTE, Met
 
 
 def group_summer(tiling: Tiling, height: int) -> Function:
-    """`sum_group(block, group, values, starts, stride)`, for `height` tokens that lie `stride` apart."""
+    """`sum_group(block, ahead, group, values, starts, stride)`, for `height` tokens that lie `stride` apart.
+
+    Meanwhile it prefetches from the block `ahead`.
+    """
     if tiling.method is Method.TABLES:
         return _by_tables(tiling, height)
     if tiling.method is Method.NARROW_TABLES:
@@ -32,9 +35,7 @@ def group_summer(tiling: Tiling, height: int) -> Function:
 
 
 def _fetcher(tiling: Tiling, turns: int) -> Function:
-    """`fetch(block, group, turn)`, for a loop that takes so many turns over each group."""
-    fetch = fetcher(tiling, tiling.block // tiling.group * turns)
-    return inline(lambda block, group, turn: fetch(block, group * turns + turn))
+    return fetcher(tiling, tiling.block // tiling.group, turns)
 
 
 def _by_steps(tiling: Tiling, height: int) -> Function:
@@ -44,12 +45,14 @@ def _by_steps(tiling: Tiling, height: int) -> Function:
     starts_early = spacing == 1  # beginning at the start value saves adding it
 
     @inline
-    def sum_group(block: Address, group: int, values: Address, starts: Address, stride: int) -> Tile:
+    def sum_group(
+        block: Address, ahead: Address, group: int, values: Address, starts: Address, stride: int
+    ) -> Tile:
         sums = integer_zeros(height, lanes)
         if starts_early:
             sums += load_rows(I32, starts, stride, height, 1)
         for word in range(words):
-            fetch(block, group, word)
+            fetch(ahead, group, word)
             for step in range(per_word):
                 four = values + 4 * (word * per_word + step)
                 sums = add(sums, read_codes(block, group * words + word, step), four, stride)
@@ -64,11 +67,13 @@ def _by_nibbles(tiling: Tiling, height: int) -> Function:
     add, fetch = steps_of(tiling).add, _fetcher(tiling, words)
 
     @inline
-    def sum_group(block: Address, group: int, values: Address, starts: Address, stride: int) -> Tile:
+    def sum_group(
+        block: Address, ahead: Address, group: int, values: Address, starts: Address, stride: int
+    ) -> Tile:
         fourfold = integer_zeros(height, lanes)
         sums = fourfold + load_rows(I32, starts, stride, height, 1)
         for word in range(words):
-            fetch(block, group, word)
+            fetch(ahead, group, word)
             bits = load(I32, block + codes + 4 * lanes * (group * words + word), lanes)
             for nibble in range(2):
                 eight = values + 16 * word + 8 * nibble
@@ -87,10 +92,12 @@ def _by_squares(tiling: Tiling, height: int) -> Function:
     fetch = _fetcher(tiling, runs)
 
     @inline
-    def sum_group(block: Address, group: int, values: Address, starts: Address, stride: int) -> Tile:
+    def sum_group(
+        block: Address, ahead: Address, group: int, values: Address, starts: Address, stride: int
+    ) -> Tile:
         squares = integer_zeros(token_pairs, square_lanes)
         for index in range(runs):
-            fetch(block, group, index)
+            fetch(ahead, group, index)
             word = (group * runs + index) * run // per_word
             for step in range(0, run, 2):
                 first = read_codes(block, word + step // per_word, step % per_word)
@@ -121,10 +128,12 @@ def _by_trits(tiling: Tiling, height: int) -> Function:
     fetch = _fetcher(tiling, TRIT_WORDS)
 
     @inline
-    def sum_group(block: Address, group: int, values: Address, starts: Address, stride: int) -> Tile:
+    def sum_group(
+        block: Address, ahead: Address, group: int, values: Address, starts: Address, stride: int
+    ) -> Tile:
         sums = integer_zeros(height, lanes) + load_rows(I32, starts, stride, height, 1)
         for word in range(TRIT_WORDS):
-            fetch(block, group, word)
+            fetch(ahead, group, word)
             sums = add_word(sums, block, word, values, stride)
         return add_tail(sums, block, TRIT_WORDS, values, stride)
 
@@ -137,10 +146,12 @@ def _by_tables(tiling: Tiling, height: int) -> Function:
     fetch = _fetcher(tiling, words)
 
     @inline
-    def sum_group(block: Address, group: int, tables: Address, starts: Address, stride: int) -> Tile:
+    def sum_group(
+        block: Address, ahead: Address, group: int, tables: Address, starts: Address, stride: int
+    ) -> Tile:
         sums = integer_zeros(height, lanes)
         for word in range(words):
-            fetch(block, group, word)
+            fetch(ahead, group, word)
             bits = load(I32, block + codes + 4 * lanes * (group * words + word), lanes)
             for nibble in range(2):
                 indices = bits >> 4 * nibble & 0x0F0F0F0F | 0x30201000  # each byte has its own 16 entries
@@ -159,12 +170,14 @@ def _by_narrow_tables(tiling: Tiling, height: int) -> Function:
     fetch = _fetcher(tiling, count // 2)
 
     @inline
-    def sum_group(block: Address, group: int, tables: Address, starts: Address, stride: int) -> Tile:
+    def sum_group(
+        block: Address, ahead: Address, group: int, tables: Address, starts: Address, stride: int
+    ) -> Tile:
         sums = side_by_side(
             integer_zeros(height, words) + both_start, integer_zeros(height, words) + upper_start
         )
         for pair in range(0, count, 2):
-            fetch(block, group, pair // 2)
+            fetch(ahead, group, pair // 2)
             for index in range(2):
                 bits = load(I32, block + codes + lanes * (group * count + pair + index), words)
                 sums = add_picks(sums, bits, tables + 32 * (pair + index), stride)

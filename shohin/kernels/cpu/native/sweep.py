@@ -54,7 +54,7 @@ def make_sweep(tiling: Tiling) -> Function:
             )
             factors = job.x.start + job.columns + index * groups * FACTOR_BYTES
             for group in range(not_unrolled(groups)):
-                fetch(block, group)
+                fetch(block, group, 0)
                 sweep_group(job, block, group, values + group * size, factors + group * FACTOR_BYTES)
             if groups > 1:
                 close_block(job, block, factors)

@@ -94,7 +94,7 @@ def make_triple_sweep(tiling: Tiling) -> Function:
         for index in range(blocks):
             block = block_at(job.streams, job.strip * blocks + index)
             for number in range(not_unrolled(groups)):
-                fetch(block, number)
+                fetch(block, number, 0)
                 group = Group(block + codes + 2 * number * row_bytes, block, tables, factors)
                 if number == 0:
                     begin(job, group)
