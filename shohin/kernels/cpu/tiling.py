@@ -35,6 +35,7 @@ NARROW_UNIT = 1 << 16  # their sums are left in the upper half of a word
 TRIT_WORDS, TRITS_IN_BYTE = trits.BLOCK_BYTES // 4, 5
 _WIDEST_GROUP = 128
 _FEWEST_FOR_HALVES = 6
+_SAMPLED_ROWS = 64
 
 
 class Method(StrEnum):
@@ -86,6 +87,7 @@ class Tiling:
     # Whether it rounds in groups of 64 though its block is 128. Summing in pairs, it can do so in one group,
     # of which a pair's two sums take a share each. Joining them multiplies by the ratio of their scales.
     rounds_halves: bool = False
+    in_triples: bool = False
 
     @property
     def method(self) -> Method:
@@ -94,7 +96,7 @@ class Tiling:
             return Method.FLOATS
         if self.isa.table_tile and (layout.bits, layout.step, layout.zero) == (1, 2, 1):
             return Method.TABLES if self.isa.has_vbmi else Method.NARROW_TABLES
-        if self.isa.has_vbmi and self.ternary and not self.base_3:
+        if self.in_triples:
             return Method.TRIPLES
         if not self.isa.adds_in_pairs:
             return Method.BYTES
@@ -126,7 +128,7 @@ class Tiling:
 
     @property
     def lookup_tokens(self) -> int:
-        return self.isa.lookup_tokens if self.ternary and self.method is not Method.TRIPLES else 0
+        return self.isa.lookup_tokens if self.ternary and not self.in_triples else 0
 
     @property
     def block(self) -> int:
@@ -134,7 +136,7 @@ class Tiling:
 
     @property
     def group(self) -> int:
-        if self.method is Method.TRIPLES:
+        if self.in_triples:
             return TRIPLES_GROUP
         halved = self.rounds_halves and not self.isa.adds_in_pairs
         return self.layout.group or min(self.block, _WIDEST_GROUP) // (2 if halved else 1)
@@ -248,12 +250,23 @@ def tilings_of(weight: Weight, isa: Isa) -> list[Tiling]:
         return [replace(plain, ternary=True)]
     if layout != Layout(Coding.INTEGER, 2, layout.block, zero=1, scale_type=layout.scale_type):
         return [plain]
-    tilings = [replace(plain, ternary=True), plain]
+    ternary = replace(plain, ternary=True, in_triples=isa.has_vbmi and _is_dense(weight))
+    tilings = [ternary, plain]
     if layout.block == 64 and weight.columns % 128 == 0:  # Q2_0 holds each scale of a ternary model twice
         # A wider group of activations would spread an outlier's error further. Rotated ones have none.
-        merged = replace(layout, block=128)
-        tilings.insert(0, Tiling(merged, isa, ternary=True, rounds_halves=weight.rotation is None))
+        merged, halves = replace(layout, block=128), weight.rotation is None and not ternary.in_triples
+        tilings.insert(0, replace(ternary, layout=merged, rounds_halves=halves))
     return tilings
+
+
+def _is_dense(weight: Weight) -> bool:
+    """Whether most of a sample of its trits are not 0, as in a model that was trained with them.
+
+    A triple is rounded once however many of its columns count, which gains nothing where few do.
+    """
+    middle = weight.rows // 2
+    codes = weight.read(middle, min(middle + _SAMPLED_ROWS, weight.rows)).planes[0]
+    return bool(np.unpackbits(codes & 0x55).sum() < 2 * codes.size)
 
 
 def step_column(step: int, byte: int, fields: int) -> int:

@@ -51,10 +51,9 @@ def candidates(isa: Isa) -> list[Candidate]:
         return [Candidate(field, each, weights) for each in _reshaped(shape, fewest_lanes)] if shape else []
 
     lanes = max(8, isa.register_lanes)
-    ternary = "PTQ1_0" if isa.has_vbmi else "Q2_0_G128"  # triples leave nothing to choose
     return [
-        *(Candidate("lookup_tokens", n, ternary) for n in (0, 2 * lanes) if n != isa.lookup_tokens),
-        *shapes("low_bit_tile", lanes, ternary),
+        *(Candidate("lookup_tokens", n, "Q2_0_G128") for n in (0, 2 * lanes) if n != isa.lookup_tokens),
+        *shapes("low_bit_tile", lanes, "Q2_0_G128"),
         *shapes("table_tile", 4 * isa.register_lanes, "Q1_0"),
         *shapes("byte_tile", lanes, "Q8_0"),
         *(Candidate("streams", count, "Q1_0") for count in (1, 4) if count != isa.streams),

@@ -115,6 +115,6 @@ def test_a_failed_compile_names_the_kernel_and_the_cause():
 )
 def test_the_instructions_beyond_avx2_compile(name, form):
     kernel = Kernel(
-        "matmul.make_matmul", (Tiling(FORMATS[form].layout, ISAS[name], ternary=form == "TQ2_0"),)
+        "matmul.make_matmul", (Tiling(FORMATS[form].layout, ISAS[name], in_triples=form == "TQ2_0"),)
     )
     assert load_kernels([kernel], ISAS[name], no_progress)[kernel] > 0

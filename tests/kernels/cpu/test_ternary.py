@@ -11,7 +11,6 @@ from shohin.kernels.batch import Draw, Sampler, Span
 from shohin.kernels.cpu import CpuBackend
 from shohin.kernels.cpu.calls import Parameters
 from shohin.kernels.cpu.isa import choose_isa
-from shohin.kernels.cpu.tiling import Method
 from shohin.kernels.formats import FORMATS
 from shohin.kernels.layers import Linear
 from shohin.kernels.rotation import Rotation
@@ -83,7 +82,7 @@ def test_looked_up_sums_are_the_multiplied_ones_in_any_batch_and_on_any_threads(
         weight = ternary_weight(rng, name, 601, COLUMNS)
     x, bias = rng.standard_normal((77, COLUMNS)), rng.standard_normal(601).astype(np.float32)
     layer = Linear((weight,), bias=bias)
-    assert tiling_of(weight).lookup_tokens or tiling_of(weight).method is Method.TRIPLES
+    assert tiling_of(weight).lookup_tokens or tiling_of(weight).in_triples
     multiplied = products(x, layer, 1)
     assert relative_error(multiplied, x @ weight.to_floats().T + bias) < 0.007
     for step, threads in ((2, 2), (7, 2), (12, 1), (24, 2), (45, 3), (77, 1), (77, 2), (77, 5)):
@@ -113,7 +112,7 @@ def test_the_largest_sums_of_either_sign_leave_their_neighbours_alone(name, step
         weight, read=lambda *rows: weight.read(*rows)._replace(planes=(extremes[slice(*rows)],))
     )
     x = rng.choice([-1.0, 1.0], (32, 1)).repeat(COLUMNS, axis=1)
-    if tiling_of(extreme).method is Method.TRIPLES:
+    if tiling_of(extreme).in_triples:
         x[:, 3::4] *= 9 / 8  # so that pairs reach the largest entry too
     assert relative_error(products(x, Linear((extreme,)), step), x @ extreme.to_floats().T) < 1e-4
 
@@ -129,6 +128,15 @@ def test_merging_scales_does_not_widen_the_groups_of_unrotated_activations():
     exact, in_narrow_groups = x @ weight.to_floats().T, rounded @ weight.to_floats().T
     error = relative_error(products(x, Linear((weight,)), 16), exact)
     assert error < 1.03 * relative_error(in_narrow_groups, exact)  # groups of 128 would give 1.4
+
+
+def test_a_matrix_of_mostly_zeros_rounds_no_worse_than_its_columns_would():
+    rng, form = np.random.default_rng(7), FORMATS["Q2_0"]
+    stored = form.encode(rng.choice(np.float32([-1, 0, 1]), (256, COLUMNS), p=[0.1, 0.8, 0.1]))
+    weight = form.weight(256, COLUMNS, lambda *rows: stored[slice(*rows)])
+    x = rng.standard_normal((16, COLUMNS))
+    error = relative_error(products(x, Linear((weight,)), 16), x @ weight.to_floats().T)
+    assert error < 0.0063  # bytes in groups of 64 leave 0.0060, and triples would leave 0.0086
 
 
 def test_a_rotated_matrix_is_held_in_q2_0_as_in_pq2_0():
