@@ -76,6 +76,7 @@ def site(model):
     return export(model, model.with_name("site"), context_length=200)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(ISAS["avx2"] not in supported_isas(), reason="WebAssembly rounds as AVX2 does")
 def test_a_seed_gives_the_engines_answer_with_any_options(model, site, monkeypatch):
     monkeypatch.setenv("SHOHIN_CPU_ISA", "avx2")

@@ -69,7 +69,7 @@ def relative_error(actual, expected):
     "name",
     [
         pytest.param("Q2_0", marks=pytest.mark.tier),
-        "PTQ1_0",
+        pytest.param("PTQ1_0", marks=slow),
         pytest.param("Q2_0_G128", marks=slow),
         pytest.param("TQ2_0", marks=slow),
     ],
@@ -130,6 +130,7 @@ def test_merging_scales_does_not_widen_the_groups_of_unrotated_activations():
     assert error < 1.03 * relative_error(in_narrow_groups, exact)  # groups of 128 would give 1.4
 
 
+@slow
 def test_a_matrix_of_mostly_zeros_rounds_no_worse_than_its_columns_would():
     rng, form = np.random.default_rng(7), FORMATS["Q2_0"]
     stored = form.encode(rng.choice(np.float32([-1, 0, 1]), (256, COLUMNS), p=[0.1, 0.8, 0.1]))

@@ -21,7 +21,7 @@ from shohin.kernels.formats import FORMATS
 from shohin.kernels.wasm.machine import build_machine
 from tests.support.conformance import tolerance
 from tests.support.model_cases import relative_error
-from tests.support.networks import LIMITS, random_weight, ternary_weight, tiny_decoder, tiny_hybrid
+from tests.support.networks import LIMITS, ternary_weight, tiny_decoder, tiny_hybrid
 
 TOKENS = np.random.default_rng(0).integers(0, 301, 70).tolist()
 # wasmtime's Python package cannot pass a shared memory to a module. The browsers' tests do.
@@ -86,6 +86,18 @@ def native_logits(backend, network):
     return np.array(rows)
 
 
+def decoder(name):
+    if name not in TERNARY or name == "PTQ1_0":
+        return tiny_decoder(FORMATS[name].layout, layers=1)
+    return tiny_decoder(
+        FORMATS[name].layout, layers=1, make_weight=lambda rng, _, *shape: ternary_weight(rng, name, *shape)
+    )
+
+
+def hybrid(name):
+    return tiny_hybrid(FORMATS[name].layout, kinds="DA")
+
+
 def check(network, name):
     machine = build_machine(network, 96, no_progress)
     relaxed, plain = (webassembly_logits(machine, variant) for variant in ("relaxed", "plain"))
@@ -93,14 +105,11 @@ def check(network, name):
     portable = CpuBackend(1, PORTABLE)
     allowed = 0 if name in ROUNDED_ALIKE else tolerance(portable, FORMATS[name].layout)
     assert relative_error(relaxed, native_logits(portable, network)) <= allowed
-    if allowed and ISAS["avx2"] in supported_isas():
-        allowed = 5e-3 if name == "Q4_K" else 2e-4  # there, a last bit tips the rounding of an int8
-        assert relative_error(relaxed, native_logits(CpuBackend(1, ISAS["avx2"]), network)) < allowed
 
 
 @pytest.mark.parametrize("name", ["Q1_0", "Q8_0", pytest.param("Q4_K", marks=pytest.mark.slow)])
 def test_a_format_gives_the_portable_tiers_logits(name):
-    check(tiny_decoder(FORMATS[name].layout, layers=1), name)
+    check(decoder(name), name)
 
 
 @pytest.mark.parametrize("name", TERNARY)
@@ -112,13 +121,24 @@ def test_a_ternary_format_gives_the_portable_tiers_logits(name, looks_up, monkey
             "shohin.kernels.wasm.machine.Parameters",
             lambda isa, *rest: Parameters(replace(isa, lookup_tokens=0), *rest),
         )
-    make = random_weight if name == "PTQ1_0" else lambda rng, _, *shape: ternary_weight(rng, name, *shape)
-    check(tiny_decoder(FORMATS[name].layout, layers=1, make_weight=make), name)
+    check(decoder(name), name)
 
 
 @pytest.mark.slow
 def test_a_hybrid_gives_the_portable_tiers_logits():
-    check(tiny_hybrid(FORMATS["Q8_0"].layout, kinds="DA"), "Q8_0")
+    check(hybrid("Q8_0"), "Q8_0")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(ISAS["avx2"] not in supported_isas(), reason="it needs AVX2")
+@pytest.mark.parametrize(
+    ("make", "name"), [*((decoder, name) for name in ("Q1_0", "Q2_0", "Q8_0", "Q4_K")), (hybrid, "Q8_0")]
+)
+def test_the_formats_that_round_otherwise_give_avx2s_logits(make, name):
+    network = make(name)
+    logits = webassembly_logits(build_machine(network, 96, no_progress), "relaxed")
+    allowed = 5e-3 if name == "Q4_K" else 2e-4  # there, a last bit tips the rounding of an int8
+    assert relative_error(logits, native_logits(CpuBackend(1, ISAS["avx2"]), network)) < allowed
 
 
 def test_a_model_too_large_is_refused_with_its_sizes_before_any_of_it_is_read():
