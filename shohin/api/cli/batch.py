@@ -103,7 +103,12 @@ def _saying_notices() -> Iterator[None]:
 
     class Saying(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            say(record.getMessage())
+            if record.msg not in (
+                "model loaded",
+                "model unloaded",
+                "model failed",
+            ):  # which are a server's events
+                say(record.getMessage())
 
     log, handler = logging.getLogger("shohin.api.catalog"), Saying()
     log.addHandler(handler)

@@ -35,7 +35,7 @@ class Isa:
     table_tile: TileShape | None = None  # where looking sums up beats multiplying by 1-bit weights
     lookup_tokens: int = 0  # that share ternary sums in native/lookups.py, where that beats multiplying
     streams: int = 1  # stretches of a matrix that are read side by side; a power of two
-    prefetch_distance: int = 4096  # in all streams together; 0 leaves it to the processor
+    prefetch_distance: int = 8192  # in all streams together; 0 leaves it to the processor
 
     @property
     def llvm_features(self) -> str:
@@ -94,7 +94,7 @@ ISAS = {
         Isa("avx512-vnni", "x86-64-v4", (*_AVX512, "avx512vnni"), *_ZMM),
         Isa("avx512", "x86-64-v4", _AVX512, *_ZMM, lookup_tokens=32),
         Isa("avx-vnni", "x86-64-v3", (*_AVX2, "avxvnni"), *_YMM),
-        Isa("avx2", "x86-64-v3", _AVX2, *_YMM, lookup_tokens=16, streams=4),
+        Isa("avx2", "x86-64-v3", _AVX2, *_YMM, lookup_tokens=16, streams=4, prefetch_distance=4096),
         Isa("neon-i8mm", "generic", ("dotprod", "i8mm"), _ARM, _IN_PAIRS, _IN_PAIRS, _ARM_TABLES),
         Isa("neon", "generic", ("dotprod",), _ARM, _ARM, _ARM, _ARM_TABLES),
         Isa("portable", "generic", (), _SMALL, _SMALL, _SMALL, lookup_tokens=16),

@@ -57,7 +57,7 @@ def candidates(isa: Isa) -> list[Candidate]:
         *shapes("table_tile", 4 * isa.register_lanes, "Q1_0"),
         *shapes("byte_tile", lanes, "Q8_0"),
         *(Candidate("streams", count, "Q1_0") for count in (1, 4) if count != isa.streams),
-        *(Candidate("prefetch_distance", distance, "Q1_0") for distance in (0, 16384)),
+        *(Candidate("prefetch_distance", distance, "Q1_0") for distance in (0, 2 * isa.prefetch_distance)),
     ]
 
 

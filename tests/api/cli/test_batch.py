@@ -187,7 +187,8 @@ def test_a_file_that_is_not_this_batchs_is_left_as_it_is(batch, tiny_model):
 
 
 def test_a_models_notices_are_said(batch):
-    assert "context" in batch(jsonl("hi"), "--kv-memory", "256KiB")[1]
+    said = batch(jsonl("hi"), "--kv-memory", "256KiB")[1]
+    assert "context" in said and "model loaded" not in said
 
 
 def test_two_batches_never_write_one_file(batch):

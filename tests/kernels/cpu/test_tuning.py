@@ -50,15 +50,16 @@ def test_each_candidate_differs_from_the_default_and_has_a_name_of_its_own(isa):
 
 
 def test_the_best_of_each_field_is_kept_if_it_gains_enough(monkeypatch, capsys):
-    gains = {"prefetch_distance=0": 1.1, "prefetch_distance=16384": 1.2, "threads=3": 1.05, "threads=2": 1.04}
+    further = f"prefetch_distance={2 * choose_isa().prefetch_distance}"
+    gains = {"prefetch_distance=0": 1.1, further: 1.2, "threads=3": 1.05, "threads=2": 1.04}
     monkeypatch.setattr(trials, "_gains", lambda name, *_: [gains.get(name, 1.02)] * 3)
     monkeypatch.setattr(trials, "load_kernels", lambda *_: None)
     monkeypatch.setattr(trials, "_WIDTH", 256)
     monkeypatch.setattr(host, "usable_cores", lambda: 4)
     tune()
-    assert read_tuning(choose_isa()) == Tuning(1, 3, ["prefetch_distance=16384"])
+    assert read_tuning(choose_isa()) == Tuning(1, 3, [further])
     kept = [line.split()[0] for line in capsys.readouterr().out.splitlines() if line.endswith("kept")]
-    assert kept == ["prefetch_distance=16384", "threads=3"]
+    assert kept == [further, "threads=3"]
 
 
 @pytest.mark.slow

@@ -21,20 +21,27 @@ def block_finder(tiling: Tiling) -> Function:
 def fetcher(tiling: Tiling, parts: int, turns: int = 1) -> Function:
     """`fetch(block, part, turn)` prefetches a share of a block's worth, further on in its stream.
 
-    Lines come a tenth faster if they are asked for one by one between the products, than all at once.
-    The loop of turns must be unrolled, or it would branch here.
+    One stream comes a tenth faster from a loop before the products, and several from lines that are asked for
+    between them. The loop of turns must be unrolled, or it would branch here.
     """
     distance, part_bytes = tiling.isa.prefetch_distance // tiling.isa.streams, tiling.record.itemsize // parts
-    lines, longer = divmod(-(-part_bytes // CACHE_LINE) if distance else 0, turns)
+    part_lines = -(-part_bytes // CACHE_LINE) if distance else 0
+    lines, longer = divmod(part_lines, turns)
 
     @inline
-    def fetch(block: Address, part: int, turn: int) -> None:
+    def at_once(block: Address, part: int, turn: int) -> None:
+        if not turn:
+            for line in range(part_lines):
+                prefetch(block + distance + part * part_bytes + line * CACHE_LINE)
+
+    @inline
+    def by_turns(block: Address, part: int, turn: int) -> None:
         first = block + distance + part * part_bytes + (turn * lines + min(turn, longer)) * CACHE_LINE
         prefetch(first, lines)
         if turn < longer:
             prefetch(first + lines * CACHE_LINE)
 
-    return fetch
+    return at_once if tiling.isa.streams == 1 else by_turns
 
 
 def factor_readers(tiling: Tiling, field: str) -> tuple[Function, Function]:
