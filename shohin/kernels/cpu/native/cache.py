@@ -26,6 +26,7 @@ from shohin.kernels.cpu.native.memory import (
     I64,
     load,
     peek,
+    prefetch,
     record,
     row_at,
     stack_bytes,
@@ -33,9 +34,11 @@ from shohin.kernels.cpu.native.memory import (
     store_apart,
 )
 from shohin.kernels.cpu.pages import head_layout
+from shohin.kernels.cpu.tiling import CACHE_LINE
 from shohin.kernels.kv import PAGE_TOKENS, KvPrecision
 
 _LARGEST_HALF = 65504.0
+_TOKENS_AHEAD = 2  # whose heads are prefetched, since they lie too far apart for the processor to foresee
 
 
 def make_store(size: int, pairs: int, gated: bool) -> Function:
@@ -45,7 +48,7 @@ def make_store(size: int, pairs: int, gated: bool) -> Function:
     """
     half, layout = size // 2, head_layout(size, KvPrecision.F16)
     head_bytes, values_at, query_scale = layout.size, layout.values, size**-0.5 / math.log(2)
-    row_bytes, query_bytes = 4 * size, 4 * size * (1 + gated)
+    row_bytes, query_bytes, lines = 4 * size, 4 * size * (1 + gated), 4 * size // CACHE_LINE
 
     @inline
     def turned(x: Address, gain: Address, epsilon: float, rope: Address) -> Tile:
@@ -67,19 +70,26 @@ def make_store(size: int, pairs: int, gated: bool) -> Function:
         head, row = item // count, item % count
         token, qkv = record(Token, arguments.tokens, row), row_at(arguments.qkv, row)
         rope = row_at(arguments.rope, token.rope_row)
+        queries, key = (
+            qkv + query_bytes * head * cache.sharing,
+            qkv + query_bytes * cache.kv_heads * cache.sharing + row_bytes * head,
+        )
+        value, ahead = key + row_bytes * cache.kv_heads, _TOKENS_AHEAD * arguments.qkv.stride
+        prefetch(key + ahead, lines)
+        prefetch(value + ahead, lines)
         for index in range(cache.sharing):
-            query = qkv + query_bytes * (head * cache.sharing + index)
+            query = queries + query_bytes * index
+            prefetch(query + ahead, lines)
             place = row_at(arguments.queries, head) + row_bytes * (row * cache.sharing + index)
             store(
                 F32, place, turned(query, arguments.query_gain, arguments.query_epsilon, rope) * query_scale
             )
 
-        key = qkv + query_bytes * cache.kv_heads * cache.sharing + row_bytes * head
         page = cache.pool + token.page + (cache.layer * cache.kv_heads + head) * head_bytes
         slot = token.position % PAGE_TOKENS
         keys = _finite_half(turned(key, arguments.key_gain, arguments.key_epsilon, rope))
         values, key_codes = (
-            _finite_half(load(F32, key + row_bytes * cache.kv_heads, size)),
+            _finite_half(load(F32, value, size)),
             stack_bytes(row_bytes),
         )
         value_codes = encode_token(keys, values, key_codes)

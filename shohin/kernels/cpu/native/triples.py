@@ -54,6 +54,7 @@ _COLUMNS = [
 _firsts, _seconds, _thirds = (
     permuter([each[place] for each in _COLUMNS for _ in range(4)]) for place in range(3)
 )
+_one_of_each = permuter([lane // 4 * 4 + lane % 4 % _TABLES * 16 for lane in range(16)])
 
 
 @inline
@@ -62,7 +63,8 @@ def write_tables(values: Tile, y: Address, factors: Address) -> None:
     of_triples, word = lane_numbers(_LANES) < 32, lane_numbers(_LANES) & 3
     fineness = where(of_triples, 1.0, zeros(1, _LANES) + _TRIPLE_UNITS / _PAIR_UNITS)
     first, second, third = _firsts(values), _seconds(values), where(of_triples, _thirds(values), 0.0)
-    peak = largest((magnitude(first) + magnitude(second) + magnitude(third)) * fineness, SMALLEST_PEAK)
+    sizes = (magnitude(first) + magnitude(second) + magnitude(third)) * fineness
+    peak = largest(_one_of_each(sizes), SMALLEST_PEAK)
     poke(F32, factors, peak * (1 / (127 * _TRIPLE_UNITS)))
     inverse = fineness * (127 / peak)
     later = where(word < 3, fma(to_floats(word - 1), second, third), second) * inverse
