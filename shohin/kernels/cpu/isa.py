@@ -81,7 +81,7 @@ class Isa:
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _UP_TO_4, _UP_TO_8 = (1, 2, 3, 4), (1, 2, 4, 8)
-_ZMM = TileShape(32, _UP_TO_8), TileShape(32, _UP_TO_8), TileShape(64, _UP_TO_4), TileShape(64, _UP_TO_4)
+_TALL, _WIDE = TileShape(32, _UP_TO_8), TileShape(64, _UP_TO_4)
 _YMM = TileShape(16, (1, 2, 4, 6)), TileShape(16, _UP_TO_4), TileShape(16, _UP_TO_4), TileShape(32, _UP_TO_4)
 _ARM, _ARM_TABLES, _IN_PAIRS = TileShape(16, _UP_TO_4), TileShape(32, _UP_TO_4), TileShape(8, _UP_TO_8)
 _SMALL, _XMM, _XMM_TABLES = TileShape(8, (1, 2)), TileShape(8, _UP_TO_4), TileShape(16, _UP_TO_4)
@@ -90,9 +90,9 @@ _WASM = ("simd128", "atomics", "bulk-memory")
 ISAS = {
     isa.name: isa
     for isa in (  # fastest first
-        Isa("avx512-vbmi", "x86-64-v4", (*_AVX512, "avx512vnni", "avx512vbmi"), *_ZMM),
-        Isa("avx512-vnni", "x86-64-v4", (*_AVX512, "avx512vnni"), *_ZMM),
-        Isa("avx512", "x86-64-v4", _AVX512, *_ZMM, lookup_tokens=32),
+        Isa("avx512-vbmi", "x86-64-v4", (*_AVX512, "avx512vnni", "avx512vbmi"), _TALL, _TALL, _TALL, _WIDE),
+        Isa("avx512-vnni", "x86-64-v4", (*_AVX512, "avx512vnni"), _TALL, _TALL, _TALL, _WIDE),
+        Isa("avx512", "x86-64-v4", _AVX512, _TALL, _TALL, _WIDE, _WIDE, lookup_tokens=32),
         Isa("avx-vnni", "x86-64-v3", (*_AVX2, "avxvnni"), *_YMM),
         Isa("avx2", "x86-64-v3", _AVX2, *_YMM, lookup_tokens=16, streams=4, prefetch_distance=4096),
         Isa("neon-i8mm", "generic", ("dotprod", "i8mm"), _ARM, _IN_PAIRS, _IN_PAIRS, _ARM_TABLES),
