@@ -45,7 +45,7 @@ def draw(races):
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}">',
         STYLE,
         _box(0, 0, width, height, "paper"),
-        _text(MARGIN, 32, "Speed against llama.cpp, on two CPU cores", "title"),
+        _text(MARGIN, 32, "Speed against llama.cpp, on two Zen 5 cores", "title"),
         _text(MARGIN, 52, "Each pair runs the same file. The grey numbers are tokens a second.", "faint"),
     ]
     for x, name, style in (width - 200, "Shohin", "ours"), (width - 115, "llama.cpp", "theirs"):
