@@ -266,7 +266,7 @@ def _is_dense(weight: Weight) -> bool:
     """
     middle = weight.rows // 2
     codes = weight.read(middle, min(middle + _SAMPLED_ROWS, weight.rows)).planes[0]
-    return bool(np.unpackbits(codes & 0x55).sum() < 2 * codes.size)
+    return bool(np.bitwise_count(codes & 0x55).sum() < 2 * codes.size)
 
 
 def step_column(step: int, byte: int, fields: int) -> int:
