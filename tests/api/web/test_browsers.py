@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from shohin import SyncEngine
+from shohin.kernels.cpu.isa import ISAS, supported_isas
 from tests.support.browser import BROWSERS, ask, button, launched, message_box, wait_for_the_answer
 from tests.support.model_cases import SMOLLM2
 from tests.support.sites import export, hosting, needs_node, write_site_model
@@ -42,8 +43,13 @@ def smollm2(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def native_answer():
-    with SyncEngine(model=SMOLLM2, quantize="q8_0", backend="cpu", context_length=256) as engine:
-        return engine.chat([{"role": "user", "content": QUESTION}], temperature=0, max_tokens=TOKENS).text
+    """On AVX2, since VNNI's coarser rounding is enough to change this small model's words."""
+    if ISAS["avx2"] not in supported_isas():
+        pytest.skip("WebAssembly rounds as AVX2 does")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SHOHIN_CPU_ISA", "avx2")
+        with SyncEngine(model=SMOLLM2, quantize="q8_0", backend="cpu", context_length=256) as engine:
+            return engine.chat(QUESTION, temperature=0, max_tokens=TOKENS).text
 
 
 def see(page, selector, text):
